@@ -1,0 +1,42 @@
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+
+find_program(CKPTD_CCACHE ccache)
+if(CKPTD_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CKPTD_CCACHE})
+endif()
+
+if(CKPTD_SANITIZE)
+  add_compile_options(-fsanitize=${CKPTD_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=${CKPTD_SANITIZE})
+endif()
+
+# Gives one of the project's targets its include paths and warnings.
+function(ckptd_target name)
+  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
+  target_compile_options(${name} PRIVATE -Wall -Wextra -Wshadow -Wno-missing-field-initializers
+    # GCC 12 raises these falsely within std::string, std::optional and std::variant.
+    $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict -Wno-maybe-uninitialized>
+    $<$<BOOL:${CKPTD_WERROR}>:-Werror>)
+endfunction()
+
+function(ckptd_library name)
+  add_library(${name} STATIC ${ARGN})
+  ckptd_target(${name})
+endfunction()
+
+function(ckptd_program name)
+  add_executable(${name} ${ARGN})
+  ckptd_target(${name})
+endfunction()

@@ -1,0 +1,100 @@
+#include "common/system.hpp"
+
+#include <fcntl.h>
+#include <sched.h>
+#include <sys/random.h>
+
+#include <algorithm>
+#include <array>
+#include <chrono>
+#include <csignal>
+#include <mutex>
+#include <vector>
+
+#include "common/fail.hpp"
+
+namespace ckptd {
+
+double monotonic_seconds() {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+double wall_seconds() {
+  return std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
+}
+
+std::uint64_t random_u64() {
+  std::uint64_t value = 0;
+  while (::getrandom(&value, sizeof value, 0) != sizeof value) {
+    if (errno != EINTR) fail_errno("cannot get random bytes");
+  }
+  return value;
+}
+
+unsigned usable_cores() {
+  cpu_set_t set;
+  if (::sched_getaffinity(0, sizeof set, &set) == 0) return static_cast<unsigned>(CPU_COUNT(&set));
+  return std::max(1U, std::thread::hardware_concurrency());
+}
+
+std::string read_system_file(const std::string& path) {
+  const Fd fd(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  std::string text;
+  std::array<char, 4096> buffer{};
+  while (fd) {
+    const ssize_t count = ::read(fd.get(), buffer.data(), buffer.size());
+    if (count <= 0) break;
+    text.append(buffer.data(), static_cast<std::size_t>(count));
+  }
+  return text;
+}
+
+Fd duplicate(int fd) {
+  Fd copy(::fcntl(fd, F_DUPFD_CLOEXEC, 3));
+  if (!copy) fail_errno("cannot duplicate a file descriptor");
+  return copy;
+}
+
+std::thread start_thread(std::function<void()> body) {
+  struct BlockedSignals {
+    BlockedSignals() {
+      sigset_t all;
+      sigfillset(&all);
+      pthread_sigmask(SIG_SETMASK, &all, &previous);
+    }
+    ~BlockedSignals() { pthread_sigmask(SIG_SETMASK, &previous, nullptr); }
+    sigset_t previous{};
+  } const blocked;
+  try {
+    return std::thread(std::move(body));
+  } catch (const std::system_error& error) {
+    throw SystemError(error.code().value(), "cannot start a thread");
+  }
+}
+
+void run_parallel(unsigned threads, const std::function<void(unsigned)>& body) {
+  std::mutex mutex;
+  std::exception_ptr first;
+  const auto guarded = [&](unsigned worker) {
+    try {
+      body(worker);
+    } catch (...) {
+      const std::lock_guard lock(mutex);
+      if (!first) first = std::current_exception();
+    }
+  };
+  std::vector<std::thread> others;
+  others.reserve(threads);
+  for (unsigned worker = 1; worker < threads; ++worker) {
+    try {
+      others.push_back(start_thread([&guarded, worker] { guarded(worker); }));
+    } catch (const SystemError&) {
+      break;
+    }
+  }
+  guarded(0);
+  for (auto& thread : others) thread.join();
+  if (first) std::rethrow_exception(first);
+}
+
+}  // namespace ckptd
