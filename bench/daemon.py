@@ -1,0 +1,136 @@
+"""A private daemon, and runs in it that persist only on demand."""
+
+import json
+import os
+import select
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import ckptd
+
+from bench.harness import evict, timed
+from bench.training import State
+
+# More saves than a ring has slots: the first use of each slot allocates it.
+WARM_UP_SAVES = 4
+STOP_TIMEOUT_S = 60
+
+Table = dict[str, Any]
+
+
+def ckpt(*arguments: str | Path) -> str:
+    """Runs the command line and returns what it printed."""
+    command = [Path(sys.executable).parent / "ckpt", *arguments]
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def daemon_pid() -> int:
+    return int(json.loads(ckpt("status", "--json"))["pid"])
+
+
+@contextmanager
+def private_daemon() -> Iterator[None]:
+    """Points clients at a new socket, where the first starts a daemon, and stops that daemon at the end."""
+    # Not in the scratch directory, whose path may be too long for a socket.
+    with tempfile.TemporaryDirectory(prefix="ckptd-") as directory:
+        socket = Path(directory) / "socket"
+        with mock.patch.dict(os.environ, CKPTD_SOCKET=str(socket)):
+            try:
+                yield
+            finally:
+                if socket.exists():
+                    _stop()
+
+
+def _stop() -> None:
+    # Waits for the exit, since freeing the rings would disturb the next measurement.
+    with os.fdopen(os.pidfd_open(daemon_pid()), "rb") as process:
+        ckpt("stop")
+        if not select.select([process], [], [], STOP_TIMEOUT_S)[0]:
+            raise TimeoutError(f"the daemon still runs {STOP_TIMEOUT_S} s after `ckpt stop`")
+
+
+@contextmanager
+def sampled_memory(pid: int) -> Iterator[list[int]]:
+    """Collects a process's resident bytes every 10 ms. The rings are RssShmem, which is left out."""
+    samples: list[int] = []
+    done = threading.Event()
+
+    def sample() -> None:
+        while not done.wait(0.01):
+            lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+            sizes_kib = [int(line.split()[1]) for line in lines if line.startswith(("RssAnon:", "RssFile:"))]
+            samples.append(1024 * sum(sizes_kib))
+
+    sampler = threading.Thread(target=sample)
+    sampler.start()
+    try:
+        yield samples
+    finally:
+        done.set()
+        sampler.join()
+
+
+def config(**tables: Table) -> dict[str, Table]:
+    """The defaults and `tables`, under a policy that never writes in the middle of a measurement."""
+    return {"policy": {"every": 0, "interval": "off", "health": False}, **tables}
+
+
+class Run:
+    """A run that numbers its own steps. Each verb returns the seconds it took."""
+
+    def __init__(self, directory: Path, **tables: Table) -> None:
+        self.directory = directory
+        self.checkpointer = ckptd.Checkpointer(directory, config=config(**tables))
+        self.written_shares: list[float] = []  # written over raw bytes, for each checkpoint
+        self._step = 0
+
+    def __enter__(self) -> "Run":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.checkpointer.close()
+
+    def warm_up(self, state: State) -> None:
+        for _ in range(WARM_UP_SAVES):
+            self._step += 1
+            self.checkpointer.save(self._step, state)
+
+    def capture(self, state: State) -> float:
+        self._step += 1
+        start = time.perf_counter()
+        save = self.checkpointer.save(self._step, state)
+        seconds = time.perf_counter() - start
+        if save.skipped:
+            raise RuntimeError(f"step {self._step} was skipped, so its time is not that of a capture")
+        return seconds
+
+    def persist(self, state: State) -> float:
+        self._step += 1
+        start = time.perf_counter()
+        info = self.checkpointer.save(self._step, state, persist=True).wait()
+        seconds = time.perf_counter() - start
+        self.written_shares.append(info.written_bytes / info.raw_bytes)
+        # Retention must not run into the next contender's time.
+        self.checkpointer.flush()
+        return seconds
+
+    def restore_from_ring(self, into: State) -> float:
+        start = time.perf_counter()
+        restored = self.checkpointer.restore(into)
+        seconds = time.perf_counter() - start
+        if restored is None or restored.source != "memory":
+            raise RuntimeError("the restore did not come from the ring")
+        return seconds
+
+    def load_cold(self, into: State) -> float:
+        evict(self.directory)
+        return timed(lambda: ckptd.load(self.directory, into))
