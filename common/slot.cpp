@@ -20,18 +20,18 @@ static_assert(sizeof(SlotPage) <= Slot::kHeaderBytes && std::is_trivially_copyab
 
 SlotPage& page_of(const SharedMemory& memory) { return *reinterpret_cast<SlotPage*>(memory.bytes().data()); }
 
-constexpr std::uint64_t kUnusedBits = 0xc0;
+constexpr std::uint64_t kUnusedBits = 0x80;
 
 std::uint64_t pack(const SlotState& state) {
   const auto bit = [](bool set, int position) { return static_cast<std::uint64_t>(set) << position; };
   return static_cast<std::uint64_t>(state.phase) | bit(state.held, 2) | bit(state.owed, 3) |
-         bit(state.durable, 4) | bit(state.protect, 5) | static_cast<std::uint64_t>(state.cause) << 8 |
-         state.sequence << 16;
+         bit(state.durable, 4) | bit(state.protect, 5) | bit(state.urgent, 6) |
+         static_cast<std::uint64_t>(state.cause) << 8 | state.sequence << 16;
 }
 
 SlotState unpack(std::uint64_t word) {
   const auto bit = [word](int position) { return ((word >> position) & 1) != 0; };
-  return {static_cast<Phase>(word & 3),  bit(2),    bit(3), bit(4), bit(5),
+  return {static_cast<Phase>(word & 3),  bit(2),    bit(3), bit(4), bit(5), bit(6),
           static_cast<Cause>(word >> 8), word >> 16};
 }
 
@@ -68,6 +68,7 @@ bool Slot::owe(std::uint64_t sequence, Cause cause, bool protect) {
     if (unclaimed || promoted || (protect && !state.protect)) state.owed = true;
     if (unclaimed || promoted) state.cause = cause;
     state.protect = state.protect || protect;
+    state.urgent = state.urgent || is_emergency(cause);
     return true;
   });
 }

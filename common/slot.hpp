@@ -35,6 +35,7 @@ struct SlotState {
   bool owed = false;
   bool durable = false;
   bool protect = false;  // retention must spare its checkpoint
+  bool urgent = false;   // its write goes before other runs'
   Cause cause = Cause::none;
   std::uint64_t sequence = 0;  // grows with each snapshot in the ring
 

@@ -9,9 +9,11 @@
 #include <chrono>
 #include <csignal>
 #include <mutex>
+#include <optional>
 #include <vector>
 
 #include "common/fail.hpp"
+#include "common/limits.hpp"
 
 namespace ckptd {
 
@@ -37,16 +39,31 @@ unsigned usable_cores() {
   return std::max(1U, std::thread::hardware_concurrency());
 }
 
-std::string read_system_file(const std::string& path) {
+namespace {
+
+// Empty on an error, which errno then names.
+std::optional<std::string> read_up_to(const std::string& path, std::size_t limit_bytes) {
   const Fd fd(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
   std::string text;
   std::array<char, 4096> buffer{};
-  while (fd) {
+  while (fd && text.size() <= limit_bytes) {
     const ssize_t count = ::read(fd.get(), buffer.data(), buffer.size());
-    if (count <= 0) break;
-    text.append(buffer.data(), static_cast<std::size_t>(count));
+    if (count == 0) return text;
+    if (count < 0 && errno != EINTR) return std::nullopt;
+    if (count > 0) text.append(buffer.data(), static_cast<std::size_t>(count));
   }
-  return text;
+  if (fd) errno = EFBIG;
+  return std::nullopt;
+}
+
+}  // namespace
+
+std::string read_system_file(const std::string& path) { return read_up_to(path, kMiB).value_or(""); }
+
+std::string read_config_file(const std::string& path) {
+  auto text = read_up_to(path, limits::kJsonBytes);
+  if (!text) fail_errno("cannot read the config ", in_quotes(path));
+  return std::move(*text);
 }
 
 Fd duplicate(int fd) {

@@ -19,6 +19,9 @@ unsigned usable_cores();
 // A file from /proc or /sys, or an empty string.
 std::string read_system_file(const std::string& path);
 
+// Throws when the file cannot be read or is too large to be a config.
+std::string read_config_file(const std::string& path);
+
 Fd duplicate(int fd);
 
 // Starts a thread with all signals blocked, so that the host's handlers stay on the host's threads.

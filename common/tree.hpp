@@ -12,6 +12,8 @@ namespace ckptd {
 
 namespace tags {
 inline constexpr std::string_view kGraph = "graph";
+inline constexpr std::string_view kOpaque =
+    "value:";  // starts the tag of what is replaced whole, never filled
 inline constexpr std::string_view kGenerator = "generator";
 inline constexpr std::string_view kOptimizer = "optimizer:";  // followed by the optimizer's type
 

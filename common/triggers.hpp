@@ -76,6 +76,9 @@ class HealthMonitor {
   std::array<std::optional<double>, kCauseCount> fired_at_s_{};
 };
 
+// Follows a changing measurement; 0 means that there is none yet.
+constexpr double smoothed(double before, double now) { return before == 0 ? now : 0.7 * before + 0.3 * now; }
+
 // Whether another snapshot keeps the stalls within `budget`, a share of training time.
 constexpr bool fits_overhead(double budget, double stall_s, double since_capture_s) {
   return budget > 0 && stall_s <= budget * since_capture_s;

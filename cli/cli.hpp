@@ -1,0 +1,61 @@
+#pragma once
+
+// What the verbs of `ckpt` share. Each verb returns its exit status.
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "store/archive.hpp"
+
+namespace ckptd::cli {
+
+struct Arguments {
+  std::string directory;
+  std::vector<std::string> checkpoints;
+  bool json = false;
+  bool graph = false;
+  bool dry_run = false;
+  bool force = false;
+  std::optional<std::uint64_t> keep_last;
+};
+
+int diff(const Arguments& arguments);
+int ls(const Arguments& arguments);
+int persist(const Arguments& arguments);
+int pin(const Arguments& arguments);
+int prune(const Arguments& arguments);
+int rm(const Arguments& arguments);
+int runs(const Arguments& arguments);
+int show(const Arguments& arguments);
+int status(const Arguments& arguments);
+int stop(const Arguments& arguments);
+int unpin(const Arguments& arguments);
+int verify(const Arguments& arguments);
+
+// Throws when the directory is not a run.
+std::shared_ptr<Disk> open_run(const std::string& directory);
+
+// `name` is a step, a checkpoint's name or path, "latest", "best" or "healthy". With `exact`, a step that
+// several checkpoints have is an error; otherwise it means the newest of them.
+CheckpointId find_checkpoint(Disk& disk, const std::string& name, bool exact);
+// Throws when it is damaged or gone.
+Record record_of(Disk& disk, const CheckpointId& id);
+
+// A run has one deleter at a time, so this throws while a job is live.
+Archive::Access lock_for_deleting(Archive& archive, Disk& disk);
+// Removes the checkpoints, frees their space, and reports it.
+void remove_and_report(Archive::Access& access, const std::vector<CheckpointId>& ids,
+                       const Arguments& arguments);
+
+// Both escape control characters.
+void print_line(const std::string& line);
+void print_table(const std::vector<std::vector<std::string>>& rows);
+void print_json(const Value& value);
+std::string format_time(double unix_seconds);
+std::string format_metrics(const Metrics& metrics);
+// "-" for none.
+std::string cell(const Value& value);
+
+}  // namespace ckptd::cli

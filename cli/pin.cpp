@@ -1,0 +1,24 @@
+#include "cli/cli.hpp"
+
+namespace ckptd::cli {
+namespace {
+
+int set_pins(const Arguments& arguments, bool pinned) {
+  const auto disk = open_run(arguments.directory);
+  List names;
+  for (const std::string& name : arguments.checkpoints) {
+    const CheckpointId id = find_checkpoint(*disk, name, true);
+    set_pinned(*disk, id, pinned);
+    names.emplace_back(id.name());
+    if (!arguments.json) print_line(cat(pinned ? "pinned " : "unpinned ", id.name()));
+  }
+  if (arguments.json) print_json(names);
+  return 0;
+}
+
+}  // namespace
+
+int pin(const Arguments& arguments) { return set_pins(arguments, true); }
+int unpin(const Arguments& arguments) { return set_pins(arguments, false); }
+
+}  // namespace ckptd::cli

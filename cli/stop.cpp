@@ -1,0 +1,19 @@
+#include "cli/cli.hpp"
+#include "libclient/admin.hpp"
+
+namespace ckptd::cli {
+
+int stop(const Arguments& arguments) {
+  bool stopped = false;
+  try {
+    stopped = admin::stop(arguments.force);
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::io) throw;
+    fail(error.code(), error.what(), ". To stop it and lose that snapshot, pass --force");
+  }
+  arguments.json ? print_json(Dict{{"stopped", stopped}})
+                 : print_line(stopped ? "the daemon has stopped" : "no daemon was running");
+  return 0;
+}
+
+}  // namespace ckptd::cli

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <atomic>
+#include <mutex>
+
+#include "store/writer.hpp"
+
+namespace ckptd {
+
+// What the writes of all runs have in common. Ordinary writes share the disk by keeping equally many requests
+// in flight; an emergency pauses them for as long as it makes progress.
+struct DiskShare {
+  std::atomic<int> emergencies = 0;
+  std::atomic<double> emergency_progress_at_s = 0;
+};
+
+// Paces one write. Its methods run on the write's own threads, on the real clock.
+class Turn final : public Pacer {
+ public:
+  // `progress` counts up while the write advances, or waits for a good reason.
+  Turn(DiskShare& share, double max_bytes_per_s, std::atomic<std::uint64_t>& progress)
+      : share_(share), max_bytes_per_s_(max_bytes_per_s), progress_(progress) {}
+  ~Turn() override { set_urgent(false); }
+
+  void set_urgent(bool urgent);
+  void before_write(std::uint64_t size_bytes) override;
+  bool would_wait() override;
+  void on_progress() override;
+
+ private:
+  [[nodiscard]] bool must_yield() const;
+
+  DiskShare& share_;
+  double max_bytes_per_s_;
+  std::atomic<std::uint64_t>& progress_;
+  std::atomic<bool> urgent_ = false;
+  std::mutex mutex_;
+  double free_at_s_ = 0;  // when the rate cap allows the next write
+};
+
+}  // namespace ckptd

@@ -1,0 +1,81 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "daemon/core/config.hpp"
+#include "daemon/core/disk_share.hpp"
+#include "daemon/core/ring.hpp"
+#include "store/archive.hpp"
+
+namespace ckptd {
+
+// Writes one run's owed snapshots, oldest first, and applies retention after each. It retries until they are
+// durable.
+class Persister {
+ public:
+  struct Target {
+    std::shared_ptr<Disk> disk;
+    std::shared_ptr<Archive> archive;
+    Config config;
+    std::uint32_t attempt =
+        0;  // the newest that this daemon began; once that is superseded, nothing is deleted
+    std::string label;
+  };
+  using Outcome = std::function<void(const std::optional<protocol::Failure>&)>;
+
+  // `tell` gets the Committed and WriteFailed events.
+  Persister(const Services& services, DiskShare& share, Ring& ring, std::function<void(protocol::Body)> tell)
+      : services_(services), share_(share), ring_(ring), tell_(std::move(tell)) {}
+
+  Target target;
+
+  // The next snapshot to write, unless a write is under way or a failure is being waited out.
+  [[nodiscard]] std::optional<SlotView> next() const;
+  void start(const SlotView& snapshot);
+  // Looks at the ring again, to follow its urgency and to answer those who wait.
+  void advance();
+  // Calls back once nothing up to `sequence` is owed, or with the next failure. With `tidy`, retention is
+  // over too.
+  void when_settled(std::uint64_t sequence, bool tidy, Outcome outcome);
+
+  [[nodiscard]] bool is_writing() const { return turn_ != nullptr; }
+  [[nodiscard]] bool owes(std::uint64_t up_to_sequence = UINT64_MAX) const;
+  [[nodiscard]] bool is_urgent() const;
+  [[nodiscard]] const std::optional<protocol::Failure>& failure() const { return failure_; }
+  [[nodiscard]] std::uint64_t progress() const { return progress_; }
+  [[nodiscard]] double last_turn_at_s() const { return last_turn_at_s_; }
+  [[nodiscard]] double write_s() const { return write_s_; }  // 0 until one has been measured
+  // The newest snapshot known to be durable.
+  std::optional<SnapshotHeader> durable;
+
+ private:
+  struct Result;
+  struct Waiter {
+    std::uint64_t sequence;
+    bool tidy;
+    Outcome outcome;
+  };
+  static void write(const Target& target, const Slot& slot, const SlotState& terms, Turn& turn,
+                    Result& result);
+  void on_committed(Slot& slot, const SlotState& terms, const Result& result);
+  void on_failed(Slot& slot, const SlotState& terms, const Result& result, const protocol::Failure& failure);
+  void tidy_up();
+
+  const Services& services_;
+  DiskShare& share_;
+  Ring& ring_;
+  std::function<void(protocol::Body)> tell_;
+  std::unique_ptr<Turn> turn_;
+  std::vector<Waiter> waiters_;
+  std::optional<protocol::Failure> failure_;
+  int failures_in_a_row_ = 0;
+  double retry_at_s_ = 0;
+  double last_turn_at_s_ = 0;
+  double write_s_ = 0;
+  std::atomic<std::uint64_t> progress_ = 0;
+};
+
+}  // namespace ckptd

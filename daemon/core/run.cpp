@@ -1,0 +1,301 @@
+#include "daemon/core/run.hpp"
+
+#include <algorithm>
+
+#include "common/system.hpp"
+#include "daemon/core/log.hpp"
+
+namespace ckptd {
+namespace {
+
+constexpr std::size_t kMostQueuedRequests = 64;
+constexpr double kAssumedBytesPerSecond = 500e6;  // until a write has been measured
+
+}  // namespace
+
+struct Run::Claim {
+  std::optional<protocol::Retry> retry;
+  protocol::AttemptKey attempt;
+  std::vector<std::string> changed_settings;
+  std::vector<SlotView> stale;
+  std::optional<SnapshotHeader> durable;
+  Exposure exposure;
+};
+
+Run::Run(const Services& services, DiskShare& share, std::uint64_t ring_key, DirectoryId directory)
+    : ring(services, ring_key, [this](const std::string& error) { announce_ring(error); }),
+      persister(services, share, ring, [this](protocol::Body event) { tell(std::move(event)); }),
+      services_(services),
+      directory_(directory),
+      strand_(services) {}
+
+void Run::tell(protocol::Body event) {
+  if (is_open()) owner_->send({0, std::move(event)});
+}
+
+void Run::announce_ring(const std::string& error) {
+  if (is_open())
+    owner_->send({0, protocol::Ring{ring.granted_slots(), ring.slot_bytes(), error}, ring.descriptors()});
+}
+
+void Run::push(Work work, Completion completion) {
+  if (strand_.size() >= kMostQueuedRequests)
+    fail(ErrorCode::busy, "too many requests wait for this run's disk");
+  strand_.push(std::move(work), std::move(completion));
+}
+
+void Run::attach(Opening opening, const Reply& reply) {
+  const bool same_trainer = opening.request.resume && opening.request.process.fields() == trainer_.fields();
+  if (owner_ && !same_trainer && !owner_->is_gone()) refuse_held_run(opening.request.path, trainer_);
+  if (owner_ && !same_trainer) detach(true);
+
+  auto shared = std::make_shared<Opening>(std::move(opening));
+  auto tenure = std::make_shared<Tenure>(shared->disk, shared->request, shared->config.retention);
+  auto claim = std::make_shared<Claim>();
+  const auto ending = crashed_ ? Attempt::State::crashed : Attempt::State::closed;
+  const auto work = [shared, tenure, claim, previous = tenure_, ending, same_trainer,
+                     snapshots = ring.snapshots(), wall_s = services_.wall_s] {
+    // This daemon writes on for the earlier attempt, so the new one need not wait for that.
+    if (previous) previous->renew(same_trainer ? Attempt::State::closed : ending, wall_s());
+    claim->retry = tenure->claim(wall_s());
+    if (claim->retry) return;
+    claim->attempt = tenure->attempt();
+    claim->changed_settings = tenure->changed_settings();
+    claim->exposure = read_exposure(*shared->disk, claim->attempt.number);
+    if (const auto record = newest_record(*shared->disk))
+      claim->durable = {.id = record->id, .time = record->time};
+    // If the user has taken the newest snapshot out of the history, none of the ring may come back.
+    const auto header =
+        snapshots.empty() ? std::nullopt : snapshots.back().slot->header(snapshots.back().state.sequence);
+    if (header && !tenure->recognises(*header, snapshots.back().state.durable)) claim->stale = snapshots;
+  };
+  push(work, [this, shared, claim, reply](const std::exception_ptr& error) {
+    try {
+      if (error) std::rethrow_exception(error);
+      on_claimed(*shared, *claim, reply);
+    } catch (const std::exception&) {
+      reply(protocol::failure_from(std::current_exception()));
+    }
+    if (owner_ == reply.peer && !is_open()) owner_.reset();
+  });
+  owner_ = reply.peer;
+  trainer_ = shared->request.process;
+  control_.reset();
+  tenure_ = std::move(tenure);
+  lease_state_ = Attempt::State::live;
+  renewed_at_s_ = detached_at_s_ = services_.now_s();
+  crashed_ = false;
+}
+
+void Run::on_claimed(Opening& opening, const Claim& claim, const Reply& reply) {
+  if (claim.retry) return reply(*claim.retry);
+  id_ = opening.request.run_id.empty() ? opening.file.id : opening.request.run_id;
+  persister.target = {opening.disk, std::make_shared<Archive>(opening.disk), opening.config,
+                      claim.attempt.number, cat("run ", in_quotes(id_))};
+  if (claim.durable) persister.durable = claim.durable;
+  for (const SlotView& view : claim.stale) Ring::forget(view);
+  ring.adopt(std::move(opening.slots));
+  if (owner_ !=
+      reply.peer) {  // it died while it waited, and may have handed back the only copy of a snapshot
+    persist_newest(Cause::trainer_died);
+    return;
+  }
+  if (ring.granted_slots() > opening.config.slots) ring.grant(opening.config.slots, ring.slot_bytes());
+  attempt_ = claim.attempt;
+  exposure_ = claim.exposure;
+  attached_at_s_ = timer_start_s_ = services_.now_s();
+  timer_sequence_ = 0;
+
+  auto control = SharedMemory::create("ckptd-control", kBlockBytes);
+  control.commit_pages(0, kBlockBytes);
+  std::vector<Fd> fds = ring.descriptors();
+  fds.insert(fds.begin(), duplicate(control.fd()));
+  control_.emplace(std::move(control));
+  reply(protocol::Opened{attempt_, opening.config.client, claim.changed_settings}, std::move(fds));
+  announce_ring();
+  log::info(label(), ": attempt ", attempt_.number,
+            opening.request.resume ? " handed back by " : " opened by ", trainer_.describe());
+}
+
+std::uint64_t Run::persist_newest(Cause cause) {
+  // The trainer may publish twice between the look and the claim.
+  for (int tries = 0; tries < 100; ++tries) {
+    const auto newest = ring.newest();
+    if (!newest) break;
+    if (newest->slot->owe(newest->state.sequence, cause)) return newest->state.sequence;
+  }
+  return 0;
+}
+
+void Run::detach(bool crashed) {
+  if (is_open()) log::info(label(), crashed ? ": the trainer is gone" : ": closed");
+  owner_.reset();
+  control_.reset();
+  crashed_ = crashed;
+  detached_at_s_ = services_.now_s();
+  ring.abandon_captures();
+  persist_newest(Cause::trainer_died);
+  // A crashed job will be back for its warm slots.
+  if (!crashed) ring.shrink(true);
+  renew_lease();
+}
+
+void Run::begin(const protocol::Begin& request, const Reply& reply) {
+  auto attempt = std::make_shared<protocol::AttemptKey>(attempt_);
+  push(
+      [tenure = tenure_, request, attempt, wall_s = services_.wall_s] {
+        tenure->begin(request, wall_s());
+        *attempt = tenure->attempt();
+      },
+      [this, attempt, reply](const std::exception_ptr& error) {
+        if (error) return reply.done_or(error);
+        if (owner_ == reply.peer) attempt_ = *attempt;
+        persister.target.attempt = std::max(persister.target.attempt, attempt->number);
+        reply(protocol::Begun{*attempt});
+      });
+}
+
+void Run::close(const protocol::Close& request, const Reply& reply) {
+  auto failure = std::make_shared<std::exception_ptr>();
+  if (request.finished_at) {
+    push([tenure = tenure_, last = *request.finished_at] { tenure->finish(last); },
+         [failure](const std::exception_ptr& error) { *failure = error; });
+  }
+  detach(false);
+  // The answer follows the lease's release, so that the next job can open the run at once, anywhere.
+  strand_.push([] {}, [reply, failure](const std::exception_ptr&) { reply.done_or(*failure); });
+}
+
+void Run::record_damage(const protocol::Damaged& request, const Reply& reply) {
+  push(
+      [disk = persister.target.disk, request] {
+        for (const std::string& pack : request.packs) mark_damaged(*disk, pack);
+      },
+      [reply](const std::exception_ptr& error) { reply.done_or(error); });
+}
+
+void Run::renew_lease() {
+  if (!tenure_) return;
+  auto state = crashed_ ? Attempt::State::crashed : Attempt::State::closed;
+  if ((persister.owes() && !persister.failure()) || persister.is_writing()) state = Attempt::State::draining;
+  if (owner_) state = Attempt::State::live;
+  const double now_s = services_.now_s();
+  if (state == lease_state_ && (now_s - renewed_at_s_ < kLeaseRenewal_s || strand_.size() > 0)) return;
+  lease_state_ = state;
+  renewed_at_s_ = now_s;
+  strand_.push([tenure = tenure_, state, wall_s = services_.wall_s] { tenure->renew(state, wall_s()); },
+               [this, owner = owner_](const std::exception_ptr& error) {
+                 if (!error) return;
+                 const protocol::Failure failure = protocol::failure_from(error);
+                 log::warning(label(), ": cannot renew the lease: ", failure.message);
+                 if (failure.code == ErrorCode::busy && owner == owner_) tell(failure);
+               });
+  if (state >= Attempt::State::closed) tenure_.reset();
+}
+
+std::optional<double> Run::interval_s() const {
+  Observations seen{1e-6 * static_cast<double>(control_page(*control_).stall_us), persister.write_s(),
+                    exposure_};
+  if (seen.write_s == 0) seen.write_s = static_cast<double>(ring.slot_bytes()) / kAssumedBytesPerSecond;
+  seen.exposure.seconds += services_.now_s() - attached_at_s_;
+  return persist_interval_s(persister.target.config.interval, seen);
+}
+
+void Run::check_timer() {
+  const auto interval = interval_s();
+  if (!interval) return;
+  const double now_s = services_.now_s();
+  const auto snapshots = ring.snapshots();
+  // Any snapshot that goes to disk restarts the timer, from about when it was captured.
+  for (const auto& [slot, state] : snapshots) {
+    if (!(state.owed || state.durable) || state.sequence <= timer_sequence_) continue;
+    timer_sequence_ = state.sequence;
+    const auto header = slot->header(state.sequence);
+    const double age_s = header ? services_.wall_s() - header->time : 0;
+    timer_start_s_ = std::max(timer_start_s_, now_s - (age_s > 0 ? std::min(age_s, *interval / 2) : 0));
+  }
+  const bool due = now_s - timer_start_s_ >= *interval && !persister.owes();
+  const bool fresh = !snapshots.empty() && snapshots.back().state.sequence > timer_sequence_;
+  if (due && fresh) persist_newest(Cause::timed);
+  control_page(*control_).wants_snapshot = due && !fresh ? 1 : 0;
+}
+
+void Run::advance() {
+  if (is_open()) {
+    ring.advance();
+    check_timer();
+  }
+  persister.advance();
+  renew_lease();
+}
+
+void Run::publish_progress(std::uint64_t others) {
+  if (is_open())
+    control_page(*control_).progress =
+        ring.progress() + persister.progress() + (persister.next() ? others : 0);
+}
+
+bool Run::is_working() const {
+  return strand_.size() > 0 || ring.is_working() || persister.is_writing() || (tenure_ && !owner_);
+}
+
+Value Run::next_persist() const {
+  if (persister.owes()) {
+    for (const SlotView& view : ring.snapshots()) {
+      if (view.state.owed)
+        return Dict{{"why", detail_of(view.state.cause)}, {"in_seconds", 0.0}, {"at_step", {}}};
+    }
+  }
+  if (!is_open()) return {};
+  const auto& config = persister.target.config;
+  const auto step = config.client.schedule.next_after(control_page(*control_).newest_step_seen);
+  const auto interval = interval_s();
+  if (!step && !interval) return {};
+  std::vector<std::string> why;
+  if (step) why.emplace_back("the schedule");
+  if (interval) {
+    const bool automatic = config.interval.mode == IntervalConfig::Mode::automatic;
+    why.push_back(cat(automatic ? "the automatic" : "the fixed", " interval of ", format_seconds(*interval)));
+  }
+  return Dict{{"why", join(why, " or ")},
+              {"in_seconds",
+               interval ? Value(std::max(0.0, timer_start_s_ + *interval - services_.now_s())) : Value()},
+              {"at_step", step ? Value(*step) : Value()}};
+}
+
+Value Run::status() const {
+  const auto newest = ring.newest();
+  const auto captured = newest ? newest->slot->header(newest->state.sequence) : std::nullopt;
+  const auto& durable = persister.durable;
+  const bool at_risk = captured && !newest->state.durable;
+  const bool counts_from_durable =
+      at_risk && durable && durable->id.step >= 0 && durable->id.step <= captured->id.step;
+  const double attached_at = services_.wall_s() - (services_.now_s() - attached_at_s_);
+  const auto counter = [this](auto member) {
+    return is_open() ? Value(std::min<std::uint64_t>(control_page(*control_).*member, INT64_MAX)) : Value();
+  };
+  return Dict{
+      {"id", id_},
+      {"path", persister.target.disk->root()},
+      {"state", is_owned() ? "running"
+                : crashed_ ? "crashed"
+                           : "closed"},
+      {"trainer_pid", is_owned() ? Value(trainer_.pid) : Value()},
+      {"attempt", attempt_.number},
+      {"captured_step", captured ? Value(captured->id.step) : Value()},
+      {"durable_step", durable ? Value(durable->id.step) : Value()},
+      {"steps_at_risk", at_risk ? captured->id.step - (counts_from_durable ? durable->id.step : 0) : 0},
+      {"seconds_at_risk",
+       at_risk ? std::max(0.0, captured->time - std::max(attached_at, durable ? durable->time : 0)) : 0.0},
+      {"next_persist", next_persist()},
+      {"writing", persister.is_writing()},
+      {"error", persister.failure() ? Value(persister.failure()->message) : Value()},
+      {"captures", counter(&ControlPage::captures)},
+      {"skips", counter(&ControlPage::skips)},
+      {"slots", ring.size()},
+      {"ring_bytes", ring.resident_bytes()},
+      {"io", persister.target.disk->describe_io()},
+  };
+}
+
+}  // namespace ckptd

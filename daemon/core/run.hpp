@@ -1,0 +1,85 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "daemon/core/persister.hpp"
+#include "daemon/core/tenure.hpp"
+
+namespace ckptd {
+
+// What has been learnt from an Open, before the run is known.
+struct Opening {
+  protocol::Open request;
+  Config config;
+  std::vector<Fd> slots;
+  std::shared_ptr<Disk> disk;
+  RunFile file;
+  DirectoryId directory;
+};
+
+// One run as this daemon serves it: its ring, the trainer that owns it if any, and its way to the disk.
+class Run {
+ public:
+  Run(const Services& services, DiskShare& share, std::uint64_t ring_key, DirectoryId directory);
+
+  void attach(Opening opening, const Reply& reply);
+  // The trainer closed the run or is gone. Its newest snapshot is then owed.
+  void detach(bool crashed);
+  void begin(const protocol::Begin& request, const Reply& reply);
+  void close(const protocol::Close& request, const Reply& reply);
+  void record_damage(const protocol::Damaged& request, const Reply& reply);
+  // Owes the newest snapshot and returns its sequence number, or 0.
+  std::uint64_t persist_newest(Cause cause);
+  void announce_ring(const std::string& error = {});
+
+  // Does whatever the clock and the ring now call for, except starting a write.
+  void advance();
+  // `others` changes while other runs' writes advance; it counts as progress while this one waits its turn.
+  void publish_progress(std::uint64_t others);
+  [[nodiscard]] Value status() const;
+
+  [[nodiscard]] bool is_owned() const { return owner_ != nullptr; }
+  [[nodiscard]] bool is_owned_by(const Peer& peer) const { return owner_.get() == &peer; }
+  [[nodiscard]] bool is_open() const { return control_.has_value(); }
+  // Whether background work is under way, or the lease still has to be given up.
+  [[nodiscard]] bool is_working() const;
+  // Whether all that the ring holds could be dropped without loss.
+  [[nodiscard]] bool is_idle() const { return !is_owned() && !persister.owes(); }
+  [[nodiscard]] double idle_since_s() const { return detached_at_s_; }
+  [[nodiscard]] const DirectoryId& directory() const { return directory_; }
+  [[nodiscard]] const std::string& label() const { return persister.target.label; }
+
+  Ring ring;
+  Persister persister;
+
+ private:
+  struct Claim;
+  void on_claimed(Opening& opening, const Claim& claim, const Reply& reply);
+  void push(Work work, Completion completion);
+  void renew_lease();
+  void check_timer();
+  [[nodiscard]] std::optional<double> interval_s() const;
+  [[nodiscard]] Value next_persist() const;
+  void tell(protocol::Body event);
+
+  const Services& services_;
+  DirectoryId directory_;
+  std::string id_;
+  std::shared_ptr<Peer> owner_;
+  ProcessId trainer_;
+  protocol::AttemptKey attempt_;
+  std::optional<SharedMemory> control_;
+  std::shared_ptr<Tenure> tenure_;  // used on the strand only
+  Attempt::State lease_state_ = Attempt::State::closed;
+  bool crashed_ = false;
+  double renewed_at_s_ = 0;
+  double attached_at_s_ = 0;
+  double detached_at_s_ = 0;
+  double timer_start_s_ = 0;
+  std::uint64_t timer_sequence_ = 0;
+  Exposure exposure_;
+  Strand strand_;
+};
+
+}  // namespace ckptd

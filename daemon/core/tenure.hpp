@@ -1,0 +1,46 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <variant>
+
+#include "common/description.hpp"
+#include "common/protocol.hpp"
+#include "store/attempt.hpp"
+#include "store/run_file.hpp"
+
+namespace ckptd {
+
+// A trainer's hold on a run's directory: its attempts, its lease and run.json. Every method blocks on the
+// disk.
+class Tenure {
+ public:
+  Tenure(std::shared_ptr<Disk> disk, protocol::Open request, Retention retention)
+      : disk_(std::move(disk)), request_(std::move(request)), retention_(std::move(retention)) {}
+
+  // Empty once the run is this trainer's. Throws when a live job holds it.
+  std::optional<protocol::Retry> claim(double now);
+  // Records what the trainer is about to do; until then, opening a run has changed nothing in run.json.
+  void begin(const protocol::Begin& request, double now);
+  // Throws when another job has taken the run.
+  void renew(Attempt::State state, double now);
+  void finish(const CheckpointId& last);
+
+  [[nodiscard]] protocol::AttemptKey attempt() const;
+  [[nodiscard]] std::vector<std::string> changed_settings() const;
+  // Whether the directory still knows of the snapshot's attempt and, if it was committed, of its checkpoint.
+  [[nodiscard]] bool recognises(const SnapshotHeader& snapshot, bool durable) const;
+
+ private:
+  bool start_attempt(std::uint32_t number, const std::optional<CheckpointId>& parent, double now);
+  void update_run_file(const std::function<void(RunFile&)>& change);
+
+  std::shared_ptr<Disk> disk_;
+  protocol::Open request_;
+  Retention retention_;
+  std::optional<Lease> lease_;
+};
+
+[[noreturn]] void refuse_held_run(const std::string& path, const ProcessId& holder);
+
+}  // namespace ckptd

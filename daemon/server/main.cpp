@@ -1,0 +1,123 @@
+#include <fcntl.h>
+#include <malloc.h>
+#include <sys/file.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+
+#include <CLI/CLI.hpp>
+#include <csignal>
+#include <filesystem>
+#include <iostream>
+
+#include "common/socket.hpp"
+#include "common/system.hpp"
+#include "daemon/core/log.hpp"
+#include "daemon/server/server.hpp"
+
+namespace ckptd {
+namespace {
+
+Config load_config(const std::string& chosen) {
+  std::vector<std::string> files{chosen};
+  if (chosen.empty()) {
+    const std::string xdg = environment("XDG_CONFIG_HOME");
+    files = {"/etc/ckptd/ckptd.toml",
+             cat(xdg.empty() ? environment("HOME") + "/.config" : xdg, "/ckptd/ckptd.toml")};
+    std::erase_if(files, [](const std::string& file) { return ::access(file.c_str(), F_OK) != 0; });
+  }
+  Config config;
+  for (const std::string& file : files)
+    apply_config(config, read_config_file(file), file, ConfigScope::daemon);
+  return config;
+}
+
+// Held for life, so that two daemons never serve one socket. Empty when another has it.
+Fd lock_socket(const std::string& socket_path) {
+  Fd lock(::open(cat(socket_path, ".lock").c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600));
+  if (!lock) fail_errno("cannot create ", in_quotes(socket_path + ".lock"));
+  if (::flock(lock.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) return {};
+  return lock;
+}
+
+// A descriptor inherited from a trainer could keep its launcher's pipe, or its GPU, open for ever.
+void close_inherited() {
+  std::vector<int> fds;
+  for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd"))
+    fds.push_back(std::stoi(entry.path().filename()));
+  for (const int fd : fds) {
+    if (fd > STDERR_FILENO) ::close(fd);
+  }
+}
+
+// Returns true in the child. The socket already listens when the parent exits.
+bool detach(const std::string& log_path) {
+  constexpr off_t kLongestLog = 16 << 20;
+  struct stat info {};
+  const int fresh = ::stat(log_path.c_str(), &info) == 0 && info.st_size > kLongestLog ? O_TRUNC : 0;
+  const Fd log(::open(log_path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_NOFOLLOW | fresh, 0600));
+  if (!log) fail_errno("cannot open ", in_quotes(log_path));
+  const pid_t child = ::fork();
+  if (child < 0) fail_errno("cannot fork");
+  if (child > 0) return false;
+  const Fd null(::open("/dev/null", O_RDONLY));
+  if (::setsid() < 0 || ::chdir("/") != 0 || ::dup2(null.get(), STDIN_FILENO) < 0 ||
+      ::dup2(log.get(), STDOUT_FILENO) < 0 || ::dup2(log.get(), STDERR_FILENO) < 0) {
+    fail_errno("cannot detach");
+  }
+  return true;
+}
+
+void prepare_process() {
+  ::umask(0);  // each run's files follow its trainer's
+  for (const int ignored : {SIGPIPE, SIGHUP, SIGXFSZ}) std::signal(ignored, SIG_IGN);
+  ::mallopt(M_ARENA_MAX, 4);  // short-lived threads would each leave one behind
+  rlimit files{};
+  if (::getrlimit(RLIMIT_NOFILE, &files) == 0) {
+    files.rlim_cur = files.rlim_max;
+    ::setrlimit(RLIMIT_NOFILE, &files);
+  }
+}
+
+int run(int argc, char** argv) {
+  CLI::App app("The checkpoint daemon. It keeps trainers' snapshots in memory and writes them to disk.",
+               "ckptd");
+  std::string socket = daemon_socket_path();
+  std::string config_file = environment("CKPTD_CONFIG");
+  bool on_demand = false;
+  app.add_option("--socket", socket, "Where to listen (default: CKPTD_SOCKET, or where clients look)");
+  app.add_option("--config", config_file,
+                 "A TOML file (default: CKPTD_CONFIG, or the system's and then the user's)");
+  app.add_flag("--on-demand", on_demand,
+               "Detach, log to SOCKET.log and exit when idle, as when a client starts it");
+  app.set_version_flag("--version", CKPTD_VERSION);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : 2;
+  }
+
+  const Config config = load_config(config_file);
+  if (on_demand) close_inherited();
+  socket = std::filesystem::absolute(socket);
+  prepare_socket_directory(socket);
+  const Fd lock = lock_socket(socket);
+  if (!lock && on_demand) return 0;
+  if (!lock) fail(ErrorCode::busy, "another daemon serves ", in_quotes(socket));
+  Fd listener = listen_socket(socket);
+  if (on_demand && !detach(socket + ".log")) return 0;
+  prepare_process();
+  log::start(config.daemon.log_level);
+  return serve(std::move(listener), config, {socket, on_demand});
+}
+
+}  // namespace
+}  // namespace ckptd
+
+int main(int argc, char** argv) {
+  try {
+    return ckptd::run(argc, argv);
+  } catch (const std::exception& error) {
+    std::cerr << "ckptd: " << error.what() << '\n';
+    return 1;
+  }
+}

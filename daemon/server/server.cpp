@@ -1,0 +1,288 @@
+#include "daemon/server/server.hpp"
+
+#include <poll.h>
+#include <sys/socket.h>
+
+#include <list>
+#include <utility>  // Boost 1.74 uses std::exchange without including it
+
+#include <boost/asio/io_context.hpp>
+#include <boost/asio/posix/stream_descriptor.hpp>
+#include <boost/asio/post.hpp>
+#include <boost/asio/signal_set.hpp>
+#include <boost/asio/steady_timer.hpp>
+
+#include "common/channel.hpp"
+#include "common/socket.hpp"
+#include "common/system.hpp"
+#include "daemon/core/log.hpp"
+#include "daemon/core/node.hpp"
+#include "daemon/server/memory.hpp"
+
+namespace ckptd {
+namespace {
+
+namespace asio = boost::asio;
+using Descriptor = asio::posix::stream_descriptor;
+using AsioError = boost::system::error_code;
+
+constexpr auto kTick = std::chrono::milliseconds(100);
+constexpr std::size_t kMostConnections = 1024;
+constexpr int kMessagesPerTurn = 32;
+
+bool polls_as(int fd, short events) {
+  pollfd entry{fd, events, 0};
+  return ::poll(&entry, 1, 0) > 0;
+}
+
+class Connection final : public Peer, public std::enable_shared_from_this<Connection> {
+ public:
+  Connection(asio::io_context& io, Node& node, const std::function<void()>& after_event, Fd socket)
+      : node_(node),
+        after_event_(after_event),
+        channel_(socket.get()),
+        socket_(io, socket.release()),
+        pidfd_(io) {}
+
+  void read() {
+    socket_.async_wait(Descriptor::wait_read, [self = shared_from_this()](const AsioError& error) {
+      if (error || !self->socket_.is_open()) return;
+      self->take_messages();
+      self->after_event_();
+    });
+  }
+
+  void send(protocol::Message message) override {
+    if (!socket_.is_open()) return;
+    try {
+      channel_.enqueue(std::move(message));
+    } catch (const Error& error) {
+      return drop(error.what());
+    }
+    if (!writing_) write();
+  }
+
+  void watch(const ProcessId& process, Fd pidfd) override {
+    process_ = process;
+    if (!pidfd || pidfd_.is_open()) return;
+    AsioError unusable;
+    pidfd_.assign(pidfd.get(), unusable);
+    if (unusable) return;
+    pidfd.release();
+    pidfd_.async_wait(Descriptor::wait_read, [self = shared_from_this()](const AsioError& error) {
+      if (error) return;
+      self->end();
+      self->after_event_();
+    });
+  }
+
+  // Asks the kernel, since the event may still be in the queue.
+  [[nodiscard]] bool is_gone() const override {
+    if (ended_ || (socket_.is_open() && polls_as(socket_.native_handle(), POLLRDHUP))) return true;
+    return process_died();
+  }
+
+  // Returns whether the server can forget it.
+  bool check() {
+    const bool has_no_event = !pidfd_.is_open() && process_;
+    if (!ended_ && ((has_no_event && process_died()) || (!socket_.is_open() && !node_.owns_run(*this))))
+      end();
+    return ended_;
+  }
+
+ private:
+  [[nodiscard]] bool process_died() const {
+    if (pidfd_.is_open()) return polls_as(pidfd_.native_handle(), POLLIN);
+    return process_ && process_->alive() == false;
+  }
+
+  void take_messages() {
+    try {
+      for (int taken = 0; taken < kMessagesPerTurn && socket_.is_open(); ++taken) {
+        auto message = channel_.receive();
+        if (!message) break;
+        node_.handle(shared_from_this(), std::move(*message));
+      }
+      if (socket_.is_open()) read();
+    } catch (const Disconnected&) {
+      end();
+    } catch (const Error& error) {
+      send({0, protocol::Failure{error.code(), cat("the daemon refused the connection: ", error.what())}});
+      drop(error.what());
+    }
+  }
+
+  void write() {
+    try {
+      writing_ = !channel_.flush();
+    } catch (const Disconnected&) {
+      return;  // the read side finds the same, after any requests that came before
+    }
+    if (!writing_) return;
+    socket_.async_wait(Descriptor::wait_write, [self = shared_from_this()](const AsioError& error) {
+      if (!error && self->socket_.is_open()) self->write();
+    });
+  }
+
+  // A trainer that is dropped may still be using its ring, so it keeps the run until it dies or connects
+  // again.
+  void drop(std::string_view why) {
+    log::warning("dropped a connection: ", why);
+    AsioError ignored;
+    socket_.close(ignored);
+  }
+
+  void end() {
+    ended_ = true;
+    AsioError ignored;
+    socket_.close(ignored);
+    pidfd_.close(ignored);
+    node_.on_gone(*this);
+  }
+
+  Node& node_;
+  const std::function<void()>& after_event_;
+  Channel channel_;
+  mutable Descriptor socket_;
+  mutable Descriptor pidfd_;
+  std::optional<ProcessId> process_;
+  bool writing_ = false;
+  bool ended_ = false;
+};
+
+class Server {
+ public:
+  Server(Fd listener, const Config& config, const ServerOptions& options)
+      : options_(options),
+        idle_exit_s_(config.daemon.idle_exit_s),
+        listener_(io_, listener.release()),
+        node_({[this](Work work, Completion completion) {
+                 run_in_background(std::move(work), std::move(completion));
+               },
+               monotonic_seconds, wall_seconds,
+               [](Fd directory, std::string root, const DiskOptions& disk) {
+                 return open_disk(std::move(directory), std::move(root), disk);
+               },
+               [] { return read_memory_info().available_bytes; }},
+              config, read_memory_info().total_bytes,
+              {{"pid", ::getpid()}, {"version", CKPTD_VERSION}, {"socket", options.socket_path}}) {}
+
+  int run() {
+    accept();
+    tick();
+    wait_for_signal();
+    log::info("ckptd ", CKPTD_VERSION, " listens at ", in_quotes(options_.socket_path));
+    while (!io_.stopped()) {
+      try {
+        io_.run();
+      } catch (const std::exception& error) {
+        // Exiting would lose every ring whose trainer is dead.
+        log::error("carrying on after: ", error.what());
+      }
+    }
+    ::unlink(options_.socket_path.c_str());
+    for (const auto& connection : connections_) connection->send({0, protocol::Goodbye{}});
+    log::info(node_.has_unwritten() ? "stopped, and gave up snapshots that could not be written" : "stopped");
+    return node_.has_unwritten() ? 1 : 0;
+  }
+
+ private:
+  // A thread for each piece of work, since any of them may hang on a disk. The core bounds their number.
+  void run_in_background(Work work, Completion completion) {
+    const auto thread = threads_.emplace(threads_.end());
+    const auto finish = [this, thread, completion = std::make_shared<Completion>(std::move(completion))](
+                            const std::exception_ptr& error) {
+      asio::post(io_, [this, thread, completion, error] {
+        if (thread->joinable()) thread->join();
+        threads_.erase(thread);
+        std::exchange(*completion, {})(error);
+        after_event_();
+      });
+    };
+    try {
+      *thread = start_thread([work = std::move(work), finish]() mutable {
+        std::exception_ptr error;
+        try {
+          std::exchange(work, {})();  // what it holds is freed here, off the event loop
+        } catch (...) {
+          error = std::current_exception();
+        }
+        finish(error);
+      });
+    } catch (const SystemError&) {
+      finish(std::current_exception());
+    }
+  }
+
+  void accept() {
+    accepting_ = true;
+    listener_.async_wait(Descriptor::wait_read, [this](const AsioError&) {
+      accepting_ = false;
+      Fd socket(::accept4(listener_.native_handle(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
+      if (!socket && errno != EAGAIN) return;  // out of descriptors, perhaps: the next tick tries again
+      accept();
+      if (socket) admit(std::move(socket));
+    });
+  }
+
+  void admit(Fd socket) {
+    const uid_t uid = peer_uid(socket.get());
+    if (uid != ::geteuid() || connections_.size() >= kMostConnections) {
+      const std::string why =
+          uid != ::geteuid() ? cat("it serves user ", ::geteuid(), ", not user ", uid) : "it has too many";
+      log::warning("refused a connection: ", why);
+      Channel channel(socket.get());
+      channel.enqueue(
+          {0, protocol::Failure{ErrorCode::daemon, cat("the daemon refused the connection: ", why)}});
+      channel.flush();
+      return;
+    }
+    connections_.push_back(std::make_shared<Connection>(io_, node_, after_event_, std::move(socket)));
+    connections_.back()->read();
+    busy_at_s_ = monotonic_seconds();
+  }
+
+  void tick() {
+    timer_.expires_after(kTick);
+    timer_.async_wait([this](const AsioError&) { tick(); });
+    if (!accepting_) accept();
+    std::erase_if(connections_, [](const auto& connection) { return connection->check(); });
+    if (!connections_.empty() || !node_.is_idle()) busy_at_s_ = monotonic_seconds();
+    if (options_.exit_when_idle && monotonic_seconds() - busy_at_s_ > idle_exit_s_) node_.stop(false);
+    after_event_();
+  }
+
+  void wait_for_signal() {
+    signals_.async_wait([this](const AsioError&, int number) {
+      wait_for_signal();
+      log::info("got signal ", number, ": persisting every run's newest snapshot");
+      // Only a second signal gives up on a disk that fails.
+      node_.stop(node_.is_stopping());
+      after_event_();
+    });
+  }
+
+  ServerOptions options_;
+  double idle_exit_s_;
+  double busy_at_s_ = monotonic_seconds();
+  bool accepting_ = false;
+  asio::io_context io_;
+  Descriptor listener_;
+  asio::steady_timer timer_{io_};
+  asio::signal_set signals_{io_, SIGTERM, SIGINT};
+  Node node_;
+  std::list<std::thread> threads_;
+  std::vector<std::shared_ptr<Connection>> connections_;
+  const std::function<void()> after_event_ = [this] {
+    node_.advance();
+    if (node_.may_exit() && threads_.empty()) io_.stop();
+  };
+};
+
+}  // namespace
+
+int serve(Fd listener, const Config& config, const ServerOptions& options) {
+  return Server(std::move(listener), config, options).run();
+}
+
+}  // namespace ckptd

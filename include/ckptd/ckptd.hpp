@@ -1,0 +1,5 @@
+#pragma once
+
+#include "ckptd/checkpoint_data.hpp"
+#include "ckptd/checkpointer.hpp"
+#include "ckptd/collection.hpp"

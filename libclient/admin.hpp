@@ -1,0 +1,21 @@
+#pragma once
+
+// Requests to a daemon from outside any run. None of them starts one.
+
+#include <optional>
+#include <string>
+
+#include "ckptd/value.hpp"
+
+namespace ckptd::admin {
+
+// Empty when no daemon listens.
+std::optional<Value> status();
+// An empty `directory` means all runs.
+void persist(const std::string& directory);
+// Frees a closed run's ring, if there is one.
+void release_ring(const std::string& directory);
+// Returns once the daemon has exited, or false when none listened.
+bool stop(bool force);
+
+}  // namespace ckptd::admin

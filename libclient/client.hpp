@@ -1,0 +1,102 @@
+#pragma once
+
+#include <atomic>
+#include <deque>
+#include <memory>
+#include <mutex>
+
+#include "ckptd/checkpointer.hpp"
+#include "common/triggers.hpp"
+#include "libclient/restore.hpp"
+#include "libclient/slot_loan.hpp"
+
+namespace ckptd {
+
+// An open run, as the C++ API and the Python binding share it.
+class Client : public std::enable_shared_from_this<Client> {
+ public:
+  // What `finish` and the binding add to a save.
+  struct Extras {
+    double began_at_s = 0;  // when the stall began, if that was before the call
+    // Metrics that are still on a device. It is called after the copy, when they cost no further wait.
+    std::function<Metrics()> late_metrics;
+    bool is_final = false;
+  };
+
+  // `program` is the daemon to start, or empty to look for it.
+  static std::shared_ptr<Client> open(const std::filesystem::path& directory, Options options,
+                                      std::string program = {});
+  Client(std::shared_ptr<Disk> disk, std::unique_ptr<Session> session, Options options);
+  ~Client();
+
+  Save save(std::int64_t step, const Value& state, const SaveOptions& options, const Extras& extras);
+  std::unique_ptr<SlotLoan> borrow(std::uint64_t size_bytes, bool wait);
+  Save publish(std::unique_ptr<SlotLoan> loan, std::int64_t step, const Value& state,
+               const SaveOptions& options);
+  CheckpointInfo wait(const Ticket* ticket, Timeout timeout);
+
+  // With `into`, the restored state may hold kSkipped nodes.
+  std::optional<Restored> restore(const Value* into, const RestoreOptions& options);
+
+  // Shows the health monitor a step's metrics, which may be those of an earlier step that arrived late.
+  void observe(std::int64_t step, const Metrics& metrics);
+  bool should_checkpoint(std::int64_t step, const Metrics& metrics);
+
+  void flush(Timeout timeout);
+  void close() { close(std::nullopt); }
+  // The same, but errors become warnings.
+  void close_quietly() noexcept;
+  // Makes the newest snapshot durable, marks the run finished and closes it.
+  CheckpointInfo finish();
+
+  [[nodiscard]] Disk& disk() const { return *disk_; }
+
+ private:
+  struct Prepared {
+    FlatTree tree;
+    Description description;
+    std::string encoded;
+    std::uint64_t data_bytes = 0;
+    Cause cause = Cause::none;
+  };
+
+  std::unique_lock<std::recursive_mutex> enter();
+  void check_ring_is_free() const;
+  Prepared prepare(std::int64_t step, const Value& state, const SaveOptions& options, SlotLoan* loan);
+  Save capture(SlotLoan& loan, std::int64_t step, Prepared& prepared, const Extras& extras);
+  CheckpointId next_id(std::int64_t step);
+  [[nodiscard]] bool is_scheduled(std::int64_t step) const;
+  bool owe(std::uint64_t sequence, Cause cause, bool protect = false);
+  [[nodiscard]] std::optional<CheckpointInfo> known_info(const Ticket& ticket) const;
+  void close(const std::optional<CheckpointId>& finished_at);
+
+  const pid_t process_ = ::getpid();
+  const std::shared_ptr<Disk> disk_;
+  std::unique_ptr<Session> session_;
+  const Warn warn_;
+  const std::function<void()> on_wait_;
+  const protocol::ClientConfig config_;
+
+  // Recursive, since a signal handler that runs during a wait may save or close.
+  std::recursive_mutex mutex_;
+  std::atomic<bool> closed_ = false;
+  bool restoring_ = false;
+  bool may_save_;
+  bool begun_ = false;
+  bool went_back_ = false;
+  std::optional<CheckpointId> restored_;
+  std::shared_ptr<Ticket> newest_;
+  SaveOptions newest_options_;
+  std::optional<std::int64_t> skipped_step_;  // since the newest capture
+  std::optional<std::int64_t> previous_step_;
+  std::uint64_t sequence_ = 0;
+
+  HealthMonitor health_;
+  Cause alarm_ = Cause::none;  // waits for the next capture
+  std::int64_t troubled_step_ = -1;
+  std::deque<std::pair<std::uint64_t, std::int64_t>> untroubled_;  // recent snapshots' sequences and steps
+  double stall_s_ = 0;
+  double captured_at_s_ = 0;
+};
+
+}  // namespace ckptd

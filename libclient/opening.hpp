@@ -1,0 +1,16 @@
+#pragma once
+
+#include <string>
+
+#include "ckptd/checkpointer.hpp"
+#include "common/protocol.hpp"
+
+namespace ckptd {
+
+// Gathers what the daemon needs to know from the options, the launcher's variables and this process.
+protocol::Open open_request(const std::string& path, const Options& options);
+
+// Creates the run's directory and its parents, if need be, and opens it.
+Fd make_run_directory(const std::string& path);
+
+}  // namespace ckptd

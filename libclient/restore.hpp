@@ -1,0 +1,43 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "ckptd/checkpointer.hpp"
+#include "common/slot.hpp"
+#include "store/disk.hpp"
+
+namespace ckptd {
+
+using Warn = std::function<void(const std::string&)>;
+void warn_on_stderr(const std::string& message);
+
+struct RestoreContext {
+  Disk& disk;
+  Warn warn;
+  std::function<void()> on_wait;
+  std::vector<SlotView> ring;
+  std::function<void(const std::string& pack)> on_damaged_pack;
+  unsigned copy_threads = 0;
+};
+
+struct Recovered {
+  Restored restored;  // its state may hold kSkipped nodes when there was an `into`
+  CheckpointId id;
+  std::uint64_t slot_bytes = 0;  // what saving the same state again would take
+};
+
+// Picks a snapshot from the ring and the disk, and loads it. Empty only when both hold nothing at all.
+std::optional<Recovered> recover(const RestoreContext& context, const Value* into,
+                                 const RestoreOptions& options);
+
+// From disk alone. Throws when nothing is there.
+Restored load_tree(const std::filesystem::path& directory, const Value* into, const RestoreOptions& options,
+                   const Warn& warn, const std::function<void()>& on_wait);
+
+std::vector<CheckpointInfo> read_history(Disk& disk);
+std::optional<CheckpointInfo> read_latest(Disk& disk);
+// Absolute, and without a slash at the end.
+std::string absolute_path(const std::filesystem::path& directory);
+
+}  // namespace ckptd

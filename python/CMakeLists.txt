@@ -1,0 +1,12 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+  OUTPUT_STRIP_TRAILING_WHITESPACE OUTPUT_VARIABLE nanobind_ROOT)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS native/convert.cpp native/module.cpp)
+ckptd_target(_native)
+target_compile_definitions(_native PRIVATE CKPTD_VERSION="${PROJECT_VERSION}")
+target_link_libraries(_native PRIVATE ckptd_client_static)
+
+install(TARGETS _native LIBRARY DESTINATION ckptd COMPONENT python)
+install(TARGETS ckptd ckpt RUNTIME DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPONENT python)

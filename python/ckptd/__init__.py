@@ -1,0 +1,35 @@
+"""Checkpoints for machine-learning training: a snapshot at every step, in shared memory."""
+
+from ckptd._checkpointer import Checkpointer, Save
+from ckptd._collection import Collection, Suite
+from ckptd._errors import CorruptCheckpoint, Error, StateMismatch
+from ckptd._graph import Graph
+from ckptd._history import CheckpointInfo, RunHistory
+from ckptd._native import VERSION
+from ckptd._output import DeviceMesh, RunOutput
+from ckptd._restore import Restored, load
+from ckptd._rng import Rng
+from ckptd._torch import Trainable
+from ckptd._values import register
+
+__version__: str = VERSION
+
+__all__ = [
+    "CheckpointInfo",
+    "Checkpointer",
+    "Collection",
+    "CorruptCheckpoint",
+    "DeviceMesh",
+    "Error",
+    "Graph",
+    "Restored",
+    "Rng",
+    "RunHistory",
+    "RunOutput",
+    "Save",
+    "StateMismatch",
+    "Suite",
+    "Trainable",
+    "load",
+    "register",
+]

@@ -1,0 +1,147 @@
+"""NumPy's and JAX's arrays and scalars."""
+
+import ast
+import importlib
+import warnings
+from typing import Any
+
+from ckptd._errors import Error
+from ckptd._nodes import Node, Staged, UnstorableError, dtype_number, imported
+
+
+def is_numpy(value: object) -> bool:
+    numpy = imported("numpy")
+    return numpy is not None and isinstance(value, numpy.ndarray)
+
+
+def is_jax(value: object) -> bool:
+    jax = imported("jax")
+    return jax is not None and isinstance(value, jax.Array | jax.ShapeDtypeStruct)
+
+
+def numpy_dtype(name: str) -> Any:
+    import numpy as np
+
+    if name == "bool" or hasattr(np, name):
+        return np.dtype(name)
+    try:
+        return np.dtype(getattr(importlib.import_module("ml_dtypes"), name))
+    except (ImportError, AttributeError):
+        raise Error(f"NumPy cannot hold {name}. Install ml_dtypes, or import torch first") from None
+
+
+def _describe(dtype: Any) -> str:
+    if dtype.hasobject:
+        raise UnstorableError("a NumPy array of objects holds no plain data. Use a list")
+    if dtype.kind == "V" and dtype.names is None and dtype.type.__module__ == "ml_dtypes":
+        return str(dtype.name)
+    return repr(imported("numpy").lib.format.dtype_to_descr(dtype)) if dtype_number(dtype) < 0 else str(dtype)
+
+
+def _dtype_from(description: str) -> Any:
+    import numpy as np
+
+    if description.isidentifier():
+        return numpy_dtype(description)
+    dtype = np.lib.format.descr_to_dtype(ast.literal_eval(description))
+    if dtype.hasobject:
+        raise Error("the checkpoint holds a NumPy dtype with objects, which ckptd never writes")
+    return dtype
+
+
+def pack_numpy(value: Any) -> object | None:
+    """For scalars, dtypes, subclasses, and arrays of dates, strings and the like. None for anything else."""
+    numpy = imported("numpy")
+    if numpy is None:
+        return None
+    if isinstance(value, numpy.generic):
+        return Node("value:numpy.scalar", [_describe(value.dtype), value.tobytes()[: value.dtype.itemsize]])
+    if isinstance(value, numpy.dtype):
+        return Node("value:numpy.dtype", _describe(value))
+    if not isinstance(value, numpy.ndarray):
+        return None
+    if hasattr(value, "mask"):
+        raise UnstorableError("a masked array would lose its mask. Store its data and mask apart")
+    if dtype_number(value.dtype) >= 0:
+        return numpy.asarray(value)
+    return Node("value:numpy.array", [_describe(value.dtype), list(value.shape), value.tobytes()])
+
+
+def unpack_numpy(kind: str, parts: Any) -> Any:
+    import numpy as np
+
+    if kind == "dtype":
+        return _dtype_from(parts)
+    shape = parts[1] if kind == "array" else ()
+    array: Any = np.ndarray(shape, _dtype_from(parts[0]), bytearray(parts[-1]))
+    return array if kind == "array" else array[()]
+
+
+def allocate(dtype_name: str, shape: list[int], strides: list[int]) -> Any:
+    import numpy as np
+
+    dtype = numpy_dtype(dtype_name)
+    if not strides:
+        return np.empty(shape, dtype)
+    order = sorted(range(len(shape)), key=lambda dim: -strides[dim])
+    return np.empty([shape[dim] for dim in order], dtype).transpose(np.argsort(order))
+
+
+def refill(target: Any, value: Any) -> bool:
+    """Copies `value` into an array that the native code could not fill. Returns whether it can hold it."""
+    fits = is_numpy(value) and (target.shape, target.dtype) == (value.shape, value.dtype)
+    if (
+        not fits
+        or not target.flags.writeable
+        or not (target.flags.c_contiguous or dtype_number(target.dtype) < 0)
+    ):
+        return False
+    target[...] = value
+    return True
+
+
+def pack_jax(array: Any, target: bool) -> object:
+    import numpy as np
+
+    jax = imported("jax")
+    if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+        return (
+            None
+            if target
+            else Node("value:jax.key", [str(jax.random.key_impl(array)), jax.random.key_data(array)])
+        )
+    if dtype_number(array.dtype) < 0:
+        return None if target else Node("value:jax.array", [np.asarray(array)])
+    if target:  # it cannot be filled, and may have been donated, so only its shape and dtype count
+        return Staged("jax", np.broadcast_to(np.empty((), array.dtype), array.shape), "cpu")
+    if not isinstance(array, jax.Array) or not array.is_fully_addressable or array.is_deleted():
+        raise UnstorableError("this process does not hold all of the JAX array's data")
+    return Staged("jax", np.asarray(array), next(iter(array.devices())).platform)
+
+
+def unpack_jax(kind: str, parts: Any) -> Any:
+    import jax
+
+    return jax.random.wrap_key_data(parts[1], impl=parts[0]) if kind == "key" else to_jax(parts[0], None)
+
+
+def to_jax(array: Any, place: Any) -> Any:
+    """`place` is a sharding, a platform's name or None."""
+    import jax
+
+    if not is_numpy(array) and not is_jax(array):
+        array = jax.numpy.from_dlpack(array.detach())
+    if is_numpy(array) and jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
+        raise Error(f"JAX would round this {array.dtype} array. Set jax_enable_x64, as when it was saved")
+    if isinstance(place, str):
+        try:
+            place = None if place == jax.default_backend() else jax.devices(place)[0]
+        except RuntimeError:
+            warnings.warn(f"JAX has no {place!r} device here, so its default one is used", stacklevel=1)
+            place = None
+    return jax.device_put(array, place)
+
+
+def jax_placement(target: Any) -> Any:
+    """An array that was never pinned to a device must stay free to follow its computation."""
+    return target.sharding if getattr(target, "committed", True) else None

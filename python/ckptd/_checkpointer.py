@@ -1,0 +1,188 @@
+"""An open run."""
+
+import functools
+import importlib.metadata
+import os
+import warnings
+import weakref
+from collections import deque
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+from ckptd import _native
+from ckptd._arguments import to_json, to_toml, whole_number
+from ckptd._errors import Error, with_warnings
+from ckptd._history import CheckpointInfo, PathLike, RunHistory, info_from
+from ckptd._metrics import Reading
+from ckptd._output import RunOutput
+from ckptd._pack import Packer
+from ckptd._restore import Request, Restored, Step
+
+
+@functools.cache
+def _daemon_program() -> bytes:
+    """The daemon that was installed with this package, which need not be on the PATH."""
+    try:
+        files = importlib.metadata.files("ckptd") or []
+    except importlib.metadata.PackageNotFoundError:
+        return b""
+    paths = (str(file.locate()) for file in files if file.name == "ckptd")
+    return next((os.fsencode(path) for path in paths if os.access(path, os.X_OK)), b"")
+
+
+def _close_and_warn(client: _native.Client) -> None:
+    try:
+        with_warnings(client.close)
+    except Error as error:
+        warnings.warn(f"closing the run failed: {error}", stacklevel=3)
+
+
+class Save:
+    """One captured snapshot, or one that was skipped."""
+
+    def __init__(self, native: _native.Save) -> None:
+        self._native = native
+
+    @property
+    def skipped(self) -> bool:
+        """Whether no slot was free."""
+        return self._native.skipped
+
+    def wait(self, timeout: float | None = None) -> CheckpointInfo:
+        """Makes the snapshot durable. Sure to work with `persist=True` or before the next `save`.
+
+        Raises when the snapshot was skipped or has been replaced.
+        """
+        return info_from(self._native.wait(timeout))
+
+
+class Checkpointer:
+    """Opens a run, and starts a daemon if none runs. Reopening a run in one process closes the older handle.
+
+    `config` is a TOML file or a dict of the same shape. `settings` are recorded, and a resume under different
+    ones warns. `fresh` allows saving into a run that holds checkpoints without restoring first. `allow_pickle`
+    pickles the values that ckptd does not know, and unpickles them, which runs code from the checkpoint.
+    """
+
+    def __init__(
+        self,
+        directory: PathLike,
+        *,
+        config: PathLike | Mapping[str, Any] | None = None,
+        run_id: str | None = None,
+        settings: Any = None,
+        fresh: bool = False,
+        rank: int | None = None,
+        world_size: int | None = None,
+        allow_pickle: bool = False,
+    ) -> None:
+        if not isinstance(config, str | os.PathLike | Mapping | None):
+            raise Error(f"config must be a TOML file's path or a dict, not a {type(config).__qualname__}")
+        self._client = with_warnings(
+            _native.open,
+            os.fsencode(directory),
+            b"" if config is None or isinstance(config, Mapping) else os.fsencode(config),
+            to_toml(config) if isinstance(config, Mapping) else "",
+            "" if run_id is None else str(run_id),
+            to_json(settings, "settings", lenient=True),
+            bool(fresh),
+            None if rank is None else whole_number(rank, "rank", 2**32),
+            None if world_size is None else whole_number(world_size, "world_size", 2**32),
+            _daemon_program(),
+        )
+        self._history = RunHistory(directory)
+        self._allow_pickle = allow_pickle
+        self._packer = Packer(allow_pickle=allow_pickle, target=False)
+        self._late: deque[tuple[int, Reading]] = deque(maxlen=64)
+        weakref.finalize(self, _close_and_warn, self._client)
+
+    def save(
+        self,
+        step: int,
+        state: Any,
+        *,
+        metrics: Mapping[str, Any] | None = None,
+        metadata: Any = None,
+        persist: bool = False,
+    ) -> Save:
+        """Captures `state`, which may change as soon as this returns.
+
+        The daemon decides whether it goes to disk; `persist` demands it. If an earlier write has failed, that is
+        raised from here, after the capture.
+        """
+        step, reading = whole_number(step, "step"), Reading(metrics)
+        self._observe_arrivals()
+        late = reading.late if reading.has_late else None
+        described = to_json(metadata, "metadata")
+        native = self._client.save(
+            step, state, self._packer, reading.known, late, described, bool(persist), False
+        )
+        if late and native.skipped:
+            self._late.append((step, reading))
+        return Save(native)
+
+    def restore(
+        self, into: Any = None, *, step: Step = None, keys: Iterable[str] | None = None, strict: bool = True
+    ) -> Restored | None:
+        """The newest whole state, from its fastest source, or None when the run holds nothing.
+
+        Fills `into` in place, or builds a new tree. `step` is a number, a CheckpointInfo, "best" or "healthy".
+        `keys` lists path prefixes such as "model/lm_head". If keys, shapes or dtypes differ, it raises
+        StateMismatch before anything is changed; with `strict=False` it warns and loads the rest.
+        """
+        request = Request(into, step, keys, strict, self._allow_pickle)
+        result = with_warnings(self._client.restore, request)
+        self._late.clear()
+        return request.complete(result) if result else None
+
+    def should_checkpoint(self, step: int, metrics: Mapping[str, Any] | None = None) -> bool:
+        """Whether a snapshot is worth taking now. Metrics that are on a GPU count once they have arrived."""
+        step, reading = whole_number(step, "step"), Reading(metrics)
+        if reading.has_late:
+            self._late.append((step, reading))
+        self._observe_arrivals()
+        return self._client.should_checkpoint(step, reading.known)
+
+    def _observe_arrivals(self) -> None:
+        while self._late and self._late[0][1].has_arrived():
+            step, reading = self._late.popleft()
+            self._client.observe(step, reading.late())
+
+    def latest(self) -> CheckpointInfo | None:
+        return self._history.latest()
+
+    def history(self) -> list[CheckpointInfo]:
+        """The durable checkpoints, oldest first."""
+        return self._history.history()
+
+    def flush(self, timeout: float | None = None) -> None:
+        """Waits for every write that is under way or owed."""
+        self._client.flush(timeout)
+
+    def close(self) -> None:
+        """Makes the newest snapshot durable, and raises any background error not raised yet."""
+        with_warnings(self._client.close)
+
+    def finish(self, step: int | None = None, state: Any = None) -> RunOutput:
+        """Persists the final state, or else the newest snapshot, closes the run and marks it finished."""
+        if (step is None) != (state is None):
+            raise Error("finish takes both the final step and the final state, or neither")
+        if step is not None:
+            self._client.save(whole_number(step, "step"), state, self._packer, {}, None, "null", True, True)
+        path = Path(os.fsdecode(with_warnings(self._client.finish)[1]))
+        return RunOutput(
+            history=self._history, checkpoint_path=path, state=state, allow_pickle=self._allow_pickle
+        )
+
+    def __enter__(self) -> "Checkpointer":
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if error is None or (isinstance(error, SystemExit) and not error.code):
+            with_warnings(self._client.close)
+        else:
+            _close_and_warn(self._client)  # a second error must not hide the first

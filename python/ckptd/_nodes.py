@@ -1,0 +1,69 @@
+"""The vocabulary that Python and the native converter share."""
+
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+from ckptd import _native
+
+# These three steer a restore, and never reach a file.
+OPEN = "ckptd.open"
+EXACT = "ckptd.exact"
+SKIPPED = "ckptd.skipped"
+
+_DTYPES = {name: number for number, name in enumerate(_native.DTYPES)}
+
+
+@dataclass(slots=True)
+class Node:
+    """A value with a tag. Coming back from the native code, a dict is a tuple of pairs."""
+
+    tag: str
+    payload: Any
+
+
+@dataclass(slots=True)
+class Staged:
+    """An array that stands in for one that the native code cannot reach."""
+
+    tag: str
+    array: Any
+    device: str
+    requires_grad: bool = False
+
+
+@dataclass(slots=True)
+class Loaded:
+    """An array that a restore has filled, with what was recorded about it."""
+
+    tag: str
+    array: Any
+    device: str
+    requires_grad: bool
+
+
+class UnstorableError(Exception):
+    """Says why, and the cure. The native code adds the path."""
+
+
+def dtype_number(dtype: Any) -> int:
+    """For a PyTorch or NumPy dtype; -1 when the format has no such type."""
+    return _DTYPES.get(str(dtype).removeprefix("torch."), -1)
+
+
+def imported(name: str) -> Any:
+    """The module if the program has imported it, else None. ckptd itself needs no framework."""
+    return sys.modules.get(name)
+
+
+def class_name(cls: type) -> str:
+    return f"{cls.__module__}:{cls.__qualname__}"
+
+
+def find_class(name: str) -> type | None:
+    """Looks among the imported modules only, since an import would run code that the checkpoint chose."""
+    module, _, qualified = name.partition(":")
+    found: Any = imported(module)
+    for part in qualified.split("."):
+        found = getattr(found, "__dict__", {}).get(part)
+    return found if isinstance(found, type) else None

@@ -1,0 +1,127 @@
+"""What a finished run leaves."""
+
+import dataclasses
+import functools
+import json
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from ckptd import _arrays, _pack, _torch
+from ckptd._errors import Error
+from ckptd._history import RunHistory
+from ckptd._restore import load
+
+TensorFunctions = Mapping[str, Callable[[Any], Any]]
+
+
+@dataclasses.dataclass(frozen=True)
+class DeviceMesh:
+    axis_names: tuple[str, ...]
+    axis_sizes: tuple[int, ...]
+
+
+def _identity(tensor: Any) -> Any:
+    return tensor
+
+
+def _tensor_paths(value: Any, path: str) -> Iterator[str]:
+    if _torch.is_a(value, "Tensor") or _arrays.is_numpy(value) or _arrays.is_jax(value):
+        yield path
+        return
+    if _pack.is_stateful(value):
+        value = value.state_dict()
+    entries = enumerate(value) if type(value) in (list, tuple) else (_pack.entries_of(value) or {}).items()
+    for key, item in entries:
+        yield from _tensor_paths(item, f"{path}/{key}" if path else str(key))
+
+
+class RunOutput:
+    """The final state, and where it is stored. A state that was not given is loaded when it is first used."""
+
+    _FIELDS = (
+        "state",
+        "mesh",
+        "history",
+        "gather_fns",
+        "shard_fns",
+        "last_save_file_name",
+        "checkpoint_path",
+    )
+
+    def __init__(
+        self,
+        *,
+        history: RunHistory,
+        checkpoint_path: Path,
+        state: Any = None,
+        mesh: DeviceMesh | None = None,
+        gather_fns: TensorFunctions | None = None,
+        shard_fns: TensorFunctions | None = None,
+        last_save_file_name: str | None = None,
+        allow_pickle: bool = False,
+    ) -> None:
+        self.history = history
+        self.checkpoint_path = Path(checkpoint_path)
+        self.mesh = mesh
+        self.last_save_file_name = last_save_file_name or self.checkpoint_path.name
+        self._allow_pickle = allow_pickle
+        given = {"state": state, "gather_fns": gather_fns, "shard_fns": shard_fns}
+        vars(self).update((name, value) for name, value in given.items() if value is not None)
+
+    @functools.cached_property
+    def state(self) -> Any:
+        for info in self.history.history():
+            if info.path is not None and info.path.name == self.checkpoint_path.name:
+                return load(self.history.directory, step=info, allow_pickle=self._allow_pickle).state
+        raise Error(f"the checkpoint {str(self.checkpoint_path)!r} has been removed")
+
+    @functools.cached_property
+    def gather_fns(self) -> TensorFunctions:
+        """By each tensor's path, from this rank's part to the whole. On one rank that is the identity."""
+        return dict.fromkeys(_tensor_paths(self.state, ""), _identity)
+
+    @functools.cached_property
+    def shard_fns(self) -> TensorFunctions:
+        """By each tensor's path, from the whole to this rank's part."""
+        return dict.fromkeys(_tensor_paths(self.state, ""), _identity)
+
+    def replace(self, **changes: Any) -> "RunOutput":
+        fields = {name: value for name, value in vars(self).items() if name in self._FIELDS}
+        return RunOutput(**{**fields, "allow_pickle": self._allow_pickle, **changes})
+
+    def to_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._FIELDS}
+
+    @classmethod
+    def from_dict(cls, fields: Mapping[str, Any]) -> "RunOutput":
+        return cls(**fields)
+
+    def to_json(self) -> str:
+        """Refers to the state by its checkpoint."""
+        return json.dumps(
+            {
+                "directory": str(self.history.directory),
+                "checkpoint_path": str(self.checkpoint_path),
+                "last_save_file_name": self.last_save_file_name,
+                "mesh": self.mesh and dataclasses.asdict(self.mesh),
+            }
+        )
+
+    @classmethod
+    def from_json(cls, text: str | bytes, *, allow_pickle: bool = False) -> "RunOutput":
+        try:
+            fields = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
+            mesh = fields["mesh"]
+            return cls(
+                history=RunHistory(fields["directory"]),
+                checkpoint_path=Path(fields["checkpoint_path"]),
+                last_save_file_name=fields["last_save_file_name"],
+                mesh=mesh and DeviceMesh(tuple(mesh["axis_names"]), tuple(mesh["axis_sizes"])),
+                allow_pickle=allow_pickle,
+            )
+        except (ValueError, KeyError, TypeError) as error:
+            raise Error(f"this is not the JSON of a RunOutput: {error!r}") from error
+
+    def __repr__(self) -> str:
+        return f"RunOutput(checkpoint_path={str(self.checkpoint_path)!r}, mesh={self.mesh!r})"

@@ -1,0 +1,78 @@
+"""A restore's arguments and its result."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from ckptd import _native
+from ckptd._arguments import whole_number
+from ckptd._errors import Error, with_warnings
+from ckptd._history import CheckpointInfo, PathLike, info_from
+from ckptd._pack import Packer
+from ckptd._unpack import Unpacker
+
+Step = int | CheckpointInfo | Literal["best", "healthy"] | None
+
+
+@dataclass(frozen=True)
+class Restored:
+    state: Any
+    """`into` itself, unless that is immutable; without `into`, a new tree."""
+    step: int
+    source: Literal["memory", "disk", "remote"]
+    info: CheckpointInfo
+    differences: list[str]
+    """What a restore that is not strict left out."""
+
+
+class Request:
+    """The native code reads these attributes, and calls `translate`, `check` and `allocate`."""
+
+    def __init__(
+        self, into: Any, step: Step, keys: Iterable[str] | None, strict: bool, allow_pickle: bool
+    ) -> None:
+        self.into = into
+        self.step = _native_step(step)
+        self.keys = [keys] if isinstance(keys, str) else list(keys or ())
+        if (keys is not None and not self.keys) or not all(isinstance(key, str) for key in self.keys):
+            raise Error(f"keys must list one or more paths, such as ['model'], not {keys!r}")
+        self.strict = bool(strict)
+        self.translate = Packer(allow_pickle=allow_pickle, target=True)
+        self._unpacker = Unpacker(allow_pickle=allow_pickle)
+        self.check, self.allocate = self._unpacker.check, self._unpacker.allocate
+
+    def complete(
+        self, result: tuple[Any, Literal["memory", "disk"], tuple[str, bytes], list[str]]
+    ) -> Restored:
+        tree, source, native_info, differences = result
+        state = self._unpacker.build(tree) if self.into is None else self._unpacker.fill(self.into, tree)
+        if type(self.into) is dict and state is not self.into and isinstance(state, dict):
+            self.into.update(state)  # it was empty, and the caller may look nowhere else
+        info = info_from(native_info)
+        return Restored(state, info.step, source, info, differences)
+
+
+def _native_step(step: Step) -> int | str | tuple[int, int, str] | None:
+    if isinstance(step, CheckpointInfo):
+        return step.step, step.attempt, step.path.name if step.path else ""
+    if isinstance(step, str) and step not in ("best", "healthy"):
+        raise Error(f'step must be a number, a CheckpointInfo, "best" or "healthy", not {step!r}')
+    return step if step is None or isinstance(step, str) else whole_number(step, "step")
+
+
+def load(
+    directory: PathLike,
+    into: Any = None,
+    *,
+    step: Step = None,
+    keys: Iterable[str] | None = None,
+    strict: bool = True,
+    allow_pickle: bool = False,
+) -> Restored:
+    """Like `Checkpointer.restore`, from disk alone: no daemon, read-only, and safe beside a live job.
+
+    Raises when nothing is there.
+    """
+    request = Request(into, step, keys, strict, allow_pickle)
+    return request.complete(with_warnings(_native.load, os.fsencode(directory), request))

@@ -1,0 +1,306 @@
+#include "python/native/convert.hpp"
+
+#include "common/fail.hpp"
+#include "common/limits.hpp"
+#include "common/tree.hpp"
+
+namespace ckptd::python {
+namespace {
+
+using Kind = Value::Kind;
+
+nb::object checked(PyObject* result) {
+  if (result == nullptr) throw nb::python_error();
+  return nb::steal(result);
+}
+
+// Interned once, and never freed, since the interpreter may be gone by the time statics are destroyed.
+struct Names {
+  static PyObject* intern(const char* text) { return PyUnicode_InternFromString(text); }
+  PyObject* dtype = intern("dtype");
+  PyObject* layout = intern("layout");
+  PyObject* shape = intern("shape");
+  PyObject* stride = intern("stride");
+  PyObject* data_ptr = intern("data_ptr");
+  PyObject* is_cpu = intern("is_cpu");
+  PyObject* is_cuda = intern("is_cuda");
+  PyObject* is_nested = intern("is_nested");
+  PyObject* is_conj = intern("is_conj");
+  PyObject* is_neg = intern("is_neg");
+  PyObject* is_contiguous = intern("is_contiguous");
+  PyObject* get_device = intern("get_device");
+  PyObject* requires_grad = intern("requires_grad");
+};
+const Names& names() {
+  static const Names kNames;
+  return kNames;
+}
+
+nb::object attribute(nb::handle object, PyObject* name) {
+  return checked(PyObject_GetAttr(object.ptr(), name));
+}
+nb::object method(nb::handle object, PyObject* name) {
+  return checked(PyObject_CallMethodNoArgs(object.ptr(), name));
+}
+bool is_true(const nb::object& value) { return value.ptr() == Py_True; }
+
+Shape shape_of(const nb::object& tuple, std::int64_t scale) {
+  Shape shape(static_cast<std::size_t>(PyTuple_Size(tuple.ptr())));
+  for (std::size_t i = 0; i < shape.size(); ++i)
+    shape[i] = scale * PyLong_AsLongLong(PyTuple_GetItem(tuple.ptr(), static_cast<Py_ssize_t>(i)));
+  if (PyErr_Occurred() != nullptr) throw nb::python_error();
+  return shape;
+}
+
+// Only a framework that is already imported can have made a tensor.
+nb::object loaded_module(const char* name) {
+  PyObject* module = PyDict_GetItemString(PyImport_GetModuleDict(), name);
+  return module == nullptr || module == Py_None ? nb::object() : nb::borrow(module);
+}
+
+nb::object export_node(const Value& value, nb::handle node_type, nb::handle loaded_type) {
+  const auto child = [&](const Value& item) { return export_node(item, node_type, loaded_type); };
+  nb::object out = nb::none();
+  switch (value.kind()) {
+    case Kind::none:
+      break;
+    case Kind::boolean:
+      out = nb::bool_(value.as_bool());
+      break;
+    case Kind::integer:
+      out = nb::int_(value.as_int());
+      break;
+    case Kind::real:
+      out = nb::float_(value.as_real());
+      break;
+    case Kind::string:
+      out = from_utf8(value.as_string());
+      break;
+    case Kind::bytes:
+      out = nb::bytes(value.as_bytes().data(), value.as_bytes().size());
+      break;
+    case Kind::list: {
+      nb::list items;
+      for (const Value& item : value.as_list()) items.append(child(item));
+      out = std::move(items);
+      break;
+    }
+    case Kind::dict: {
+      // Pairs, since a key may not be hashable until it is rebuilt.
+      nb::list pairs;
+      for (const auto& [key, item] : value.as_dict()) pairs.append(nb::make_tuple(child(key), child(item)));
+      out = nb::tuple(pairs);
+      break;
+    }
+    case Kind::tensor: {
+      const Tensor& tensor = value.as_tensor();
+      return loaded_type(from_utf8(value.tag()), nb::handle(static_cast<PyObject*>(tensor.owner.get())),
+                         from_utf8(tensor.device), tensor.requires_grad);
+    }
+  }
+  return value.tag().empty() ? out : node_type(from_utf8(value.tag()), out);
+}
+
+}  // namespace
+
+std::string to_utf8(nb::handle text) {
+  Py_ssize_t size = 0;
+  if (const char* data = PyUnicode_AsUTF8AndSize(text.ptr(), &size))
+    return {data, static_cast<std::size_t>(size)};
+  PyErr_Clear();
+  const auto bytes =
+      nb::borrow<nb::bytes>(checked(PyUnicode_AsEncodedString(text.ptr(), "utf-8", "surrogatepass")));
+  return {bytes.c_str(), bytes.size()};
+}
+
+nb::str from_utf8(std::string_view text) {
+  const auto size = static_cast<Py_ssize_t>(text.size());
+  if (PyObject* decoded = PyUnicode_DecodeUTF8(text.data(), size, "surrogatepass"))
+    return nb::steal<nb::str>(decoded);
+  PyErr_Clear();  // C++ strings and paths need not be UTF-8
+  return nb::borrow<nb::str>(checked(PyUnicode_DecodeUTF8(text.data(), size, "surrogateescape")));
+}
+
+Importer::Importer(nb::object translate)
+    : translate_(std::move(translate)),
+      support_(nb::module_::import_("ckptd._nodes")),
+      node_type_(support_.attr("Node")),
+      staged_type_(support_.attr("Staged")),
+      dtype_number_(support_.attr("dtype_number")),
+      refusal_(support_.attr("UnstorableError")) {
+  find_frameworks();
+}
+
+void Importer::find_frameworks() {
+  if (const auto torch = torch_tensor_.is_valid() ? nb::object() : loaded_module("torch"); torch.is_valid()) {
+    torch_tensor_ = torch.attr("Tensor");
+    torch_parameter_ = torch.attr("nn").attr("Parameter");
+    torch_strided_ = torch.attr("strided");
+  }
+  if (const auto numpy = numpy_array_.is_valid() ? nb::object() : loaded_module("numpy"); numpy.is_valid())
+    numpy_array_ = numpy.attr("ndarray");
+}
+
+Value Importer::tree(nb::handle root) { return node(root, 0, false); }
+
+void Importer::refuse(std::string_view why) const {
+  std::string path;
+  for (const auto& [key, position] : steps_)
+    path += cat(path.empty() ? "" : "/", key != nullptr ? value_text(*key) : cat(position));
+  fail(ErrorCode::invalid_argument, "cannot store ", path_label(path), ": ", why);
+}
+
+Value Importer::node(nb::handle object, std::size_t depth, bool is_key) {
+  if (depth > limits::kDepth)
+    refuse(cat("it is nested more than ", limits::kDepth, " levels deep, or contains itself"));
+  if (++values_ > limits::kValues)
+    refuse(cat("the state has more than ", limits::kValues, " values. Use arrays"));
+  PyObject* raw = object.ptr();
+  auto* type = reinterpret_cast<PyObject*>(Py_TYPE(raw));
+  Tensor tensor;
+  if (type == torch_tensor_.ptr() || type == torch_parameter_.ptr()) {
+    if (read_torch(object, tensor))
+      return tagged(type == torch_tensor_.ptr() ? "torch" : "torch.Parameter", std::move(tensor));
+  } else if (type == numpy_array_.ptr()) {
+    if (read_numpy(object, tensor)) return tagged("numpy", std::move(tensor));
+  } else if (PyLong_CheckExact(raw)) {
+    int overflow = 0;
+    const long long number = PyLong_AsLongLongAndOverflow(raw, &overflow);
+    if (overflow == 0) return number;
+  }
+  if (PyUnicode_CheckExact(raw)) return to_utf8(object);
+  if (PyFloat_CheckExact(raw)) return PyFloat_AS_DOUBLE(raw);
+  if (PyBool_Check(raw)) return raw == Py_True;
+  if (object.is_none()) return {};
+  if (PyBytes_CheckExact(raw))
+    return to_bytes({PyBytes_AS_STRING(raw), static_cast<std::size_t>(PyBytes_GET_SIZE(raw))});
+  if (PyDict_CheckExact(raw)) return entries(object, depth, is_key);
+  if (PyList_CheckExact(raw)) return items(object, depth, is_key);
+  if (PyTuple_CheckExact(raw)) return tagged("tuple", items(object, depth, is_key));
+  return translated(object, depth, is_key);
+}
+
+Value Importer::translated(nb::handle object, std::size_t depth, bool is_key) {
+  nb::object simpler = nb::borrow(object);
+  if (!object.type().is(node_type_) && !object.type().is(staged_type_)) {
+    try {
+      simpler = translate_(object, is_key);
+    } catch (const nb::python_error& error) {
+      if (error.matches(refusal_)) refuse(to_utf8(nb::str(error.value())));
+      throw;
+    }
+    find_frameworks();
+  }
+  if (simpler.type().is(node_type_))
+    return tagged(to_utf8(simpler.attr("tag")), node(simpler.attr("payload"), depth, is_key));
+  if (!simpler.type().is(staged_type_)) return node(simpler, depth + 1, is_key);
+  Tensor staged = tensor(simpler.attr("array"));
+  staged.device = to_utf8(simpler.attr("device"));
+  staged.requires_grad = nb::cast<bool>(simpler.attr("requires_grad"));
+  return tagged(to_utf8(simpler.attr("tag")), std::move(staged));
+}
+
+// Both loops go over a copy, since translating an item runs code that may change the container.
+Value Importer::items(nb::handle sequence, std::size_t depth, bool is_key) {
+  const auto copy = nb::borrow<nb::tuple>(checked(PySequence_Tuple(sequence.ptr())));
+  if (copy.size() > limits::kValues)
+    refuse(cat("it has more than ", limits::kValues, " values. Use an array"));
+  List list;
+  list.reserve(copy.size());
+  for (const nb::handle item : copy) {
+    steps_.push_back({nullptr, list.size()});
+    list.push_back(node(item, depth + 1, is_key));
+    steps_.pop_back();
+  }
+  return list;
+}
+
+Value Importer::entries(nb::handle dict, std::size_t depth, bool is_key) {
+  const auto copy = nb::borrow<nb::dict>(checked(PyDict_Copy(dict.ptr())));
+  Dict out;
+  out.reserve(copy.size());
+  for (const auto& [name, item] : copy) {
+    Value key = node(name, depth + 1, true);
+    steps_.push_back({&key, 0});
+    Value value = node(item, depth + 1, is_key);
+    steps_.pop_back();
+    out.emplace_back(std::move(key), std::move(value));
+  }
+  return out;
+}
+
+Tensor Importer::tensor(nb::handle array) {
+  find_frameworks();
+  Tensor tensor;
+  const bool known = array.type().is(numpy_array_) ? read_numpy(array, tensor) : read_torch(array, tensor);
+  if (!known)
+    refuse(cat("its dtype ", to_utf8(nb::str(array.attr("dtype"))),
+               " or its layout is not supported. Convert it"));
+  return tensor;
+}
+
+void Importer::keep(nb::handle object, Tensor& tensor) {
+  kept_.push_back(nb::borrow(object));
+  tensor.owner = std::shared_ptr<void>(std::shared_ptr<void>(), object.ptr());
+}
+
+bool Importer::read_dtype(nb::handle object, Tensor& tensor) {
+  nb::object dtype = attribute(object, names().dtype);
+  auto known = dtypes_.find(dtype.ptr());
+  if (known == dtypes_.end()) {
+    known = dtypes_.emplace(dtype.ptr(), nb::cast<int>(dtype_number_(dtype))).first;
+    kept_.push_back(std::move(dtype));
+  }
+  tensor.dtype = static_cast<DType>(known->second);
+  return known->second >= 0;
+}
+
+bool Importer::read_torch(nb::handle object, Tensor& tensor) {
+  const Names& name = names();
+  if (!read_dtype(object, tensor) || !attribute(object, name.layout).is(torch_strided_) ||
+      is_true(attribute(object, name.is_nested)))
+    return false;
+  const bool complex = tensor.dtype >= DType::complex32 && tensor.dtype <= DType::complex128;
+  if (is_true(method(object, name.is_neg)) || (complex && is_true(method(object, name.is_conj))))
+    return false;
+  if (!is_true(attribute(object, name.is_cpu))) {
+    // ROCm builds also call their devices "cuda", but have another driver.
+    if (!is_true(attribute(object, name.is_cuda)) ||
+        loaded_module("torch").attr("version").attr("cuda").is_none())
+      return false;
+    tensor.memory = Memory::cuda;
+    tensor.device = cat("cuda:", nb::cast<int>(method(object, name.get_device)));
+  }
+  tensor.shape = shape_of(attribute(object, name.shape), 1);
+  if (!is_true(method(object, name.is_contiguous))) {
+    tensor.strides =
+        shape_of(method(object, name.stride), static_cast<std::int64_t>(dtype_size(tensor.dtype)));
+  }
+  tensor.data = PyLong_AsVoidPtr(method(object, name.data_ptr).ptr());
+  tensor.requires_grad = is_true(attribute(object, name.requires_grad));
+  keep(object, tensor);
+  return true;
+}
+
+bool Importer::read_numpy(nb::handle object, Tensor& tensor) {
+  if (!read_dtype(object, tensor)) return false;
+  // Asking for no format lets through the dtypes that the buffer protocol cannot name, such as bfloat16.
+  Py_buffer view;
+  if (PyObject_GetBuffer(object.ptr(), &view, PyBUF_STRIDES) != 0) throw nb::python_error();
+  const std::unique_ptr<Py_buffer, void (*)(Py_buffer*)> release(&view, PyBuffer_Release);
+  if (view.ndim > 0) {
+    tensor.shape.assign(view.shape, view.shape + view.ndim);
+    tensor.strides.assign(view.strides, view.strides + view.ndim);
+  }
+  tensor.data = view.buf;
+  tensor.writable = view.readonly == 0;
+  keep(object, tensor);
+  return true;
+}
+
+nb::object export_tree(const Value& root) {
+  const auto support = nb::module_::import_("ckptd._nodes");
+  return export_node(root, nb::object(support.attr("Node")), nb::object(support.attr("Loaded")));
+}
+
+}  // namespace ckptd::python

@@ -1,0 +1,62 @@
+#pragma once
+
+// Between Python objects and Values. Only the commonest types are known here, for speed; ckptd/_pack.py
+// translates every other into these.
+
+#include <nanobind/nanobind.h>
+
+#include <string>
+#include <string_view>
+#include <unordered_map>
+#include <vector>
+
+#include "ckptd/value.hpp"
+
+namespace ckptd::python {
+
+namespace nb = nanobind;
+
+// Lone surrogates survive both ways.
+std::string to_utf8(nb::handle text);
+nb::str from_utf8(std::string_view text);
+
+// The tensors that it makes point into Python objects, which it keeps alive. Each one's `owner` is that
+// object. Use it, and destroy it, with the GIL held.
+class Importer {
+ public:
+  // `translate(object, is_key)` turns an unknown object into something nearer to what is known.
+  explicit Importer(nb::object translate);
+
+  Value tree(nb::handle root);
+  // A PyTorch tensor or NumPy array that needs no translation.
+  Tensor tensor(nb::handle array);
+
+ private:
+  Value node(nb::handle object, std::size_t depth, bool is_key);
+  Value translated(nb::handle object, std::size_t depth, bool is_key);
+  Value items(nb::handle sequence, std::size_t depth, bool is_key);
+  Value entries(nb::handle dict, std::size_t depth, bool is_key);
+  bool read_torch(nb::handle object, Tensor& tensor);
+  bool read_numpy(nb::handle object, Tensor& tensor);
+  bool read_dtype(nb::handle object, Tensor& tensor);
+  void keep(nb::handle object, Tensor& tensor);
+  void find_frameworks();
+  [[noreturn]] void refuse(std::string_view why) const;
+
+  struct Step {
+    const Value* key;
+    std::size_t position;
+  };
+
+  nb::object translate_, support_, node_type_, staged_type_, dtype_number_, refusal_;
+  nb::object torch_tensor_, torch_parameter_, torch_strided_, numpy_array_;
+  std::unordered_map<PyObject*, int> dtypes_;
+  std::vector<nb::object> kept_;
+  std::vector<Step> steps_;
+  std::size_t values_ = 0;
+};
+
+// Tagged nodes become Node objects, and tensors Loaded objects.
+nb::object export_tree(const Value& root);
+
+}  // namespace ckptd::python

@@ -1,0 +1,253 @@
+// ckptd._native. Every call into the client releases the GIL first, since the client's hooks take it again
+// while they hold the client's lock. Paths come as bytes, and small trees as JSON.
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/variant.h>
+#include <nanobind/stl/vector.h>
+
+#include <set>
+
+#include "common/dtype.hpp"
+#include "common/json.hpp"
+#include "common/system.hpp"
+#include "common/tree.hpp"
+#include "libclient/client.hpp"
+#include "libclient/sweep.hpp"
+#include "python/native/convert.hpp"
+
+namespace ckptd::python {
+namespace {
+
+using Released = nb::call_guard<nb::gil_scoped_release>;
+
+// Python issues them once the call is over, where a filter may turn one into an exception.
+thread_local std::vector<std::string> pending_warnings;
+void collect_warning(const std::string& message) { pending_warnings.push_back(message); }
+
+void run_signal_handlers() {
+  const nb::gil_scoped_acquire gil;
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
+
+template <class Body>
+auto without_gil(Body body) {
+  const nb::gil_scoped_release released;
+  return body();
+}
+
+std::string text_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+Timeout timeout_of(std::optional<double> seconds) { return seconds ? Timeout(*seconds) : std::nullopt; }
+
+Value parse_json(const std::string& text, const char* what) {
+  try {
+    return text == "null" ? Value() : from_json(text);
+  } catch (const CorruptCheckpoint& error) {
+    fail(ErrorCode::invalid_argument, "cannot record the ", what, ": ", error.what());
+  }
+}
+
+nb::object export_info(const CheckpointInfo& info) {
+  return nb::make_tuple(to_json(info_to_value(info)), nb::bytes(info.path.c_str()));
+}
+
+// One restore: what Python asked for, as the client takes it. `request` is a ckptd._restore.Request.
+class Restore {
+ public:
+  explicit Restore(const nb::object& request) : request_(request), importer_(request.attr("translate")) {
+    const nb::object step = request.attr("step");
+    if (nb::isinstance<nb::int_>(step)) {
+      options_.step = nb::cast<std::int64_t>(step);
+    } else if (nb::isinstance<nb::tuple>(step)) {
+      options_.step = CheckpointInfo{.step = nb::cast<std::int64_t>(step[0]),
+                                     .attempt = nb::cast<std::uint32_t>(step[1]),
+                                     .path = to_utf8(step[2])};
+    } else if (!step.is_none()) {
+      options_.step = to_utf8(step) == "best" ? Pick::best : Pick::healthy;
+    }
+    for (const nb::handle key : request.attr("keys")) options_.keys.push_back(to_utf8(key));
+    options_.strict = nb::cast<bool>(request.attr("strict"));
+    options_.allocate = [this](const Value& like) { return allocate(like); };
+    options_.check = [this](const Value& tree) { check(tree); };
+    if (const nb::object into = request.attr("into"); !into.is_none()) into_ = importer_.tree(into);
+  }
+
+  template <class Call>
+  nb::object run(Call call) {
+    const std::optional<Restored> restored =
+        without_gil([&] { return call(into_ ? &*into_ : nullptr, options_); });
+    if (!restored) return nb::none();
+    nb::list differences;
+    for (const std::string& line : restored->differences) differences.append(from_utf8(line));
+    return nb::make_tuple(export_tree(restored->state),
+                          restored->source == Source::memory ? "memory" : "disk", export_info(restored->info),
+                          differences);
+  }
+
+ private:
+  Tensor allocate(const Value& like) {
+    const nb::gil_scoped_acquire gil;
+    const Tensor& wanted = like.as_tensor();
+    Tensor made =
+        importer_.tensor(request_.attr("allocate")(from_utf8(like.tag()), from_utf8(dtype_name(wanted.dtype)),
+                                                   wanted.shape, wanted.strides, from_utf8(wanted.device)));
+    made.device = wanted.device;
+    return made;
+  }
+
+  void check(const Value& tree) {
+    std::map<std::string, std::string> first_paths;
+    const std::function<void(const Value&, const std::string*)> collect = [&](const Value& root,
+                                                                              const std::string* key_path) {
+      walk_tree(root, [&](const std::string& path, const Value& node) {
+        const std::string& where = key_path != nullptr ? *key_path : path;
+        if (node.tag().starts_with(tags::kOpaque)) first_paths.try_emplace(node.tag(), where);
+        if (!node.is(Value::Kind::dict)) return true;
+        for (const auto& [key, child] : node.as_dict()) {
+          if (!key.tag().empty()) collect(key, &where);
+        }
+        return true;
+      });
+    };
+    collect(tree, nullptr);
+    const nb::gil_scoped_acquire gil;
+    for (const auto& [tag, path] : first_paths)
+      request_.attr("check")(from_utf8(tag), from_utf8(path_label(path)));
+  }
+
+  nb::object request_;
+  Importer importer_;
+  std::optional<Value> into_;
+  RestoreOptions options_;
+};
+
+std::shared_ptr<Client> open(const nb::bytes& directory, const nb::bytes& config_file,
+                             const std::string& config, const nb::str& run_id, const std::string& settings,
+                             bool fresh, std::optional<std::uint32_t> rank,
+                             std::optional<std::uint32_t> world_size, const nb::bytes& program) {
+  const Options options{text_of(config_file),
+                        config,
+                        to_utf8(run_id),
+                        parse_json(settings, "settings"),
+                        fresh,
+                        rank,
+                        world_size,
+                        collect_warning,
+                        run_signal_handlers};
+  return without_gil([&, path = text_of(directory), daemon = text_of(program)] {
+    return Client::open(path, options, daemon);
+  });
+}
+
+Save save(Client& client, std::int64_t step, nb::handle state, const nb::object& translate, Metrics metrics,
+          const nb::object& late_metrics, const std::string& metadata, bool persist, bool is_final) {
+  Client::Extras extras{.began_at_s = monotonic_seconds(), .is_final = is_final};
+  if (!late_metrics.is_none()) {
+    extras.late_metrics = [&late_metrics] {
+      const nb::gil_scoped_acquire gil;
+      return nb::cast<Metrics>(late_metrics());
+    };
+  }
+  const SaveOptions options{std::move(metrics), parse_json(metadata, "metadata"), persist};
+  Importer importer(translate);
+  const Value tree = importer.tree(state);
+  return without_gil([&] { return client.save(step, tree, options, extras); });
+}
+
+void translate_error(const std::exception_ptr& thrown, void* /*payload*/) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    nb::list differences;
+    if (const auto* mismatch = dynamic_cast<const StateMismatch*>(&error)) {
+      for (const std::string& line : mismatch->differences()) differences.append(from_utf8(line));
+    }
+    const nb::object raised =
+        nb::module_::import_("ckptd._errors")
+            .attr("from_native")(static_cast<int>(error.code()), from_utf8(error.what()), differences);
+    PyErr_SetObject(raised.type().ptr(), raised.ptr());
+  }
+}
+
+void bind_client(nb::module_& module) {
+  using namespace nb::literals;
+  nb::class_<Save>(module, "Save")
+      .def_prop_ro("skipped", &Save::skipped)
+      .def(
+          "wait",
+          [](const Save& self, std::optional<double> timeout) {
+            return export_info(without_gil([&] { return self.wait(timeout_of(timeout)); }));
+          },
+          "timeout"_a.none());
+  nb::class_<Client>(module, "Client")
+      .def("save", save, "step"_a, "state"_a.none(), "translate"_a, "metrics"_a, "late_metrics"_a.none(),
+           "metadata"_a, "persist"_a, "is_final"_a)
+      .def("restore",
+           [](Client& self, const nb::object& request) {
+             return Restore(request).run([&](const Value* into, const RestoreOptions& options) {
+               return self.restore(into, options);
+             });
+           })
+      .def("observe", &Client::observe, Released())
+      .def("should_checkpoint", &Client::should_checkpoint, Released())
+      .def(
+          "flush", [](Client& self, std::optional<double> timeout) { self.flush(timeout_of(timeout)); },
+          "timeout"_a.none(), Released())
+      .def(
+          "close", [](Client& self) { self.close(); }, Released())
+      .def("finish", [](Client& self) { return export_info(without_gil([&] { return self.finish(); })); });
+  module.def("open", open, "directory"_a, "config_file"_a, "config"_a, "run_id"_a, "settings"_a, "fresh"_a,
+             "rank"_a.none(), "world_size"_a.none(), "program"_a);
+}
+
+void bind_runs(nb::module_& module) {
+  module.def("load", [](const nb::bytes& directory, const nb::object& request) {
+    return Restore(request).run(
+        [path = text_of(directory)](const Value* into, const RestoreOptions& options) {
+          return load_tree(path, into, options, collect_warning, run_signal_handlers);
+        });
+  });
+  module.def("history", [](const nb::bytes& directory) {
+    nb::list infos;
+    for (const auto& info : without_gil([path = text_of(directory)] { return RunHistory(path).history(); }))
+      infos.append(export_info(info));
+    return infos;
+  });
+  module.def("latest", [](const nb::bytes& directory) {
+    const auto info = without_gil([path = text_of(directory)] { return RunHistory(path).latest(); });
+    return info ? export_info(*info) : nb::none();
+  });
+  module.def("check_run_ids", check_run_ids);
+  module.def("is_cached", [](const nb::bytes& directory, const std::string& settings) {
+    return without_gil(
+        [&, path = text_of(directory)] { return is_cached(path, parse_json(settings, "settings")); });
+  });
+  module.def("free_ring", [](const nb::bytes& directory) {
+    without_gil([path = text_of(directory)] { free_ring(path); });
+  });
+}
+
+}  // namespace
+}  // namespace ckptd::python
+
+NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
+  using namespace ckptd;
+  using namespace ckptd::python;
+  nb::set_leak_warnings(false);  // a forked child rightly frees nothing
+  nb::register_exception_translator(translate_error);
+  bind_client(module);
+  bind_runs(module);
+  module.def("take_warnings", [] {
+    nb::list messages;
+    for (const std::string& message : std::exchange(pending_warnings, {}))
+      messages.append(from_utf8(message));
+    return messages;
+  });
+  nb::list dtypes;
+  for (std::size_t i = 0; i < kDTypeCount; ++i) dtypes.append(from_utf8(dtype_name(static_cast<DType>(i))));
+  module.attr("DTYPES") = dtypes;
+  module.attr("VERSION") = CKPTD_VERSION;
+}

@@ -1,0 +1,81 @@
+#pragma once
+
+// Everything that adds to or takes from a run's checkpoints.
+//
+// A commit goes in this order, and a crash after any line leaves the older checkpoints whole:
+//   1. write and sync the packs, then sync packs/;
+//   2. make the checkpoint's directory, then sync checkpoints/;
+//   3. write and sync the manifest, give it its name, and sync the directory;
+//   4. read back what `validate` asks for;
+//   5. write and sync the record, link it to its name, and sync the directory. This is the commit.
+//
+// A removal goes the other way:
+//   1. rename the record to a tombstone, and sync the directory. This is the removal;
+//   2. remove the manifests, and the packs that no record names;
+//   3. remove the tombstone and the directory.
+
+#include <memory>
+#include <optional>
+#include <unordered_map>
+
+#include "store/history.hpp"
+#include "store/retention.hpp"
+#include "store/writer.hpp"
+
+namespace ckptd {
+
+// Remembers the history between commits, so that one commit's cost does not grow with it. For one thread at a
+// time.
+class Archive {
+ public:
+  explicit Archive(std::shared_ptr<Disk> disk) : disk_(std::move(disk)) {}
+
+  // Keeps other writers and deleters out while it lives. All changes need one.
+  class Access {
+   public:
+    // Makes the snapshot durable. If it already is, this only raises its terms to `cause` and `protect`.
+    const Entry& commit(const Snapshot& snapshot, Cause cause, bool protect, const WriteOptions& options,
+                        Pacer& pacer);
+
+    [[nodiscard]] const History& history() const { return archive_.history_; }
+    // What retention would remove now.
+    std::vector<CheckpointId> plan(const Retention& retention);
+    // Takes checkpoints out of the history, unless they are pinned. Returns those taken.
+    std::vector<CheckpointId> remove(const std::vector<CheckpointId>& ids);
+    // Frees the space of what was removed, and of what crashes left behind.
+    void sweep(Pacer& pacer);
+
+   private:
+    friend class Archive;
+    Access(Archive& archive, std::unique_ptr<FileLock> lock)
+        : archive_(archive), disk_(*archive.disk_), lock_(std::move(lock)) {}
+
+    std::optional<Manifest> newest_manifest(const CheckpointId& before, bool healthy_only);
+    Entry* already_committed(const SnapshotHeader& header);
+    Record write(const Snapshot& snapshot, Record record, const WriteOptions& options, Pacer& pacer);
+    void clear_directory(const CheckpointId& id);
+
+    Archive& archive_;
+    Disk& disk_;
+    std::unique_ptr<FileLock> lock_;
+  };
+
+  Access lock(double timeout_s);
+  // Takes no lock, so it is good for `history` and `plan` only.
+  Access inspect();
+
+ private:
+  void reload();
+  void add(Entry entry);
+
+  std::shared_ptr<Disk> disk_;
+  std::uint64_t note_ =
+      0;  // what this object last left in the lock file; any other means that its view is stale
+  History history_;
+  std::unordered_map<std::string, std::size_t> pack_users_;
+  std::vector<std::string> unused_packs_;
+  std::vector<CheckpointId> removed_;
+  bool look_for_leftovers_ = false;
+};
+
+}  // namespace ckptd

@@ -1,0 +1,168 @@
+#include "store/attempt.hpp"
+
+#include <algorithm>
+#include <array>
+
+#include "store/files.hpp"
+#include "store/run_file.hpp"
+
+namespace ckptd {
+namespace {
+
+constexpr std::array<std::string_view, 4> kStates{"live", "draining", "closed", "crashed"};
+constexpr const char* kFile = "/attempt.json";
+// Held by the attempt's daemon, so that its death shows at once even from another container.
+constexpr const char* kLock = "/daemon.lock";
+
+std::string serialize(const Attempt& attempt) {
+  const ProcessId& trainer = attempt.trainer;
+  return seal_json({{"nonce", format_hex(attempt.nonce)},
+                    {"parent", optional_id_to_value(attempt.parent)},
+                    {"directory_inode", format_hex(attempt.directory_inode)},
+                    {"started", attempt.started},
+                    {"renewed", attempt.renewed},
+                    {"state", kStates.at(static_cast<std::size_t>(attempt.state))},
+                    {"trainer", Dict{{"host", trainer.host},
+                                     {"boot", trainer.boot},
+                                     {"pid_namespace", trainer.pid_namespace},
+                                     {"pid", trainer.pid},
+                                     {"start_ticks", trainer.start_ticks}}}});
+}
+
+bool daemon_lives(Disk& disk, const Attempt& attempt, bool renewed_lately) {
+  try {
+    const auto lock = disk.try_lock(paths::attempt(attempt.number) + kLock);
+    return !lock || (!lock->enforced() && renewed_lately);
+  } catch (const SystemError&) {
+    return renewed_lately;  // a reader may not write here
+  }
+}
+
+}  // namespace
+
+std::optional<Attempt> Attempt::read(Disk& disk, std::uint32_t number) {
+  const std::string path = paths::attempt(number) + kFile;
+  try {
+    const auto text = read_file(disk, path, limits::kRecordBytes);
+    if (!text) return std::nullopt;
+    Attempt attempt{number};
+    unseal_json(*text, disk.label(path), [&attempt](const Value& json) {
+      attempt.nonce = parse_hex(json.at("nonce").as_string());
+      attempt.parent = optional_id_from(json.at("parent"));
+      attempt.directory_inode = parse_hex(json.at("directory_inode").as_string());
+      attempt.started = json.at("started").as_real();
+      attempt.renewed = json.at("renewed").as_real();
+      const auto* state = std::find(kStates.begin(), kStates.end(), json.at("state").as_string());
+      if (state == kStates.end()) fail(ErrorCode::corrupt, "its state is unknown");
+      attempt.state = static_cast<State>(state - kStates.begin());
+      const Value& trainer = json.at("trainer");
+      attempt.trainer = {trainer.at("host").as_string(), trainer.at("boot").as_string(),
+                         natural(trainer.at("pid_namespace")), trainer.at("pid").as_int(),
+                         natural(trainer.at("start_ticks"))};
+    });
+    return attempt;
+  } catch (const CorruptCheckpoint&) {
+    return std::nullopt;
+  }
+}
+
+bool is_superseded(Disk& disk, std::uint32_t attempt) { return disk.exists(paths::attempt(attempt + 1)); }
+
+std::uint32_t newest_attempt(Disk& disk) {
+  // Checkpoints count too: a run may have been copied without its attempts.
+  const auto checkpoints = list_checkpoints(disk);
+  std::uint32_t newest = checkpoints.empty() ? 0 : checkpoints.back().attempt;
+  for (const std::string& name : disk.list(paths::kAttempts)) {
+    if (const auto id = CheckpointId::parse(name + "-0")) newest = std::max(newest, id->attempt);
+  }
+  while (is_superseded(disk, newest)) ++newest;
+  return newest;
+}
+
+Holder holder_of(Disk& disk, const Attempt& attempt, double now, const ProcessId& asker) {
+  if (attempt.ended()) return Holder::nobody;
+  const bool lately = now - attempt.renewed < kLeaseLapse_s;
+  const bool draining = attempt.state == Attempt::State::draining;
+  if (!attempt.trainer.on_this_node()) {
+    if (!lately) return Holder::nobody;
+    return draining ? Holder::daemon : Holder::elsewhere;
+  }
+  const auto alive = attempt.trainer.fields() == asker.fields() ? false : attempt.trainer.alive();
+  if (daemon_lives(disk, attempt, lately))
+    return draining || alive == false ? Holder::daemon : Holder::trainer;
+  // A trainer between two daemons keeps its run, but not a copy of it.
+  const bool original = attempt.directory_inode == disk.identity().inode;
+  return alive == true && !draining && original ? Holder::trainer : Holder::nobody;
+}
+
+std::optional<Attempt> live_attempt(Disk& disk, double now) {
+  auto attempt = Attempt::read(disk, newest_attempt(disk));
+  return attempt && holder_of(disk, *attempt, now) != Holder::nobody ? attempt : std::nullopt;
+}
+
+Exposure read_exposure(Disk& disk, std::uint32_t before_attempt) {
+  constexpr std::uint32_t kRecent = 64;
+  Exposure exposure;
+  for (std::uint32_t number = before_attempt - std::min(before_attempt, kRecent); number < before_attempt;
+       ++number) {
+    const auto attempt = Attempt::read(disk, number);
+    if (!attempt) continue;
+    exposure.seconds += std::max(0.0, attempt->renewed - attempt->started);
+    exposure.losses += attempt->ended() ? 0 : 1;
+  }
+  return exposure;
+}
+
+std::optional<Lease> Lease::begin(std::shared_ptr<Disk> disk, const Attempt& attempt) {
+  // The directory appears whole, so no one ever sees an attempt without its lease.
+  const std::string path = paths::attempt(attempt.number);
+  const std::string staged = temporary_name(path);
+  const auto discard = [&] {
+    for (const char* name : {kFile, kLock}) disk->remove(staged + name);
+    disk->remove_directory(staged);
+  };
+  disk->make_directory(staged);
+  std::unique_ptr<FileLock> lock;
+  try {
+    replace_file(*disk, staged + kFile, serialize(attempt));
+    lock = disk->try_lock(staged + kLock);
+    if (!disk->rename(staged, path)) lock.reset();
+  } catch (const Error&) {
+    discard();
+    throw;
+  }
+  if (!lock) {
+    discard();
+    return std::nullopt;
+  }
+  disk->sync_directory(paths::kAttempts);
+  return Lease(std::move(disk), attempt, std::move(lock));
+}
+
+Lease Lease::resume(std::shared_ptr<Disk> disk, std::uint32_t number, std::uint64_t nonce, double now) {
+  const auto attempt = Attempt::read(*disk, number);
+  if (!attempt || attempt->nonce != nonce) {
+    fail(ErrorCode::not_found, "the run in ", in_quotes(disk->root()),
+         " was deleted or replaced while it was open");
+  }
+  auto lock = wait_for_lock(*disk, paths::attempt(number) + kLock, 10);
+  if (is_superseded(*disk, number)) {
+    fail(ErrorCode::busy, "another job has taken over the run in ", in_quotes(disk->root()),
+         ". This one can save no more");
+  }
+  Lease lease(std::move(disk), *attempt, std::move(lock));
+  try {
+    lease.renew(Attempt::State::live, now);
+  } catch (const SystemError&) {
+    return lease;  // a full disk must not keep the ring from its new daemon
+  }
+  return lease;
+}
+
+void Lease::renew(Attempt::State state, double now) {
+  attempt_.state = state;
+  attempt_.renewed = now;
+  replace_file(*disk_, paths::attempt(attempt_.number) + kFile, serialize(attempt_));
+}
+
+}  // namespace ckptd

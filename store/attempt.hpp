@@ -1,0 +1,87 @@
+#pragma once
+
+// One life of a job, and the lease that keeps a second job out of its run.
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "common/checkpoint_id.hpp"
+#include "common/process.hpp"
+#include "store/disk.hpp"
+
+namespace ckptd {
+
+inline constexpr double kLeaseRenewal_s = 10;
+inline constexpr double kLeaseLapse_s = 50;
+
+// attempts/N/attempt.json.
+struct Attempt {
+  enum class State : std::uint8_t {
+    live,
+    draining,  // the trainer is gone, and its daemon still writes
+    closed,
+    crashed,  // the daemon outlived the trainer, so no snapshot was lost
+  };
+
+  std::uint32_t number = 0;
+  std::uint64_t nonce = 0;
+  std::optional<CheckpointId> parent;
+  ProcessId trainer;
+  std::uint64_t directory_inode = 0;
+  double started = 0;
+  double renewed = 0;
+  State state = State::live;
+
+  [[nodiscard]] bool ended() const { return state >= State::closed; }
+  // Empty when it is missing or damaged.
+  static std::optional<Attempt> read(Disk& disk, std::uint32_t number);
+};
+
+// The highest number that an attempt or a checkpoint of this run has, or 0.
+std::uint32_t newest_attempt(Disk& disk);
+
+enum class Holder : std::uint8_t {
+  nobody,
+  trainer,    // alive, on this node
+  daemon,     // still writing what a departed trainer left
+  elsewhere,  // renewed lately on another node; only time tells whether it still lives
+};
+// A process that opens a run again has closed its older handle, so `asker` does not count as a holder.
+Holder holder_of(Disk& disk, const Attempt& attempt, double now, const ProcessId& asker = {});
+
+// The newest attempt, if somebody holds its lease.
+std::optional<Attempt> live_attempt(Disk& disk, double now);
+
+// How long the run's recent attempts lived, and how many of them lost their node or daemon.
+struct Exposure {
+  double seconds = 0;
+  std::uint32_t losses = 0;
+};
+Exposure read_exposure(Disk& disk, std::uint32_t before_attempt);
+
+class Lease {
+ public:
+  // Creates attempt `attempt.number`. Empty when another process was first.
+  static std::optional<Lease> begin(std::shared_ptr<Disk> disk, const Attempt& attempt);
+  // Takes up an attempt whose daemon went away. Throws when the run has moved on.
+  static Lease resume(std::shared_ptr<Disk> disk, std::uint32_t number, std::uint64_t nonce, double now);
+
+  [[nodiscard]] const Attempt& attempt() const { return attempt_; }
+  void set_parent(const std::optional<CheckpointId>& parent) { attempt_.parent = parent; }
+  void renew(Attempt::State state, double now);
+
+ private:
+  Lease(std::shared_ptr<Disk> disk, Attempt attempt, std::unique_ptr<FileLock> lock)
+      : disk_(std::move(disk)), attempt_(std::move(attempt)), lock_(std::move(lock)) {}
+
+  std::shared_ptr<Disk> disk_;
+  Attempt attempt_;
+  std::unique_ptr<FileLock> lock_;
+};
+
+// Whether a later attempt exists. It looks by name, since listings may lag.
+bool is_superseded(Disk& disk, std::uint32_t attempt);
+
+}  // namespace ckptd

@@ -1,0 +1,69 @@
+#pragma once
+
+// Where things lie in a run's directory, and how small files are read and written.
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "ckptd/value.hpp"
+#include "common/checkpoint_id.hpp"
+#include "store/disk.hpp"
+
+namespace ckptd {
+
+inline constexpr std::uint32_t kFormatVersion = 1;
+
+namespace paths {
+inline constexpr const char* kRun = "run.json";
+inline constexpr const char* kAttempts = "attempts";
+inline constexpr const char* kCheckpoints = "checkpoints";
+inline constexpr const char* kPacks = "packs";
+inline constexpr const char* kMarks = "marks";
+inline constexpr const char* kDamaged = "damaged";
+inline constexpr const char* kWriteLock = "locks/write";
+inline constexpr const char* kPinLock = "locks/pin";
+
+inline std::string attempt(std::uint32_t number) { return cat(kAttempts, '/', attempt_name(number)); }
+inline std::string checkpoint(const CheckpointId& id) { return cat(kCheckpoints, '/', id.name()); }
+inline std::string record(const CheckpointId& id) { return checkpoint(id) + "/metadata.json"; }
+// Outlives a lost record, so that the loss does not look like an unfinished commit.
+inline std::string witness(const CheckpointId& id) { return checkpoint(id) + "/committed"; }
+// The record's name once its removal has begun.
+inline std::string tombstone(const CheckpointId& id) { return checkpoint(id) + "/removed"; }
+inline std::string manifest(const CheckpointId& id, std::uint32_t rank) {
+  return cat(checkpoint(id), "/rank-", rank, ".manifest");
+}
+inline std::string pack(std::string_view name) { return cat(kPacks, '/', name); }
+}  // namespace paths
+
+// CHECKPOINT.rRANK.TOKEN.NUMBER.pack. The token is new for each try, so that no name is ever used twice.
+std::string pack_name(const CheckpointId& id, std::uint32_t rank, std::uint64_t token, std::size_t number);
+// The checkpoint that wrote a pack. Empty for a name that ckptd did not make.
+std::optional<CheckpointId> pack_owner(std::string_view name);
+bool is_temporary_name(std::string_view name);
+std::string temporary_name(const std::string& path);
+
+// Empty when the file is missing. Throws CorruptCheckpoint when it is over the limit or the disk cannot read
+// it.
+std::optional<std::string> read_file(Disk& disk, const std::string& path, std::size_t limit_bytes);
+
+// Both give the file its name only once it is synced, and sync its directory.
+void replace_file(Disk& disk, const std::string& path, std::string_view content);
+bool publish_file(Disk& disk, const std::string& path, std::string_view content);  // false when it exists
+
+// Makes an empty file, if there is none.
+void touch_file(Disk& disk, const std::string& path);
+
+// A JSON object that starts with a checksum of the rest of its text, then the format version.
+std::string seal_json(Dict fields);
+// Checks both, then calls `read` on the object. Any Error from that becomes CorruptCheckpoint naming `label`.
+void unseal_json(std::string_view text, std::string_view label,
+                 const std::function<void(const Value&)>& read);
+void check_format_version(std::int64_t version, std::string_view label);
+
+// Throws Error when another process keeps it for `timeout_s`.
+std::unique_ptr<FileLock> wait_for_lock(Disk& disk, const std::string& path, double timeout_s);
+
+}  // namespace ckptd

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstring>
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace ckptd {
+
+// XXH3-128 in its canonical, big-endian form.
+using Hash = std::array<char, 16>;
+
+Hash hash_of(std::span<const std::byte> bytes);
+inline Hash hash_of(std::string_view text) { return hash_of(std::as_bytes(std::span(text))); }
+std::string to_hex(const Hash& hash);
+
+struct HashBits {
+  std::size_t operator()(const Hash& hash) const {
+    std::size_t bits = 0;
+    std::memcpy(&bits, hash.data(), sizeof bits);
+    return bits;
+  }
+};
+
+}  // namespace ckptd

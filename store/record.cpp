@@ -1,0 +1,107 @@
+#include "store/record.hpp"
+
+#include <charconv>
+#include <set>
+
+#include "common/json.hpp"
+#include "store/files.hpp"
+
+namespace ckptd {
+
+std::uint64_t parse_hex(const std::string& text) {
+  std::uint64_t value = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value, 16);
+  if (error != std::errc{} || end != text.data() + text.size()) {
+    fail(ErrorCode::corrupt, in_quotes(text), " is not a hexadecimal number");
+  }
+  return value;
+}
+
+std::uint64_t natural(const Value& value, std::uint64_t limit) {
+  if (value.as_int() < 0 || std::cmp_greater(value.as_int(), limit)) {
+    fail(ErrorCode::corrupt, value.as_int(), " is out of range");
+  }
+  return static_cast<std::uint64_t>(value.as_int());
+}
+
+std::string Record::serialize() const {
+  List ranks;
+  for (const std::string& checksum : manifests) ranks.emplace_back(Dict{{"manifest", checksum}});
+  List needed;
+  for (const auto& [name, size] : packs) needed.emplace_back(Dict{{"name", name}, {"bytes", size}});
+  return seal_json({{"attempt", id.attempt},
+                    {"step", id.step},
+                    {"repeat", id.repeat},
+                    {"nonce", format_hex(nonce)},
+                    {"time", time},
+                    {"reason", reason},
+                    {"detail", detail},
+                    {"metrics", metrics_to_value(metrics)},
+                    {"metadata", metadata},
+                    {"raw_bytes", raw_bytes},
+                    {"written_bytes", written_bytes},
+                    {"validated", validated},
+                    {"temporary", temporary},
+                    {"protected", protect},
+                    {"healthy", healthy},
+                    {"ranks", std::move(ranks)},
+                    {"packs", std::move(needed)}});
+}
+
+Record Record::parse(std::string_view text, std::string_view label) {
+  Record record;
+  unseal_json(text, label, [&record](const Value& json) {
+    record.id = {static_cast<std::uint32_t>(natural(json.at("attempt"), UINT32_MAX)),
+                 static_cast<std::int64_t>(natural(json.at("step"))),
+                 static_cast<std::uint32_t>(natural(json.at("repeat"), UINT32_MAX))};
+    record.nonce = parse_hex(json.at("nonce").as_string());
+    record.time = json.at("time").as_real();
+    record.reason = json.at("reason").as_string();
+    record.detail = json.at("detail").as_string();
+    record.metrics = metrics_from_value(json.at("metrics"));
+    record.metadata = json.at("metadata");
+    record.raw_bytes = natural(json.at("raw_bytes"));
+    record.written_bytes = natural(json.at("written_bytes"));
+    record.validated = json.at("validated").as_bool();
+    record.temporary = json.at("temporary").as_bool();
+    record.protect = json.at("protected").as_bool();
+    record.healthy = json.at("healthy").as_bool();
+    for (const Value& rank : json.at("ranks").as_list())
+      record.manifests.push_back(rank.at("manifest").as_string());
+    if (record.manifests.empty()) fail(ErrorCode::corrupt, "it lists no rank");
+    for (const Value& pack : json.at("packs").as_list()) {
+      const std::string& name = pack.at("name").as_string();
+      if (!pack_owner(name)) fail(ErrorCode::corrupt, in_quotes(name), " is not the name of a pack");
+      record.packs[name] = natural(pack.at("bytes"));
+    }
+  });
+  return record;
+}
+
+CheckpointInfo Record::info(const std::string& root, const Marks& marks) const {
+  std::set<CheckpointId> owners;
+  for (const auto& [name, size] : packs) owners.insert(pack_owner(name).value_or(id));
+  owners.erase(id);
+  std::vector<std::string> bases;
+  bases.reserve(owners.size());
+  for (const CheckpointId& owner : owners) bases.push_back(owner.name());
+  return {.step = id.step,
+          .attempt = id.attempt,
+          .time = time,
+          .path = std::filesystem::path(root) / paths::checkpoint(id),
+          .reason = reason,
+          .detail = detail,
+          .metrics = metrics,
+          .metadata = metadata,
+          .raw_bytes = raw_bytes,
+          .written_bytes = written_bytes,
+          .is_differential = !owners.empty(),
+          .bases = std::move(bases),
+          .validated = validated,
+          .temporary = temporary && !marks.regular,
+          .pinned = marks.pinned,
+          .healthy = healthy,
+          .checksum = manifests.front()};
+}
+
+}  // namespace ckptd

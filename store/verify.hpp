@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "common/checkpoint_id.hpp"
+#include "store/disk.hpp"
+
+namespace ckptd {
+
+struct Damage {
+  std::set<std::string> faults;
+  std::set<std::string> tensors;  // empty when the whole checkpoint is unreadable
+};
+
+struct Verdict {
+  std::vector<CheckpointId> whole;
+  std::map<CheckpointId, Damage> damaged;
+  std::set<std::string> damaged_packs;
+  std::vector<std::string> other_faults;
+  std::vector<std::string> leftovers;  // harmless: unfinished work, or what a crash left of it
+  std::uint64_t needed_bytes = 0;      // of the stored chunks that the checkpoints refer to
+};
+
+// Reads and checks every chunk of every checkpoint, each shared one once. It changes nothing.
+Verdict verify_run(Disk& disk);
+
+}  // namespace ckptd

@@ -1,0 +1,83 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+BIN = Path(sys.executable).parent
+
+
+def wait_until(condition, timeout=60):
+    """Returns the condition's first true value."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.01)
+    return value
+
+
+def ckpt(*arguments, status=0):
+    """Runs the command line, and checks its exit status."""
+    result = subprocess.run([BIN / "ckpt", *map(str, arguments)], capture_output=True, text=True, timeout=120)
+    assert result.returncode == status, result.stdout + result.stderr
+    return result
+
+
+def ckpt_json(*arguments, status=0):
+    return json.loads(ckpt(*arguments, "--json", status=status).stdout)
+
+
+class Daemon:
+    """A real daemon on the test's private socket."""
+
+    def __init__(self, socket, config="", **popen):
+        self.socket = socket
+        self.log = socket.with_suffix(".log")
+        config_file = socket.with_suffix(".toml")
+        config_file.write_text(config)
+        with self.log.open("w") as log:
+            command = [BIN / "ckptd", "--socket", socket, "--config", config_file]
+            self.process = subprocess.Popen(command, stderr=log, **popen)
+        wait_until(lambda: "listens at" in self.log.read_text() or self.process.poll() is not None)
+        assert self.process.poll() is None, self.log.read_text()
+
+    def kill(self):
+        self.process.send_signal(signal.SIGKILL)
+        self.process.wait()
+
+
+@pytest.fixture(autouse=True)
+def socket(tmp_path, monkeypatch):
+    """Every test has its own socket, and stops any daemon that a client started there."""
+    path = tmp_path / "daemon" / "ckptd.sock"
+    path.parent.mkdir()
+    (path.parent / "empty.toml").touch()
+    monkeypatch.setenv("CKPTD_SOCKET", str(path))
+    monkeypatch.setenv("CKPTD_CONFIG", str(path.parent / "empty.toml"))
+    monkeypatch.setenv("PATH", f"{BIN}{os.pathsep}{os.environ['PATH']}")
+    yield path
+    monkeypatch.setenv("CKPTD_SOCKET", str(path))
+    ckpt("stop", "--force")
+
+
+@pytest.fixture
+def start_daemon(socket):
+    """For tests that configure or signal the daemon. In all others the client starts one."""
+    started = []
+
+    def start(config="", socket=socket, **popen):
+        started.append(Daemon(socket, config, **popen))
+        return started[-1]
+
+    yield start
+    for daemon in started:
+        daemon.kill()
+
+
+@pytest.fixture
+def run(tmp_path):
+    return tmp_path / "run"
