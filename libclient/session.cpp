@@ -170,6 +170,7 @@ void Session::handle(protocol::Message message) {
     const bool all_durable =
         snapshots.empty() || (snapshots.back().state.durable && !snapshots.back().state.owed);
     if (all_durable && pending_.empty()) reconnect_at_s_ = monotonic_seconds() + kAfterGoodbye_s;
+    throw Disconnected();  // it holds no later snapshot, though its socket may stay open a while
   }
 }
 

@@ -68,13 +68,25 @@ std::optional<Manifest> Archive::Access::newest_manifest(const CheckpointId& bef
 
 // A daemon may die, or a sync may fail, between the commit and the word of it.
 Entry* Archive::Access::already_committed(const SnapshotHeader& header) {
-  const auto record = read_record(disk_, header.id);
+  std::optional<Record> record;
+  try {
+    record = read_record(disk_, header.id);
+  } catch (const CorruptCheckpoint&) {
+    // The ring still has what this record stood for, so it is written anew.
+    if (disk_.exists(paths::record(header.id)))
+      disk_.rename(paths::record(header.id), paths::tombstone(header.id));
+    clear_directory(header.id);
+    archive_.reload();
+  }
   if (record.has_value() != archive_.history_.entries.contains(header.id)) archive_.reload();
   if (!record) return nullptr;
   if (record->nonce != header.nonce)
     fail(ErrorCode::busy, "another job has committed ", disk_.label(paths::checkpoint(header.id)));
-  disk_.sync_directory(paths::checkpoint(header.id));
-  touch_file(disk_, paths::witness(header.id));
+  if (!disk_.exists(paths::witness(header.id))) {
+    // Its last sync may have failed, and a second sync of the same entry would prove nothing.
+    replace_file(disk_, paths::record(header.id), record->serialize());
+    touch_file(disk_, paths::witness(header.id));
+  }
   return &archive_.history_.entries.at(header.id);
 }
 

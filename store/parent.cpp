@@ -1,5 +1,6 @@
 #include "store/parent.hpp"
 
+#include <algorithm>
 #include <set>
 
 #include "store/files.hpp"
@@ -15,12 +16,15 @@ Parent::Parent(Disk& disk, Manifest manifest) : manifest_(std::move(manifest)) {
       if (counted.emplace(piece.pack, piece.offset).second) live_bytes[piece.pack] += piece.size_bytes;
     });
   }
+  // A restore stops at the first fault, so damage in one pack leaves the others in doubt.
   const auto damaged = damaged_packs(disk);
+  const bool suspect = std::any_of(manifest_.packs.begin(), manifest_.packs.end(), [&](const Pack& pack) {
+    return damaged.contains(pack.name) || disk.size_of(paths::pack(pack.name)) != pack.size_bytes;
+  });
   for (std::size_t i = 0; i < manifest_.packs.size(); ++i) {
     const Pack& pack = manifest_.packs[i];
     const bool fifth_dead = live_bytes[i] * 5 <= pack.payload_bytes * 4;
-    avoided_.push_back(fifth_dead || damaged.contains(pack.name) ||
-                       disk.size_of(paths::pack(pack.name)) != pack.size_bytes);
+    avoided_.push_back(fifth_dead || suspect);
   }
   for (const Chunk& chunk : manifest_.chunks) {
     const Chunk*& known = by_hash_[chunk.piece.hash];

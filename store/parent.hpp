@@ -12,7 +12,7 @@ namespace ckptd {
 // The one checkpoint whose chunks a new checkpoint may share. Threads may share it.
 class Parent {
  public:
-  // Leaves out the packs that are damaged, missing, or so dead that their live chunks should move.
+  // Leaves out the packs so dead that their live chunks should move, and all packs if one is damaged.
   Parent(Disk& disk, Manifest manifest);
 
   [[nodiscard]] const Manifest& manifest() const { return manifest_; }

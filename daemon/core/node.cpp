@@ -257,6 +257,11 @@ void Node::stop(bool force) {
 
 // A trainer that outlives the daemon keeps what it captures later, and hands it to the next one.
 std::uint64_t Node::owed_limit(const Run& run) const {
+  const auto stuck = [](const auto& item) {
+    return item.second->persister.failure() && item.second->persister.owes();
+  };
+  // While one run's failing disk keeps the daemon from exiting, the others are served as usual.
+  if (stopping_ && !forced_ && std::any_of(runs_.begin(), runs_.end(), stuck)) return UINT64_MAX;
   const auto found = newest_at_stop_.find(&run);
   return found != newest_at_stop_.end() && run.is_owned() ? found->second : UINT64_MAX;
 }

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "daemon/core/log.hpp"
+#include "store/files.hpp"
 
 namespace ckptd {
 namespace {
@@ -29,6 +30,7 @@ struct Persister::Result {
   bool regular = false;
   bool healthy = true;
   bool hopeless = false;  // no retry can help
+  bool unreadable = false;
 };
 
 bool Persister::owes(std::uint64_t up_to_sequence) const {
@@ -81,12 +83,21 @@ void Persister::start(const SlotView& snapshot) {
 
 void Persister::write(const Target& target, const Slot& slot, const SlotState& terms, Turn& turn,
                       Result& result) {
-  result.hopeless = true;
-  const Snapshot snapshot = slot.snapshot();
+  Snapshot snapshot;
+  try {
+    snapshot = slot.snapshot();
+  } catch (const CorruptCheckpoint&) {
+    result.hopeless = result.unreadable = true;
+    throw;
+  }
   result.header = snapshot.header;
-  if (target.disk->is_deleted())
-    fail(ErrorCode::not_found, "its directory ", in_quotes(target.disk->root()), " was deleted");
-  result.hopeless = false;
+  // A directory that was emptied may hold a new run by now, which this snapshot would outrank.
+  const std::uint32_t number = snapshot.header.id.attempt;
+  const auto attempt = Attempt::read(*target.disk, number);
+  result.hopeless =
+      attempt ? attempt->nonce != snapshot.header.nonce : !target.disk->exists(paths::attempt(number));
+  if (result.hopeless)
+    fail(ErrorCode::not_found, "the run in ", in_quotes(target.disk->root()), " was deleted");
 
   auto access = target.archive->lock(target.config.client.timeout_s);
   const Entry& entry = access.commit(snapshot, terms.cause, terms.protect, target.config.write, turn);
@@ -125,7 +136,7 @@ void Persister::on_failed(Slot& slot, const SlotState& terms, const Result& resu
   slot.update([&](SlotState& state) {
     state.held = false;
     state.owed = state.owed && !result.hopeless;
-    if (!result.header && state.holds(terms.sequence)) state = {.phase = Phase::empty};
+    if (result.unreadable && state.holds(terms.sequence)) state = {.phase = Phase::empty};
     return true;
   });
   // One more try comes at once and unannounced: a failed sync, or leftovers that filled the disk, need no
@@ -165,8 +176,11 @@ void Persister::advance() {
 }
 
 void Persister::when_settled(std::uint64_t sequence, bool tidy, Outcome outcome) {
-  if (waiters_.size() == kMostWaiters)
-    return outcome(protocol::Failure{ErrorCode::busy, "too many calls wait for this run's disk"});
+  if (waiters_.size() == kMostWaiters) {  // a caller that polls leaves its timed-out requests behind
+    const Waiter oldest = std::move(waiters_.front());
+    waiters_.erase(waiters_.begin());
+    oldest.outcome(protocol::Failure{ErrorCode::busy, "too many calls wait for this run's disk"});
+  }
   if (owes(sequence)) retry_at_s_ = 0;
   waiters_.push_back({sequence, tidy, std::move(outcome)});
   advance();

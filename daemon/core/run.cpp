@@ -90,11 +90,15 @@ void Run::attach(Opening opening, const Reply& reply) {
 void Run::on_claimed(Opening& opening, const Claim& claim, const Reply& reply) {
   if (claim.retry) return reply(*claim.retry);
   id_ = opening.request.run_id.empty() ? opening.file.id : opening.request.run_id;
-  persister.target = {opening.disk, std::make_shared<Archive>(opening.disk), opening.config,
-                      claim.attempt.number, cat("run ", in_quotes(id_))};
+  // Until it begins to save, a new attempt's retention does not apply: it may have opened the run only to
+  // read.
+  const std::uint32_t deleter = claim.attempt.number - (opening.request.resume ? 0 : 1);
+  persister.target = {opening.disk, std::make_shared<Archive>(opening.disk), opening.config, deleter,
+                      cat("run ", in_quotes(id_))};
   if (claim.durable) persister.durable = claim.durable;
   for (const SlotView& view : claim.stale) Ring::forget(view);
   ring.adopt(std::move(opening.slots));
+  if (!opening.request.resume) ring.abandon_captures();
   if (owner_ !=
       reply.peer) {  // it died while it waited, and may have handed back the only copy of a snapshot
     persist_newest(Cause::trainer_died);

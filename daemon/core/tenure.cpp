@@ -13,7 +13,13 @@ void refuse_held_run(const std::string& path, const ProcessId& holder) {
 
 std::optional<protocol::Retry> Tenure::claim(double now) {
   if (request_.resume) {
-    lease_ = Lease::resume(disk_, request_.resume->number, request_.resume->nonce, now);
+    // The last daemon may have begun this trainer's next attempt, and died before it could say so.
+    protocol::AttemptKey key = *request_.resume;
+    if (const auto next = Attempt::read(*disk_, key.number + 1);
+        next && !next->ended() && next->trainer.fields() == request_.process.fields()) {
+      key = {next->number, next->nonce};
+    }
+    lease_ = Lease::resume(disk_, key.number, key.nonce, now);
     return std::nullopt;
   }
   const std::uint32_t newest = newest_attempt(*disk_);
@@ -107,7 +113,9 @@ std::vector<std::string> Tenure::changed_settings() const {
 bool Tenure::recognises(const SnapshotHeader& snapshot, bool durable) const {
   const auto attempt = Attempt::read(*disk_, snapshot.id.attempt);
   if (!attempt || attempt->nonce != snapshot.nonce) return false;
-  return !durable || disk_->exists(paths::record(snapshot.id));
+  const bool record_lost =
+      disk_->exists(paths::witness(snapshot.id)) && !disk_->exists(paths::tombstone(snapshot.id));
+  return !durable || record_lost || disk_->exists(paths::record(snapshot.id));
 }
 
 }  // namespace ckptd
