@@ -114,6 +114,7 @@ class Run:
         return seconds
 
     def persist(self, state: State) -> float:
+        os.sync()  # as before fio's write: blocks that were just freed may still have to be discarded
         self._step += 1
         start = time.perf_counter()
         info = self.checkpointer.save(self._step, state, persist=True).wait()

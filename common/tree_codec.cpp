@@ -1,5 +1,6 @@
 #include "common/tree_codec.hpp"
 
+#include <memory_resource>
 #include <unordered_map>
 
 #include "common/limits.hpp"
@@ -91,6 +92,11 @@ class Flattener {
 
   void dict(const Dict& entries, std::size_t depth, bool in_key) {
     out_(entries.size());
+    if (entries.size() > flat_.arrays.capacity() && entries[0].second.is(Kind::tensor)) {
+      const std::size_t expected = flat_.arrays.size() + entries.size();
+      flat_.arrays.reserve(expected);
+      index_.reserve(expected);
+    }
     for (const auto& [key, item] : entries) {
       const std::size_t start = out_.size();
       node(key, depth + 1, true);
@@ -129,7 +135,11 @@ class Flattener {
       refuse("the state exceeds ", format_bytes(limits::kStateBytes));
     for (const Step& step : steps_) {
       if (!array.name.empty()) array.name += '/';
-      array.name += step.text();
+      if (step.key != nullptr && step.key->is(Kind::string)) {
+        array.name += step.key->as_string();
+      } else {
+        array.name += step.text();
+      }
     }
     name_bytes_ += array.name.size();
     flat_.arrays.push_back(std::move(array));
@@ -149,7 +159,8 @@ class Flattener {
   Encoder out_;
   FlatTree flat_;
   std::vector<Step> steps_;
-  std::unordered_map<const Tensor*, std::size_t, SameView, SameView> index_;
+  std::pmr::monotonic_buffer_resource arena_;
+  std::pmr::unordered_map<const Tensor*, std::size_t, SameView, SameView> index_{&arena_};
   std::size_t values_ = 0;
   std::size_t name_bytes_ = 0;
   std::uint64_t bytes_ = 0;

@@ -136,6 +136,12 @@ void Importer::find_frameworks() {
     torch_tensor_ = torch.attr("Tensor");
     torch_parameter_ = torch.attr("nn").attr("Parameter");
     torch_strided_ = torch.attr("strided");
+    const nb::object capsule = nb::getattr(torch_tensor_, "__dlpack_c_exchange_api__", nb::none());
+    if (PyCapsule_IsValid(capsule.ptr(), dlpack::kCapsuleName) != 0) {
+      const auto* api =
+          static_cast<dlpack::ExchangeApi*>(PyCapsule_GetPointer(capsule.ptr(), dlpack::kCapsuleName));
+      if (api->major_version == 1 && api->view != nullptr) dlpack_ = api;
+    }
   }
   if (const auto numpy = numpy_array_.is_valid() ? nb::object() : loaded_module("numpy"); numpy.is_valid())
     numpy_array_ = numpy.attr("ndarray");
@@ -157,18 +163,19 @@ Value Importer::node(nb::handle object, std::size_t depth, bool is_key) {
     refuse(cat("the state has more than ", limits::kValues, " values. Use arrays"));
   PyObject* raw = object.ptr();
   auto* type = reinterpret_cast<PyObject*>(Py_TYPE(raw));
-  Tensor tensor;
+  if (PyUnicode_CheckExact(raw)) return to_utf8(object);
   if (type == torch_tensor_.ptr() || type == torch_parameter_.ptr()) {
+    Tensor tensor;
     if (read_torch(object, tensor))
       return tagged(type == torch_tensor_.ptr() ? "torch" : "torch.Parameter", std::move(tensor));
   } else if (type == numpy_array_.ptr()) {
+    Tensor tensor;
     if (read_numpy(object, tensor)) return tagged("numpy", std::move(tensor));
   } else if (PyLong_CheckExact(raw)) {
     int overflow = 0;
     const long long number = PyLong_AsLongLongAndOverflow(raw, &overflow);
     if (overflow == 0) return number;
   }
-  if (PyUnicode_CheckExact(raw)) return to_utf8(object);
   if (PyFloat_CheckExact(raw)) return PyFloat_AS_DOUBLE(raw);
   if (PyBool_Check(raw)) return raw == Py_True;
   if (object.is_none()) return {};
@@ -200,7 +207,7 @@ Value Importer::translated(nb::handle object, std::size_t depth, bool is_key) {
   return tagged(to_utf8(simpler.attr("tag")), std::move(staged));
 }
 
-// Both loops go over a copy, since translating an item runs code that may change the container.
+// It goes over a copy, since translating an item runs code that may change the container.
 Value Importer::items(nb::handle sequence, std::size_t depth, bool is_key) {
   const auto copy = nb::borrow<nb::tuple>(checked(PySequence_Tuple(sequence.ptr())));
   if (copy.size() > limits::kValues)
@@ -216,15 +223,20 @@ Value Importer::items(nb::handle sequence, std::size_t depth, bool is_key) {
 }
 
 Value Importer::entries(nb::handle dict, std::size_t depth, bool is_key) {
-  const auto copy = nb::borrow<nb::dict>(checked(PyDict_Copy(dict.ptr())));
+  const Py_ssize_t size = PyDict_Size(dict.ptr());
   Dict out;
-  out.reserve(copy.size());
-  for (const auto& [name, item] : copy) {
+  out.reserve(static_cast<std::size_t>(size));
+  PyObject* raw_name = nullptr;
+  PyObject* raw_item = nullptr;
+  for (Py_ssize_t position = 0; PyDict_Next(dict.ptr(), &position, &raw_name, &raw_item) != 0;) {
+    const nb::object name = nb::borrow(raw_name);
+    const nb::object item = nb::borrow(raw_item);
     Value key = node(name, depth + 1, true);
     steps_.push_back({&key, 0});
     Value value = node(item, depth + 1, is_key);
     steps_.pop_back();
     out.emplace_back(std::move(key), std::move(value));
+    if (PyDict_Size(dict.ptr()) != size) refuse("it changed while it was being read");
   }
   return out;
 }
@@ -257,11 +269,40 @@ bool Importer::read_dtype(nb::handle object, Tensor& tensor) {
 
 bool Importer::read_torch(nb::handle object, Tensor& tensor) {
   const Names& name = names();
-  if (!read_dtype(object, tensor) || !attribute(object, name.layout).is(torch_strided_) ||
-      is_true(attribute(object, name.is_nested)))
-    return false;
+  if (!read_dtype(object, tensor)) return false;
   const bool complex = tensor.dtype >= DType::complex32 && tensor.dtype <= DType::complex128;
   if (is_true(method(object, name.is_neg)) || (complex && is_true(method(object, name.is_conj))))
+    return false;
+  if (!read_through_dlpack(object, tensor) && !read_through_attributes(object, tensor)) return false;
+  tensor.requires_grad = is_true(attribute(object, name.requires_grad));
+  keep(object, tensor);
+  return true;
+}
+
+bool Importer::read_through_dlpack(nb::handle object, Tensor& tensor) const {
+  dlpack::Tensor view{};
+  if (dlpack_ == nullptr) return false;
+  if (dlpack_->view(object.ptr(), &view) != 0) {
+    PyErr_Clear();
+    return false;
+  }
+  if (view.device_type != dlpack::kCpu || view.data == nullptr) return false;
+  tensor.data = view.data + view.byte_offset;
+  tensor.shape.assign(view.shape, view.shape + view.dimensions);
+  std::int64_t row_major = 1;
+  for (std::int32_t dim = view.dimensions; view.strides != nullptr && dim-- > 0;
+       row_major *= view.shape[dim]) {
+    if (view.shape[dim] == 1 || view.strides[dim] == row_major) continue;
+    tensor.strides.assign(view.strides, view.strides + view.dimensions);
+    for (std::int64_t& stride : tensor.strides) stride *= static_cast<std::int64_t>(dtype_size(tensor.dtype));
+    break;
+  }
+  return true;
+}
+
+bool Importer::read_through_attributes(nb::handle object, Tensor& tensor) const {
+  const Names& name = names();
+  if (!attribute(object, name.layout).is(torch_strided_) || is_true(attribute(object, name.is_nested)))
     return false;
   if (!is_true(attribute(object, name.is_cpu))) {
     // ROCm builds also call their devices "cuda", but have another driver.
@@ -277,8 +318,6 @@ bool Importer::read_torch(nb::handle object, Tensor& tensor) {
         shape_of(method(object, name.stride), static_cast<std::int64_t>(dtype_size(tensor.dtype)));
   }
   tensor.data = PyLong_AsVoidPtr(method(object, name.data_ptr).ptr());
-  tensor.requires_grad = is_true(attribute(object, name.requires_grad));
-  keep(object, tensor);
   return true;
 }
 

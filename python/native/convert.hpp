@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "ckptd/value.hpp"
+#include "python/native/dlpack.hpp"
 
 namespace ckptd::python {
 
@@ -37,6 +38,8 @@ class Importer {
   Value items(nb::handle sequence, std::size_t depth, bool is_key);
   Value entries(nb::handle dict, std::size_t depth, bool is_key);
   bool read_torch(nb::handle object, Tensor& tensor);
+  bool read_through_dlpack(nb::handle object, Tensor& tensor) const;
+  bool read_through_attributes(nb::handle object, Tensor& tensor) const;
   bool read_numpy(nb::handle object, Tensor& tensor);
   bool read_dtype(nb::handle object, Tensor& tensor);
   void keep(nb::handle object, Tensor& tensor);
@@ -50,6 +53,7 @@ class Importer {
 
   nb::object translate_, support_, node_type_, staged_type_, dtype_number_, refusal_;
   nb::object torch_tensor_, torch_parameter_, torch_strided_, numpy_array_;
+  const dlpack::ExchangeApi* dlpack_ = nullptr;
   std::unordered_map<PyObject*, int> dtypes_;
   std::vector<nb::object> kept_;
   std::vector<Step> steps_;
