@@ -1,0 +1,2 @@
+ckptd_program(ckptd_policy_simulation policy_simulation.cpp)
+target_link_libraries(ckptd_policy_simulation PRIVATE ckptd_core)

@@ -8,11 +8,17 @@ from pathlib import Path
 
 import torch
 
-from bench import differential, history, small, speed
+from bench import differential, history, policy, small, speed
 from bench.harness import Bench
 from bench.report import Report
 
-PARTS = {"speed": speed.run, "small": small.run, "history": history.run, "differential": differential.run}
+PARTS = {
+    "speed": speed.run,
+    "small": small.run,
+    "history": history.run,
+    "differential": differential.run,
+    "policy": policy.run,
+}
 
 
 def main() -> None:

@@ -5,9 +5,12 @@ namespace {
 
 int set_pins(const Arguments& arguments, bool pinned) {
   const auto disk = open_run(arguments.directory);
+  // All are found first, so that a wrong name changes nothing.
+  std::vector<CheckpointId> ids;
+  ids.reserve(arguments.checkpoints.size());
+  for (const std::string& name : arguments.checkpoints) ids.push_back(find_checkpoint(*disk, name, true));
   List names;
-  for (const std::string& name : arguments.checkpoints) {
-    const CheckpointId id = find_checkpoint(*disk, name, true);
+  for (const CheckpointId& id : ids) {
     set_pinned(*disk, id, pinned);
     names.emplace_back(id.name());
     if (!arguments.json) print_line(cat(pinned ? "pinned " : "unpinned ", id.name()));

@@ -88,7 +88,11 @@ Value json_of(const char* text, const char* name) {
 }
 
 Metrics metrics_of(const char* text) {
-  return text != nullptr ? metrics_from_value(json_of(text, "metrics")) : Metrics();
+  try {
+    return text != nullptr ? metrics_from_value(from_json(text)) : Metrics();
+  } catch (const Error& error) {
+    fail(ErrorCode::invalid_argument, "cannot read `metrics`: ", error.what());
+  }
 }
 Timeout timeout_of(double seconds) { return seconds >= 0 ? Timeout(seconds) : std::nullopt; }
 

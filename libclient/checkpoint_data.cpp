@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <unordered_map>
 
 #include "common/description.hpp"
 #include "common/dtype.hpp"
@@ -92,8 +93,8 @@ Value optimizer_tree(const OptimizerState& optimizer) {
                 Dict{{"state", std::move(state)}, {"param_groups", std::move(groups)}});
 }
 
-Graph graph_from(const Value& node) {
-  Graph graph{node.at("format").as_string(), node.at("bytes").as_bytes(), {}};
+Graph graph_from(const std::string& path, const Value& node) {
+  Graph graph{node.at("format").as_string(), node.at("bytes").as_bytes(), {}, path};
   for (const Value& line : node.at("nodes").as_list()) graph.nodes.push_back(line.as_string());
   return graph;
 }
@@ -110,6 +111,42 @@ CheckpointMetadata metadata_from(const CheckpointInfo& info) {
   return metadata;
 }
 
+// Makes dicts along paths. Its index keeps a dict of many tensors from taking quadratic time.
+class TreeBuilder {
+ public:
+  // The path must outlive the builder.
+  void put(std::string_view path, Value value) {
+    check_path_depth(path);
+    if (root_is_leaf_ || (path.empty() && !places_.empty())) refuse("");
+    root_is_leaf_ = path.empty();
+    Value* node = &root_;
+    for (std::size_t begin = 0, end = 0; end < path.size(); begin = end + 1) {
+      end = std::min(path.find('/', begin), path.size());
+      const bool last = end == path.size();
+      Dict& entries = node->as_dict();
+      const auto [place, added] = places_.try_emplace(path.substr(0, end), Place{entries.size(), last});
+      if (!added && (last || place->second.is_leaf)) refuse(place->first);
+      if (added) entries.emplace_back(path.substr(begin, end - begin), Dict{});
+      node = &entries[place->second.position].second;
+    }
+    *node = std::move(value);
+  }
+  Value take() { return std::move(root_); }
+
+ private:
+  struct Place {
+    std::size_t position;  // in its parent
+    bool is_leaf;
+  };
+  [[noreturn]] static void refuse(std::string_view path) {
+    fail(ErrorCode::invalid_argument, "two parts of the checkpoint are both at ", path_label(path));
+  }
+
+  Value root_ = Dict{};
+  bool root_is_leaf_ = false;
+  std::unordered_map<std::string_view, Place> places_;
+};
+
 }  // namespace
 
 CheckpointData CheckpointData::from(const Restored& restored) {
@@ -117,7 +154,7 @@ CheckpointData CheckpointData::from(const Restored& restored) {
   data.metadata = metadata_from(restored.info);
   walk_tree(restored.state, [&data](const std::string& path, const Value& node) {
     if (node.tag() == tags::kGraph && !data.graph) {
-      data.graph = graph_from(node);
+      data.graph = graph_from(path, node);
     } else if (node.tag() == tags::kGenerator) {
       data.generators[path] = {node.at("type").as_string(),
                                std::bit_cast<std::uint64_t>(node.at("seed").as_int()),
@@ -140,29 +177,23 @@ CheckpointData CheckpointData::from(const Restored& restored) {
 }
 
 Value CheckpointData::tree() const {
-  Value root = Dict{};
-  const auto put = [&root](const std::string& path, Value value) {
-    Value& node = make_path(root, path);
-    if (!node.is(Kind::none) && !(path.empty() && node.is(Kind::dict) && node.as_dict().empty())) {
-      fail(ErrorCode::invalid_argument, "two parts of the checkpoint are both at ", path_label(path));
-    }
-    node = std::move(value);
-  };
-  for (const auto& [path, tensor] : tensors) put(path, tensor);
-  for (const auto& [path, optimizer] : optimizers) put(path, optimizer_tree(optimizer));
+  TreeBuilder builder;
+  for (const auto& [path, tensor] : tensors) builder.put(path, tensor);
+  for (const auto& [path, optimizer] : optimizers) builder.put(path, optimizer_tree(optimizer));
   for (const auto& [path, generator] : generators) {
-    put(path, tagged(tags::kGenerator, Dict{{"type", generator.type},
-                                            {"seed", std::bit_cast<std::int64_t>(generator.seed)},
-                                            {"state", generator.bytes}}));
+    builder.put(path, tagged(tags::kGenerator, Dict{{"type", generator.type},
+                                                    {"seed", std::bit_cast<std::int64_t>(generator.seed)},
+                                                    {"state", generator.bytes}}));
   }
-  for (const auto& [path, bytes] : custom) put(path, bytes);
-  for (const auto& [path, value] : other) put(path, value);
+  for (const auto& [path, bytes] : custom) builder.put(path, bytes);
+  for (const auto& [path, value] : other) builder.put(path, value);
   if (graph) {
-    put("graph", tagged(tags::kGraph, Dict{{"format", graph->format},
-                                           {"bytes", graph->bytes},
-                                           {"nodes", List(graph->nodes.begin(), graph->nodes.end())}}));
+    builder.put(graph->path,
+                tagged(tags::kGraph, Dict{{"format", graph->format},
+                                          {"bytes", graph->bytes},
+                                          {"nodes", List(graph->nodes.begin(), graph->nodes.end())}}));
   }
-  return root;
+  return builder.take();
 }
 
 Save CheckpointData::save(Checkpointer& checkpointer, bool persist) const {

@@ -1,5 +1,6 @@
 #include "libclient/paths.hpp"
 
+#include <algorithm>
 #include <charconv>
 
 #include "common/fail.hpp"
@@ -39,6 +40,11 @@ const Value* take_child(const Value& node, std::string_view& path) {
 
 }  // namespace
 
+void check_path_depth(std::string_view path) {
+  if (std::cmp_greater_equal(std::count(path.begin(), path.end(), '/'), limits::kDepth))
+    fail(ErrorCode::invalid_argument, path_label(path), " is more than ", limits::kDepth, " levels deep");
+}
+
 const Value& value_at(const Value& root, std::string_view path) {
   const Value* node = &root;
   for (std::string_view rest = path; !rest.empty();) {
@@ -49,11 +55,9 @@ const Value& value_at(const Value& root, std::string_view path) {
 }
 
 Value& make_path(Value& root, std::string_view path) {
+  check_path_depth(path);
   Value* node = &root;
-  std::size_t depth = 0;
   for (std::string_view rest = path; !rest.empty();) {
-    if (++depth > limits::kDepth)
-      fail(ErrorCode::invalid_argument, path_label(path), " is more than ", limits::kDepth, " levels deep");
     if (const Value* child = take_child(*node, rest)) {
       node = const_cast<Value*>(child);
       continue;

@@ -8,6 +8,7 @@
 
 namespace ckptd {
 
+void check_path_depth(std::string_view path);
 // Throws when nothing is there.
 const Value& value_at(const Value& root, std::string_view path);
 

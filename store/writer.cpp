@@ -92,9 +92,11 @@ class Worker {
   bool has_time_to_code() {
     if (job_.options.compression != Compression::automatic)
       return job_.options.compression == Compression::max;
-    const bool idle = out_.disk_is_behind() || job_.pacer.would_wait();
-    streak_ = idle ? std::min(streak_ + 1, kAutoStreak) : 0;
-    return idle;
+    // A cap on writes leaves time for coding too, but says nothing of reads, so it does not count towards
+    // differences.
+    const bool behind = out_.disk_is_behind();
+    streak_ = behind ? std::min(streak_ + 1, kAutoStreak) : 0;
+    return behind || job_.pacer.would_wait();
   }
 
   bool store_difference(std::size_t index, std::size_t width, std::span<const std::byte> data,

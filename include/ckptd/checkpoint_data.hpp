@@ -17,6 +17,7 @@ struct Graph {
   std::string format;
   Bytes bytes;
   std::vector<std::string> nodes;  // optional: one line for each, to list and to compare
+  std::string path = "graph";
 };
 
 struct OptimizerState {

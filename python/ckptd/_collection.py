@@ -21,6 +21,14 @@ class Suite:
     name: str
     trainers: Iterable[Any]
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "trainers", tuple(_members(self.trainers)))  # a generator serves only once
+
+
+def _members(trainers: Any) -> Iterable[Any]:
+    """Iterating over a collection would give its ids."""
+    return [trainers] if isinstance(trainers, Collection | Suite) else trainers
+
 
 def _flatten(item: Any, prefix: str) -> Iterator[tuple[str, Any]]:
     if isinstance(item, Collection):
@@ -52,7 +60,7 @@ class Collection:
         self.root = Path(root)
         self.retain_models_in_memory = retain_models_in_memory
         self._trainers: dict[str, Any] = {}
-        self.merge(*([trainers] if isinstance(trainers, Collection | Suite) else trainers))
+        self.merge(*_members(trainers))
 
     def merge(self, *items: Any) -> "Collection":
         """Adds trainers, suites and other collections, all or none, and returns this collection."""

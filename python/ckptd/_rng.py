@@ -30,7 +30,7 @@ def pack(generator: Any) -> dict[str, Any]:
     """Also takes the modules `random` and `numpy.random`, which stand for their global generators."""
     if hasattr(generator, "getstate"):
         return _record("python", 0, _as_json(generator.getstate()))
-    if hasattr(generator, "bit_generator"):
+    if not hasattr(generator, "get_state"):
         return _record("numpy.Generator", 0, _as_json(generator.bit_generator.state))
     if not _torch.is_a(generator, "Generator"):
         return _record("numpy.RandomState", 0, _as_json(generator.get_state(legacy=False)))
@@ -51,7 +51,7 @@ def load(generator: Any, record: dict[str, Any]) -> None:
     state = json.loads(record["state"])
     if hasattr(generator, "setstate"):
         generator.setstate((state[0], tuple(state[1]), state[2]))
-    elif hasattr(generator, "bit_generator"):
+    elif not hasattr(generator, "set_state"):
         generator.bit_generator.state = state
     else:
         generator.set_state(state)

@@ -1,0 +1,33 @@
+find_package(Catch2 REQUIRED)
+include(Catch)
+
+add_library(ckptd_fake_cuda SHARED fake_cuda.cpp)
+ckptd_target(ckptd_fake_cuda)
+set_target_properties(ckptd_fake_cuda PROPERTIES OUTPUT_NAME cuda SOVERSION 1)
+
+ckptd_program(ckptd_tests api_test.cpp common_test.cpp cuda_test.cpp policy_test.cpp store_test.cpp support.cpp)
+target_link_libraries(ckptd_tests PRIVATE ckptd_client_static ckptd_server ckptd_fake_cuda Catch2::Catch2WithMain)
+target_compile_definitions(ckptd_tests PRIVATE CKPTD_DAEMON_PROGRAM="$<TARGET_FILE:ckptd>")
+target_compile_options(ckptd_tests PRIVATE -O0)  # Catch2's macros are slow to optimise
+# An RPATH, unlike a RUNPATH, comes before any real driver on LD_LIBRARY_PATH.
+target_link_options(ckptd_tests PRIVATE -Wl,--disable-new-dtags)
+add_dependencies(ckptd_tests ckptd)
+catch_discover_tests(ckptd_tests PROPERTIES TIMEOUT 300)
+
+# For tests/python/test_interop.py.
+ckptd_program(ckptd_interop interop.cpp)
+target_link_libraries(ckptd_interop PRIVATE ckptd::client)
+target_compile_options(ckptd_interop PRIVATE -O0)
+add_dependencies(ckptd_interop ckptd)
+
+set(flags "-Wall -Wextra -Wpedantic")
+if(CKPTD_WERROR)
+  string(APPEND flags " -Werror")
+endif()
+if(CKPTD_SANITIZE)
+  string(APPEND flags " -fsanitize=${CKPTD_SANITIZE}")
+endif()
+add_test(NAME installed_examples COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/installed_examples.sh
+  ${CMAKE_COMMAND} ${PROJECT_BINARY_DIR} ${CMAKE_INSTALL_LIBDIR})
+set_tests_properties(installed_examples PROPERTIES TIMEOUT 300
+  ENVIRONMENT "CC=${CMAKE_C_COMPILER};CXX=${CMAKE_CXX_COMPILER};CFLAGS=${flags};CXXFLAGS=${flags}")

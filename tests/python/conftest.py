@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import pytest
+from trainers import Trainer
 
 BIN = Path(sys.executable).parent
 
@@ -31,6 +32,22 @@ def ckpt_json(*arguments, status=0):
     return json.loads(ckpt(*arguments, "--json", status=status).stdout)
 
 
+def run_status(run):
+    """What `ckpt status` says of one run."""
+    (found,) = [entry for entry in ckpt_json("status")["runs"] if entry["path"] == str(run)]
+    return found
+
+
+def with_tmpfs(directory, size):
+    """A launcher whose program sees a small file system there, in a mount namespace of its own."""
+    unshare = ["unshare", "--mount"] + ["--map-root-user"] * (os.geteuid() != 0)
+    launcher = [*unshare, "sh", "-c", f'mount -t tmpfs -o size={size} tmpfs "$0" && exec "$@"', directory]
+    trial = subprocess.run([*launcher, "true"], capture_output=True, text=True)
+    if trial.returncode != 0:
+        pytest.skip(f"a private mount is not permitted: {trial.stderr.strip()}")
+    return launcher
+
+
 class Daemon:
     """A real daemon on the test's private socket."""
 
@@ -48,6 +65,13 @@ class Daemon:
     def kill(self):
         self.process.send_signal(signal.SIGKILL)
         self.process.wait()
+
+    def freeze(self):
+        self.process.send_signal(signal.SIGSTOP)
+        os.waitpid(self.process.pid, os.WUNTRACED)
+
+    def thaw(self):
+        self.process.send_signal(signal.SIGCONT)
 
 
 @pytest.fixture(autouse=True)
@@ -81,3 +105,19 @@ def start_daemon(socket):
 @pytest.fixture
 def run(tmp_path):
     return tmp_path / "run"
+
+
+@pytest.fixture
+def start_trainer(run, socket):
+    """Starts a script in a process that the test may kill."""
+    started = []
+
+    def start(script, run=run, launcher=()):
+        started.append(Trainer(run, script, launcher))
+        return started[-1]
+
+    yield start
+    for trainer in started:
+        trainer.kill()
+        trainer.process.stdin.close()
+        trainer.process.stdout.close()

@@ -1,0 +1,134 @@
+"""A restore returns the saved bits or an error, whatever has happened to the files."""
+
+import os
+
+import ckptd
+import pytest
+from conftest import ckpt, ckpt_json
+from trainers import MIB, assert_holds, assert_same, noise, packs_of, persist_steps, state_at, steps_in
+
+
+def flip(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 3] ^= 1
+    path.write_bytes(content)
+
+
+def truncate(path):
+    os.truncate(path, path.stat().st_size // 2)
+
+
+def empty(path):
+    os.truncate(path, 0)
+
+
+FILES = {
+    "pack": lambda info: packs_of(info)[0],
+    "manifest": lambda info: info.path / "rank-0.manifest",
+    "record": lambda info: info.path / "metadata.json",
+}
+each_harm = pytest.mark.parametrize("harm", [flip, truncate, empty, os.remove])
+each_file = pytest.mark.parametrize("file", FILES)
+
+
+@each_harm
+@each_file
+def test_a_damaged_newest_checkpoint_is_passed_over_with_a_warning(run, file, harm):
+    older, newest = persist_steps(run, [1, 2])
+    ckpt("stop")
+    victim = FILES[file](newest)
+    harm(victim)
+    with pytest.raises(ckptd.CorruptCheckpoint, match=victim.name):
+        ckptd.load(run, step=2)
+    with ckptd.Checkpointer(run) as checkpointer:
+        with pytest.warns(UserWarning, match="step 2 is damaged.*Using step 1"):
+            assert_holds(checkpointer.restore(state_at(0)), 1)
+        verdict = ckpt_json("verify", run, status=1)
+        assert (verdict["whole"], [entry["step"] for entry in verdict["damaged"]]) == ([older.path.name], [2])
+        checkpointer.save(2, state_at(2))
+    assert_holds(ckptd.load(run), 2)
+    ckpt("rm", run, newest.path.name)
+    assert ckpt_json("verify", run)["leftovers"] == []
+
+
+@each_harm
+@each_file
+def test_a_run_with_only_damaged_checkpoints_never_looks_new(run, file, harm):
+    infos = persist_steps(run, [1, 2])
+    ckpt("stop")
+    for info in infos:
+        harm(FILES[file](info))
+    with ckptd.Checkpointer(run) as checkpointer:
+        with pytest.raises(ckptd.CorruptCheckpoint, match="no whole checkpoint"):
+            checkpointer.restore()
+        with pytest.raises(ckptd.Error, match="already holds checkpoints"):
+            checkpointer.save(1, state_at(1))
+
+
+def notice_by_restoring(run, checkpointer):
+    with pytest.raises(ckptd.CorruptCheckpoint):
+        checkpointer.restore()
+
+
+def notice_by_verifying(run, checkpointer):
+    assert ckpt_json("verify", run, status=1)["damaged"][0]["tensors"] == ["frozen"]
+
+
+@pytest.mark.parametrize(
+    ("harm", "notice", "validate"),
+    [
+        (flip, notice_by_restoring, "metadata"),
+        (flip, notice_by_verifying, "metadata"),
+        (flip, None, "full"),
+        (truncate, None, "off"),
+        (os.remove, None, "off"),
+    ],
+)
+def test_the_next_save_does_not_share_a_damaged_chunk(run, harm, notice, validate):
+    state = {"frozen": noise(0, 3 * MIB)}
+    with ckptd.Checkpointer(run) as checkpointer:
+        first = checkpointer.save(1, state).wait()
+    ckpt("stop")
+    harm(packs_of(first)[0])
+    with ckptd.Checkpointer(run, fresh=True, config={"storage": {"validate": validate}}) as checkpointer:
+        if notice:
+            notice(run, checkpointer)
+        checkpointer.save(2, state)
+    assert_same(ckptd.load(run, step=2).state, state)
+
+
+def test_a_damaged_base_is_found_and_left_out_when_a_difference_is_written(run):
+    weights = noise(0, 2 * MIB)
+    with ckptd.Checkpointer(run, config={"storage": {"compression": "max"}}) as checkpointer:
+        flip(packs_of(checkpointer.save(1, {"weights": weights}).wait())[0])
+        weights[::100] += 1
+        checkpointer.save(2, {"weights": weights})
+    assert_same(ckptd.load(run, step=2).state, {"weights": weights})
+
+
+def test_a_checkpoint_known_to_be_damaged_does_not_push_out_a_whole_one(run):
+    config = {"retention": {"keep_last": 2}}
+    flip(packs_of(persist_steps(run, [1, 2], config=config)[1])[0])
+    ckpt("verify", run, status=1)
+    persist_steps(run, [3], config=config)
+    assert_holds(ckptd.load(run, step=1), 1)
+
+
+def test_files_swapped_between_checkpoints_are_damage(run):
+    first, second = persist_steps(run, [1, 2])
+    for file in FILES.values():
+        original = file(second).read_bytes()
+        file(second).write_bytes(file(first).read_bytes())
+        with pytest.raises(ckptd.CorruptCheckpoint):
+            ckptd.load(run, step=2)
+        file(second).write_bytes(original)
+
+
+def test_a_damaged_run_file_is_reported_and_hides_no_checkpoint(run):
+    persist_steps(run, [1])
+    flip(run / "run.json")
+    assert "run.json" in ckpt_json("verify", run, status=1)["other_faults"][0]
+    with pytest.raises(ckptd.CorruptCheckpoint, match="run.json"):
+        ckptd.Checkpointer(run)
+    assert steps_in(run) == [1]
+    assert_holds(ckptd.load(run), 1)

@@ -1,0 +1,58 @@
+"""The product as a new user gets it."""
+
+import os
+import re
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import ckptd
+
+ROOT = Path(__file__).parents[2]
+
+SET_UP = """
+import torch
+model = torch.nn.Linear(4, 1)
+optimizer = torch.optim.AdamW(model.parameters())
+def train_step():
+    loss = model(torch.randn(8, 4)).square().mean()
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    return loss
+"""
+
+
+def test_pip_installs_from_a_git_url_and_the_readme_example_runs(tmp_path):
+    venv = tmp_path / "venv"
+    subprocess.run([sys.executable, "-m", "venv", venv], check=True)
+    # The same relative paths as in scripts/setup let ccache serve this build.
+    build = {**os.environ, "TMPDIR": str(tmp_path), "CCACHE_BASEDIR": str(tmp_path), "CCACHE_NOHASHDIR": "1"}
+    install = [venv / "bin/pip", "install", "-q", "--config-settings=build-dir=build/wheel", f"git+{ROOT.as_uri()}"]
+    subprocess.run(install, check=True, env=build)
+    # PyTorch comes from this environment, behind the new one's own packages, to spare a second download.
+    [site] = venv.glob("lib/python*/site-packages")
+    (site / "frameworks.pth").write_text(sysconfig.get_path("purelib"))
+
+    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    script = tmp_path / "train.py"
+    script.write_text(f"{SET_UP}{example}print(ckptd.__file__, resumed and resumed.step)")
+    bare = {**os.environ, "PATH": "/usr/bin:/bin"}  # the package finds its own daemon
+    for resumed in (None, 10_000):
+        printed = subprocess.check_output([venv / "bin/python", script], cwd=tmp_path, env=bare, text=True)
+        assert printed.split() == [str(site / "ckptd/__init__.py"), str(resumed)]
+    assert "10000" in subprocess.check_output([venv / "bin/ckpt", "ls", "runs/gpt2"], cwd=tmp_path, text=True)
+
+
+def test_the_demo_resumes_from_memory():
+    assert "memory" in subprocess.check_output([sys.executable, ROOT / "examples/demo/demo.py"], text=True)
+
+
+def test_the_default_config_file_is_valid_and_names_every_key(start_daemon, run):
+    text = (ROOT / "config/ckptd.toml").read_text()
+    start_daemon(text)
+    ckptd.Checkpointer(run).close()
+    keys = re.findall(r'\{"\w+\.(\w+)",', (ROOT / "daemon/core/config.cpp").read_text())
+    assert len(keys) > 30
+    assert [key for key in keys if f"{key} = " not in text] == ["url"]
