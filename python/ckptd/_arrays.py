@@ -63,7 +63,8 @@ def pack_numpy(value: Any) -> object | None:
     if hasattr(value, "mask"):
         raise UnstorableError("a masked array would lose its mask. Store its data and mask apart")
     if dtype_number(value.dtype) >= 0:
-        return numpy.asarray(value)
+        plain: object = numpy.asarray(value)
+        return plain
     return Node("value:numpy.array", [_describe(value.dtype), list(value.shape), value.tobytes()])
 
 

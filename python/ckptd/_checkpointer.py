@@ -62,8 +62,9 @@ class Checkpointer:
     """Opens a run, and starts a daemon if none runs. Reopening a run in one process closes the older handle.
 
     `config` is a TOML file or a dict of the same shape. `settings` are recorded, and a resume under different
-    ones warns. `fresh` allows saving into a run that holds checkpoints without restoring first. `allow_pickle`
-    pickles the values that ckptd does not know, and unpickles them, which runs code from the checkpoint.
+    ones warns. `fresh` allows saving into a run that holds checkpoints without restoring first.
+    `allow_pickle` pickles the values that ckptd does not know, and unpickles them, which runs code from the
+    checkpoint.
     """
 
     def __init__(
@@ -109,8 +110,8 @@ class Checkpointer:
     ) -> Save:
         """Captures `state`, which may change as soon as this returns.
 
-        The daemon decides whether it goes to disk; `persist` demands it. If an earlier write has failed, that is
-        raised from here, after the capture.
+        The daemon decides whether it goes to disk; `persist` demands it. If an earlier write has failed, that
+        is raised from here, after the capture.
         """
         step, reading = whole_number(step, "step"), Reading(metrics)
         self._observe_arrivals()
@@ -128,9 +129,9 @@ class Checkpointer:
     ) -> Restored | None:
         """The newest whole state, from its fastest source, or None when the run holds nothing.
 
-        Fills `into` in place, or builds a new tree. `step` is a number, a CheckpointInfo, "best" or "healthy".
-        `keys` lists path prefixes such as "model/lm_head". If keys, shapes or dtypes differ, it raises
-        StateMismatch before anything is changed; with `strict=False` it warns and loads the rest.
+        Fills `into` in place, or builds a new tree. `step` is a number, a CheckpointInfo, "best" or
+        "healthy". `keys` lists path prefixes such as "model/lm_head". If keys, shapes or dtypes differ, it
+        raises StateMismatch before anything is changed; with `strict=False` it warns and loads the rest.
         """
         request = Request(into, step, keys, strict, self._allow_pickle)
         result = with_warnings(self._client.restore, request)

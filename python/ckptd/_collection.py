@@ -50,8 +50,9 @@ def _flatten(item: Any, prefix: str) -> Iterator[tuple[str, Any]]:
 class Collection:
     """Trainers under one root directory, by id, in order. Iterating gives the ids.
 
-    A trainer has a `run_id` and a `train(use_cache)` method. Its run is in `root / id`, which `train` also gets if
-    it has a `directory` parameter. It may have `settings`, as it passes them to Checkpointer, and `unload_model`.
+    A trainer has a `run_id` and a `train(use_cache)` method. Its run is in `root / id`, which `train` also
+    gets if it has a `directory` parameter. It may have `settings`, as it passes them to Checkpointer, and
+    `unload_model`.
     """
 
     def __init__(

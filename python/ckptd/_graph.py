@@ -36,7 +36,7 @@ class Graph:
         return self._bytes
 
     def program(self, *, allow_pickle: bool = False) -> Any:
-        """The exported program, with the checkpoint's weights. `program().module()` runs without the source."""
+        """The exported program, with the checkpoint's weights. `program().module()` needs no source."""
         if self._program is not None:
             return self._program
         if self.format != "torch.export":

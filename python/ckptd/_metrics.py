@@ -19,7 +19,8 @@ def _number(name: str, value: Any) -> float | list[float]:
         return [float(item) for item in value] if isinstance(value, list | tuple) else float(value)
     except (TypeError, ValueError, OverflowError):
         raise Error(
-            f"metric {name!r} must be a number or a list of numbers, not {value!r:.80}. Other values go in `metadata`"
+            f"metric {name!r} must be a number or a list of numbers, not {value!r:.80}. "
+            "Other values go in `metadata`"
         ) from None
 
 

@@ -91,9 +91,13 @@ def _pack_container(value: Any) -> Node | None:
     if is_named_tuple(value):
         return Node(f"namedtuple:{class_name(cls)}", entries_of(value))
     if isinstance(value, Mapping):
-        tag = {OrderedDict: "OrderedDict", Counter: "Counter"}.get(cls, "")
-        if cls is defaultdict and value.default_factory in FACTORIES.values():
-            tag = f"defaultdict:{value.default_factory.__name__}"
+        tag = cls.__name__ if cls in (OrderedDict, Counter) else ""
+        if (
+            type(value) is defaultdict
+            and (factory := value.default_factory)
+            and factory in FACTORIES.values()
+        ):
+            tag = f"defaultdict:{factory.__name__}"
         return Node(tag, dict(value.items()))
     if is_dataclass(value):
         return Node(f"dataclass:{class_name(cls)}", stored_fields(value))

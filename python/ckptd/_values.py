@@ -88,7 +88,8 @@ def decoder(tag: str, allow_pickle: bool, where: str = "a value") -> Callable[[A
     if kind == "enum" and cls is not None and issubclass(cls, enum.Enum):
         return lambda parts: cls(parts[0])
     cures = {
-        "pickle": "it is pickled, and unpickling runs code. If you trust the checkpoint, pass allow_pickle=True",
+        "pickle": "it is pickled, and unpickling runs code. "
+        "If you trust the checkpoint, pass allow_pickle=True",
         "registered": f"its type {name!r} is not registered. Call ckptd.register first",
         "enum": f"its enum {name!r} is not imported. Import it first",
     }

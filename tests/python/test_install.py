@@ -29,7 +29,14 @@ def test_pip_installs_from_a_git_url_and_the_readme_example_runs(tmp_path):
     subprocess.run([sys.executable, "-m", "venv", venv], check=True)
     # The same relative paths as in scripts/setup let ccache serve this build.
     build = {**os.environ, "TMPDIR": str(tmp_path), "CCACHE_BASEDIR": str(tmp_path), "CCACHE_NOHASHDIR": "1"}
-    install = [venv / "bin/pip", "install", "-q", "--config-settings=build-dir=build/wheel", f"git+{ROOT.as_uri()}"]
+    build.setdefault("CXX", "c++")
+    install = [
+        venv / "bin/pip",
+        "install",
+        "-q",
+        "--config-settings=build-dir=build/wheel",
+        f"git+{ROOT.as_uri()}",
+    ]
     subprocess.run(install, check=True, env=build)
     # PyTorch comes from this environment, behind the new one's own packages, to spare a second download.
     [site] = venv.glob("lib/python*/site-packages")

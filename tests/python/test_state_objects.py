@@ -6,6 +6,7 @@ import random
 import subprocess
 import sys
 
+import ckptd
 import numpy as np
 import pytest
 import torch
@@ -13,11 +14,14 @@ from conftest import ckpt, ckpt_json
 from torch import nn
 from trees import assert_same, store
 
-import ckptd
-
 
 def make_model(width=8):
-    layers = {"embed": nn.Linear(4, width), "norm": nn.BatchNorm1d(width), "drop": nn.Dropout(), "lm_head": nn.Linear(width, 2)}
+    layers = {
+        "embed": nn.Linear(4, width),
+        "norm": nn.BatchNorm1d(width),
+        "drop": nn.Dropout(),
+        "lm_head": nn.Linear(width, 2),
+    }
     model = nn.Sequential()
     for name, layer in layers.items():
         model.add_module(name, layer)
@@ -36,7 +40,11 @@ def make_job(seed):
         "scheduler": torch.optim.lr_scheduler.MultiStepLR(optimizer, [2, 5]),
         "scaler": torch.amp.GradScaler("cpu", growth_interval=2),
         "rng": ckptd.Rng(),
-        "own": [torch.Generator().manual_seed(2**63 + seed), np.random.default_rng(seed), random.Random(seed)],
+        "own": [
+            torch.Generator().manual_seed(2**63 + seed),
+            np.random.default_rng(seed),
+            random.Random(seed),
+        ],
         "losses": [],
     }
 
@@ -44,7 +52,9 @@ def make_job(seed):
 def train(job, steps):
     for _ in range(steps):
         noise = np.random.normal() + random.gauss(0, 1) + job["own"][1].random() + job["own"][2].random()
-        loss = job["model"](torch.randn(6, 4) + torch.rand(4, generator=job["own"][0]) + noise).square().mean()
+        loss = (
+            job["model"](torch.randn(6, 4) + torch.rand(4, generator=job["own"][0]) + noise).square().mean()
+        )
         job["optimizer"].zero_grad()
         job["scaler"].scale(loss).backward()
         job["scaler"].step(job["optimizer"])
@@ -120,10 +130,25 @@ print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)"""
 
 def test_a_mismatch_lists_every_difference_and_changes_nothing(run):
     model = make_model()
-    store(run, {"model": model, "optimizer": torch.optim.SGD(model.parameters()), "fine": torch.ones(2), "gone": 1, "n": 5})
+    store(
+        run,
+        {
+            "model": model,
+            "optimizer": torch.optim.SGD(model.parameters()),
+            "fine": torch.ones(2),
+            "gone": 1,
+            "n": 5,
+        },
+    )
     other = make_model()
     other.embed, other.lm_head = nn.Linear(5, 8), nn.Linear(8, 2, bias=False).double()
-    into = {"model": other, "optimizer": torch.optim.SGD(other.parameters()), "fine": torch.zeros(2), "new": 1, "n": 0}
+    into = {
+        "model": other,
+        "optimizer": torch.optim.SGD(other.parameters()),
+        "fine": torch.zeros(2),
+        "new": 1,
+        "n": 0,
+    }
     before = copy.deepcopy(other.state_dict())
     with pytest.raises(ckptd.StateMismatch) as raised:
         ckptd.load(run, into)
@@ -154,7 +179,11 @@ def test_weights_tied_only_in_the_state_are_a_mismatch(run):
 
 def test_keys_choose_a_part_and_read_only_its_chunks(run):
     model = make_model()
-    store(run, {"model": model, "model2": torch.randn(2**20), "step": 3}, config={"storage": {"compression": "off"}})
+    store(
+        run,
+        {"model": model, "model2": torch.randn(2**20), "step": 3},
+        config={"storage": {"compression": "off"}},
+    )
     [pack] = (run / "packs").iterdir()
     with pack.open("r+b") as file:
         file.seek(2**21)
@@ -211,7 +240,9 @@ print(ckptd.load({str(run)!r}).state["graph"].program(allow_pickle=True).module(
     assert "relu = aten.relu.default(linear)" in ckpt("show", run, "--graph").stdout
 
 
-@pytest.mark.parametrize("trace", [torch.fx.symbolic_trace, lambda model: torch.export.export(model, (torch.ones(1, 4),))])
+@pytest.mark.parametrize(
+    "trace", [torch.fx.symbolic_trace, lambda model: torch.export.export(model, (torch.ones(1, 4),))]
+)
 def test_restoring_into_a_changed_graph_says_what_changed(run, trace):
     store(run, {"graph": ckptd.Graph(trace(Net()))})
     assert ckptd.load(run, {"graph": ckptd.Graph(trace(Net()))}).differences == []
@@ -225,7 +256,13 @@ def test_show_lists_the_tree_metrics_and_metadata(run):
         state = {"model": {"w": weight, "tied": weight}, "\x1b[2J": [1, 2]}
         checkpointer.save(7, state, metrics={"loss": torch.tensor(0.5)}, metadata={"note": "first"})
     text = " ".join(ckpt("show", run).stdout.split())
-    for part in ["model/w bfloat16 (16, 32) 1.0 KiB cpu", "tied to model/w", "loss=0.5", '{"note":"first"}', "\\x1b[2J (1, 2)"]:
+    for part in [
+        "model/w bfloat16 (16, 32) 1.0 KiB cpu",
+        "tied to model/w",
+        "loss=0.5",
+        '{"note":"first"}',
+        "\\x1b[2J (1, 2)",
+    ]:
         assert part in text
     shown = ckpt_json("show", run, 7)
     assert (shown["info"]["step"], shown["tree"][0]["shape"]) == (7, [16, 32])
@@ -236,9 +273,17 @@ def test_run_output_refers_to_its_state_by_checkpoint(run):
     state = {"model": make_model(), "steps": 9}
     output = ckptd.Checkpointer(run).finish(9, state)
     assert (output.state, output.mesh) == (state, None)
-    assert output.checkpoint_path == output.history.latest().path == run / "checkpoints" / output.last_save_file_name
+    assert (
+        output.checkpoint_path
+        == output.history.latest().path
+        == run / "checkpoints" / output.last_save_file_name
+    )
     weight = state["model"].embed.weight
-    assert output.gather_fns["model/embed.weight"](weight) is output.shard_fns["model/embed.weight"](weight) is weight
+    assert (
+        output.gather_fns["model/embed.weight"](weight)
+        is output.shard_fns["model/embed.weight"](weight)
+        is weight
+    )
     assert ckptd.RunOutput.from_dict(output.to_dict()).to_dict() == output.to_dict()
 
     mesh = ckptd.DeviceMesh(("data",), (1,))

@@ -9,12 +9,11 @@ import sys
 from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
 from pathlib import Path
 
+import ckptd
 import numpy as np
 import pytest
 import torch
 from trees import assert_round_trips, assert_same, bits, round_trip, store
-
-import ckptd
 
 Point = namedtuple("Point", "x y")
 TORCH_DTYPES = [getattr(torch, name) for name in ckptd._native.DTYPES if hasattr(torch, name)]
@@ -37,7 +36,9 @@ class Opaque:
 
 def random_bits(dtype, shape, seed=0):
     count = int(np.prod(shape))
-    raw = np.random.default_rng(seed).integers(0, 2 if dtype is torch.bool else 256, count * dtype.itemsize, np.uint8)
+    raw = np.random.default_rng(seed).integers(
+        0, 2 if dtype is torch.bool else 256, count * dtype.itemsize, np.uint8
+    )
     return torch.from_numpy(raw).view(dtype).reshape(shape) if count else torch.empty(shape, dtype=dtype)
 
 
@@ -69,7 +70,13 @@ def test_s2_a_replaced_tensor_is_read_afresh(run):
 
 def test_s3_tied_tensors_are_stored_once_and_views_are_not_merged(run):
     weight = torch.randn(100, 100)
-    state = {"a": weight, "b": weight.detach(), "t": weight.t(), "row": weight[0], "as_int": weight.view(torch.int32)}
+    state = {
+        "a": weight,
+        "b": weight.detach(),
+        "t": weight.t(),
+        "row": weight[0],
+        "as_int": weight.view(torch.int32),
+    }
     for restored in round_trip(run, state):
         assert_same(restored, state)
         assert restored["a"].data_ptr() == restored["b"].data_ptr()
@@ -107,7 +114,10 @@ def test_s4_every_layout_saves_and_restores_in_place(run):
 
 def test_s4_layouts_convert_both_ways(run):
     odd = layouts(torch.randn)
-    plain = {k: v.resolve_conj().resolve_neg().contiguous() if torch.is_tensor(v) else v.copy() for k, v in odd.items()}
+    plain = {
+        k: v.resolve_conj().resolve_neg().contiguous() if torch.is_tensor(v) else v.copy()
+        for k, v in odd.items()
+    }
     store(run, odd)
     into = {name: value * 0 for name, value in plain.items()}
     assert_same(ckptd.load(run, into).state, plain)
@@ -124,7 +134,12 @@ def test_s5_the_state_need_not_be_a_dict_of_tensors(run, state):
 def test_s5_scalar_and_empty_shapes(run):
     state = [make(shape) for make in (torch.ones, np.ones) for shape in [(), (0,), (3, 0)]]
     assert_round_trips(run, state)
-    assert_same(ckptd.load(run, [value * 0 if torch.is_tensor(value) else np.zeros_like(value) for value in state]).state, state)
+    assert_same(
+        ckptd.load(
+            run, [value * 0 if torch.is_tensor(value) else np.zeros_like(value) for value in state]
+        ).state,
+        state,
+    )
 
 
 def test_s5_a_tensor_over_4_gib(run, start_daemon):
@@ -140,14 +155,20 @@ def test_s5_a_tensor_over_4_gib(run, start_daemon):
     del big
     subprocess.run(["ckpt", "stop"], check=True)
     loaded = ckptd.load(run).state["big"]
-    assert (loaded.shape, loaded[marks].tolist(), np.count_nonzero(loaded)) == ((size,), [1, 2, 3, 4, 5, 6], 6)
+    assert (loaded.shape, loaded[marks].tolist(), np.count_nonzero(loaded)) == (
+        (size,),
+        [1, 2, 3, 4, 5, 6],
+        6,
+    )
 
 
 @pytest.mark.parametrize("compression", ["off", "max"])
 @pytest.mark.filterwarnings("ignore:ComplexHalf")
 def test_s6_every_dtype_is_bit_exact(run, compression):
     state = {str(dtype): random_bits(dtype, (70, 33)) for dtype in TORCH_DTYPES}
-    state["payloads"] = torch.tensor([0x7FC00001, -1, 0x7F800001, -(2**31)], dtype=torch.int32).view(torch.float32)
+    state["payloads"] = torch.tensor([0x7FC00001, -1, 0x7F800001, -(2**31)], dtype=torch.int32).view(
+        torch.float32
+    )
     state["floats"] = [-0.0, float("inf"), np.uint64(0x7FF8000000000123).view(np.float64).item()]
     assert len(TORCH_DTYPES) >= 20
     for restored in round_trip(run, state, config={"storage": {"compression": compression}}):
@@ -159,8 +180,20 @@ def test_s6_numpy_dtypes_and_scalars(run):
 
     numbers = [*"?bBhHiIlLefdgFD", ">f4", ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.int4]
     arrays = [np.arange(6).astype(dtype).reshape(2, 3) for dtype in numbers]
-    arrays += [np.array(["a", "bc"]), np.array(["2020-01-01"], "M8[D]"), np.zeros(2, [("a", "i2"), ("b", "f8", 2)])]
-    scalars = [np.float32(1.5), np.float64(-0.0), np.int8(-3), np.bool_(True), np.str_("é"), np.str_(""), ml_dtypes.bfloat16(2)]
+    arrays += [
+        np.array(["a", "bc"]),
+        np.array(["2020-01-01"], "M8[D]"),
+        np.zeros(2, [("a", "i2"), ("b", "f8", 2)]),
+    ]
+    scalars = [
+        np.float32(1.5),
+        np.float64(-0.0),
+        np.int8(-3),
+        np.bool_(True),
+        np.str_("é"),
+        np.str_(""),
+        ml_dtypes.bfloat16(2),
+    ]
     assert_round_trips(run, {"arrays": arrays, "scalars": scalars})
 
 
@@ -173,9 +206,30 @@ def test_s7_keys_and_containers_keep_their_types_and_order(run):
         (1, ("x", 2.5)): (1, [2, (3,)]),
         None: Counter(b=2, a=1),
         2**100: OrderedDict(z=-(2**127), y=2**64),
-        b"\xff": [float("inf"), float("-inf"), True, None, "\ud800\0é", b"x" * 5000, bytearray(b"ab"), 1 + 2j],
-        Phase.WARMUP: [Point(1, np.ones(2)), Progress(3, {1, 2}), frozenset("ab"), range(1, 9, 2), Path("a/b")],
-        "more": [defaultdict(list, a=[1]), deque([1], maxlen=3), torch.Size([1, 2]), torch.float16, torch.device("cpu")],
+        b"\xff": [
+            float("inf"),
+            float("-inf"),
+            True,
+            None,
+            "\ud800\0é",
+            b"x" * 5000,
+            bytearray(b"ab"),
+            1 + 2j,
+        ],
+        Phase.WARMUP: [
+            Point(1, np.ones(2)),
+            Progress(3, {1, 2}),
+            frozenset("ab"),
+            range(1, 9, 2),
+            Path("a/b"),
+        ],
+        "more": [
+            defaultdict(list, a=[1]),
+            deque([1], maxlen=3),
+            torch.Size([1, 2]),
+            torch.float16,
+            torch.device("cpu"),
+        ],
     }
     once, _ = round_trip(run, state)
     assert_same(once, state)
@@ -206,7 +260,11 @@ def test_jax_arrays_and_keys(run):
     import jax
     import jax.numpy as jnp
 
-    state = {"w": jnp.arange(6, dtype=jnp.bfloat16).reshape(2, 3), "n": jnp.int32(4) + 1, "key": jax.random.key(7)}
+    state = {
+        "w": jnp.arange(6, dtype=jnp.bfloat16).reshape(2, 3),
+        "n": jnp.int32(4) + 1,
+        "key": jax.random.key(7),
+    }
     restored = list(round_trip(run, state))
     donated = jnp.zeros((2, 3), jnp.bfloat16)
     donated.delete()
@@ -219,7 +277,11 @@ def test_jax_arrays_and_keys(run):
 def test_an_unknown_type_names_its_path_and_the_cure(run):
     with ckptd.Checkpointer(run) as checkpointer:
         checkpointer.save(1, {"w": 1})
-        for value, cure in [(Opaque(1), "ckptd.register"), (torch.empty(2, device="meta"), "no data"), (np.array([{}]), "list")]:
+        for value, cure in [
+            (Opaque(1), "ckptd.register"),
+            (torch.empty(2, device="meta"), "no data"),
+            (np.array([{}]), "list"),
+        ]:
             with pytest.raises(ckptd.Error, match=f'"extra/0/x".*{cure}'):
                 checkpointer.save(2, {"extra": [{"x": value}]})
         assert checkpointer.restore().state == {"w": 1}
@@ -248,7 +310,9 @@ def test_registered_types_round_trip_and_unimported_ones_run_no_code(run):
 import sys, ckptd
 print(ckptd.load({str(run)!r}, keys=["records"]).state, {__name__!r} in sys.modules)
 ckptd.load({str(run)!r})"""
-    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, cwd=Path(__file__).parent)
+    result = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True, cwd=Path(__file__).parent
+    )
     assert result.stdout.strip() == "{'records': [Point(x=1, y=2), Progress(epoch=3, seen=4)]} False"
     assert "'tests.Box' is not registered" in result.stderr
 
@@ -286,19 +350,46 @@ def random_tree(rng, depth):
         tensor = random_bits(rng.choice(TORCH_DTYPES), shape, rng.getrandbits(32))
         tensor = tensor.permute(rng.sample(range(len(shape)), len(shape)))
         tensor = tensor[:: rng.choice([1, 2])] if shape else tensor
-        return tensor.numpy() if kind == 0 and tensor.dtype in (torch.float32, torch.int16, torch.bool) else tensor
+        return (
+            tensor.numpy()
+            if kind == 0 and tensor.dtype in (torch.float32, torch.int16, torch.bool)
+            else tensor
+        )
     if kind < 7:
         text = "".join(map(chr, rng.choices([0, 46, 47, 97, 233, 0xD800, 0x1F600], k=rng.randrange(6))))
-        return rng.choice([None, True, rng.getrandbits(90) - 2**89, rng.randrange(-9, 9), rng.random(), text, rng.randbytes(rng.choice([3, 3000]))])
+        return rng.choice(
+            [
+                None,
+                True,
+                rng.getrandbits(90) - 2**89,
+                rng.randrange(-9, 9),
+                rng.random(),
+                text,
+                rng.randbytes(rng.choice([3, 3000])),
+            ]
+        )
     children = [random_tree(rng, depth - 1) for _ in range(rng.randrange(2, 5))]
     keys = rng.sample([0, 1, "0", "1", "a/b", "a.b", "", (1, "x"), 2.5, None], len(children))
     pairs = list(zip(keys, children, strict=True))
-    return rng.choice([children, tuple(children), dict(pairs), OrderedDict(pairs), Point(*children[:2]), Progress(*children[:2])])
+    return rng.choice(
+        [
+            children,
+            tuple(children),
+            dict(pairs),
+            OrderedDict(pairs),
+            Point(*children[:2]),
+            Progress(*children[:2]),
+        ]
+    )
 
 
 def blanked(tree):
     if isinstance(tree, torch.Tensor):
-        return torch.from_numpy(np.zeros(tree.nbytes, np.uint8)).view(tree.dtype).reshape(tree.shape) if tree.numel() else tree
+        return (
+            torch.from_numpy(np.zeros(tree.nbytes, np.uint8)).view(tree.dtype).reshape(tree.shape)
+            if tree.numel()
+            else tree
+        )
     if isinstance(tree, np.ndarray):
         return np.zeros_like(tree)
     if isinstance(tree, dict):

@@ -4,16 +4,19 @@ import dataclasses
 import struct
 from collections import deque
 
+import ckptd
 import numpy as np
 import torch
-
-import ckptd
 
 
 def bits(array):
     if isinstance(array, torch.Tensor):
         flat = array.detach().resolve_conj().resolve_neg().cpu().reshape(-1)
-        return flat.clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().tobytes() if len(flat) else b""
+        return (
+            flat.clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().tobytes()
+            if len(flat)
+            else b""
+        )
     return np.asarray(array).tobytes()
 
 
