@@ -104,8 +104,11 @@ class Builder {
 
 double real_from(const Value& value) {
   if (!value.is(Kind::string)) return value.as_real();
-  if (value.as_string() == "inf") return HUGE_VAL;
-  return value.as_string() == "-inf" ? -HUGE_VAL : std::nan("");
+  const std::string& text = value.as_string();
+  if (text == "inf") return HUGE_VAL;
+  if (text == "-inf") return -HUGE_VAL;
+  if (text == "nan") return std::nan("");
+  fail(ErrorCode::invalid_argument, "expected a number but found ", in_quotes(text));
 }
 
 void compare(const Value* before, const Value* after, std::string& path, std::vector<std::string>& out) {

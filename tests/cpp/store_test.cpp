@@ -10,6 +10,7 @@
 #include "store/files.hpp"
 #include "store/run_file.hpp"
 #include "store/verify.hpp"
+#include "tests/cpp/lagging_disk.hpp"
 #include "tests/cpp/support.hpp"
 
 namespace ckptd::test {
@@ -17,8 +18,8 @@ namespace {
 
 constexpr std::int64_t kChunkFloats = kChunkBytes / sizeof(float);
 
-// A disk that is always behind, so that "auto" has time to code.
-struct SlowDisk : Pacer {
+// A cap on writes that always binds, so that "auto" has time to code.
+struct WriteCap : Pacer {
   bool would_wait() override { return true; }
 };
 
@@ -83,7 +84,7 @@ struct Store : TempDir {
   std::shared_ptr<Disk> disk;
   std::optional<Archive> archive;
   CheckpointId id;
-  SlowDisk pacer;
+  WriteCap pacer;
   std::map<CheckpointId, std::string> kept;
 };
 
@@ -180,7 +181,25 @@ TEST_CASE_METHOD(Store, "Random saves, removals, prunes and restarts keep every 
   CHECK(verdict.other_faults.empty());
   CHECK(verdict.leftovers == std::vector<std::string>{});
   CHECK(references > 0);
-  CHECK((differences > 0) == (compression != Compression::off));
+  // "auto" takes differences only when the disk itself is slow, which a cap on writes does not show.
+  CHECK((differences > 0) == (compression == Compression::max));
+}
+
+TEST_CASE_METHOD(Store, "On a slow disk, auto takes only the differences that keep a restore quick",
+                 "[store]") {
+  archive.emplace(std::make_shared<LaggingDisk>(disk));
+  Random random(1);
+  const Tensor weights = random_weights(random, 40 * kChunkFloats);
+  const Value state = Dict{{"w", weights}};
+  const auto differences_after = [&](std::uint32_t changed_bits) {
+    for (std::uint32_t& word : weights.elements<std::uint32_t>()) word ^= random() & changed_bits;
+    const Manifest manifest = commit(state, {.threads = 1});
+    return std::ranges::count_if(manifest.chunks, [](const Chunk& chunk) { return chunk.base.has_value(); });
+  };
+  CHECK(differences_after(0) == 0);
+  CHECK(differences_after(0xffff) == 0);  // half the size, but with its base more than the raw chunk
+  CHECK(differences_after(0x1) > 0);
+  check_all_exact();
 }
 
 TEST_CASE_METHOD(Store, "Live chunks leave a mostly dead pack, and its space is freed", "[store]") {
@@ -207,7 +226,7 @@ TEST_CASE_METHOD(Store, "Live chunks leave a mostly dead pack, and its space is 
 
 TEST_CASE_METHOD(Store, "No pack outgrows the limit on a file's size", "[store]") {
   const auto compression = GENERATE(Compression::off, Compression::max);
-  const std::uint64_t limit = GENERATE(kChunkBytes, 2 * kChunkBytes + 1000);
+  const std::uint64_t limit = GENERATE(as<std::uint64_t>(), kChunkBytes, 2 * kChunkBytes + 1000);
   Random random(1);
   const Manifest manifest = commit(Dict{{"w", random_weights(random, 6 * kChunkFloats + 7)}},
                                    {.compression = compression, .max_file_bytes = limit});
