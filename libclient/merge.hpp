@@ -1,0 +1,49 @@
+#pragma once
+
+// Makes one state tree of the trees of several ranks.
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "ckptd/value.hpp"
+#include "store/manifest.hpp"
+
+namespace ckptd {
+
+// One rank's part of a checkpoint. A snapshot in the ring has `data` instead of chunks.
+struct Part {
+  Manifest manifest;
+  std::optional<std::span<const std::byte>> data;
+};
+
+// A tensor as a whole, and the arrays that hold its boxes.
+struct Whole {
+  struct Holder {
+    std::uint32_t part;
+    std::uint32_t array;
+  };
+  std::vector<Holder> holders;  // never empty; of exact replicas, only one
+  bool inconsistent = false;    // the ranks disagree on its dtype or its full shape
+};
+
+// Whom the tree is for.
+struct Viewer {
+  std::optional<std::uint32_t> rank;  // empty in a job of another size
+  bool keeps_boxes = false;           // a sharded tensor shows as this rank's boxes, not as the whole
+};
+
+struct Merged {
+  Value tree;  // each tensor's Placeholder (common/tree_codec.hpp) is an index into `wholes`
+  std::vector<Whole> wholes;
+  // The paths of what the viewer has no value of its own for.
+  std::vector<std::string> withheld;     // marked per rank; the tree has a kSkipped node there
+  std::vector<std::string> substituted;  // unmarked, but not alike on all ranks; the lowest rank's stands in
+};
+
+// The parts come in the order of their ranks. Throws CorruptCheckpoint.
+Merged merge_parts(std::span<const Part> parts, const Viewer& viewer);
+
+}  // namespace ckptd
