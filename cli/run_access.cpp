@@ -41,6 +41,7 @@ CheckpointId find_checkpoint(Disk& disk, const std::string& name, bool exact) {
          ". `ckpt ls` shows what it has");
   if (exact && found.size() > 1) {
     std::vector<std::string> names;
+    names.reserve(found.size());
     for (const CheckpointId& id : found) names.push_back(id.name());
     fail(ErrorCode::invalid_argument, "several checkpoints have step ", name,
          ". Name one: ", join(names, ", "));

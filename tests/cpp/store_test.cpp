@@ -44,7 +44,7 @@ struct Store : TempDir {
     const Snapshot snapshot{{.id = id, .nonce = id.attempt, .data_bytes = size},
                             {flat.tree, flat.arrays, {}, "null"},
                             slot.bytes().first(size)};
-    const Manifest manifest = read_manifest(
+    Manifest manifest = read_manifest(
         *disk, archive->lock(10).commit(snapshot, Cause::demanded, false, options, pacer).record);
     kept[id] = dump(state);
     return manifest;
@@ -179,7 +179,8 @@ TEST_CASE_METHOD(Store, "Random saves, removals, prunes and restarts keep every 
   CHECK(verdict.whole.size() == kept.size());
   CHECK(verdict.damaged.empty());
   CHECK(verdict.other_faults.empty());
-  CHECK(verdict.leftovers == std::vector<std::string>{});
+  CAPTURE(verdict.leftovers);
+  CHECK(verdict.leftovers.empty());
   CHECK(references > 0);
   // "auto" takes differences only when the disk itself is slow, which a cap on writes does not show.
   CHECK((differences > 0) == (compression == Compression::max));
