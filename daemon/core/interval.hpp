@@ -14,7 +14,7 @@ struct IntervalConfig {
   Mode mode = Mode::automatic;
   double fixed_s = 0;
   double mtbf_s = 24 * 3600;    // the prior
-  double disk_share = 0.1;      // of the time, at most, goes to timed writes
+  double disk_share = 0.25;     // of the time, at most, goes to timed writes
   double write_slowdown = 0.2;  // the share of a write's duration that training loses
   double min_interval_s = 30;
 };

@@ -131,7 +131,7 @@ TEST_CASE("The automatic interval follows Young's rule within its bounds, and le
   const auto near = [](std::optional<double> value, double expected) {
     return std::abs(value.value() / expected - 1) < 0.01;
   };
-  const IntervalConfig config{.mtbf_s = 90'000};
+  const IntervalConfig config{.mtbf_s = 90'000, .disk_share = 0.1};
   // A stall of 1 s and a fifth of a write of 5 s cost 2 s, and sqrt(2 * 2 * 90000) is 600.
   CHECK(near(persist_interval_s(config, {1, 5, {}}), 600));
   CHECK(near(persist_interval_s(config, {1, 5, {.seconds = 0, .losses = 3}}), 300));
