@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from bench import differential, history, policy, small, speed
+from bench import auto, differential, history, policy, small, speed
 from bench.harness import Bench
 from bench.report import Report
 
@@ -17,6 +17,8 @@ PARTS = {
     "small": small.run,
     "history": history.run,
     "differential": differential.run,
+    "auto": auto.run,
+    "capped": auto.run_capped,
     "policy": policy.run,
 }
 

@@ -1,48 +1,25 @@
-"""What differential checkpoints save in bytes and cost in time, on states that were really trained."""
+"""What differential checkpoints save in bytes, on states that were really trained."""
 
 import itertools
 import json
-import math
-import os
-import shutil
 import statistics
-from collections import defaultdict
 from collections.abc import Iterable
-from functools import partial
 
 import torch
 
 from bench import trained, training
 from bench.compressors import zipnn_share, zstd_share
-from bench.daemon import Run, Table, ckpt, private_daemon
-from bench.harness import Bench, copy_state, files, interleave, size_bytes
+from bench.daemon import Run, ckpt, private_daemon
+from bench.harness import Bench, files, require_same_bits, size_bytes
+from bench.trained import BF16, DENSE, LORA
 from bench.training import State
 
-TIMED_BYTES = 500_000_000
-TIMED_CHECKPOINTS = 3
-SLOW_DISK = "200MB/s"
 SAVES, KEEP_LAST = 200, 5
-
-DENSE, BF16, LORA = "dense fp32 with AdamW", "bf16 at lr 1e-5", "LoRA on GPT-2"
 
 
 def run(bench: Bench) -> None:
-    series = {
-        DENSE: trained.dense(bench.cache),
-        BF16: trained.bf16(bench.cache),
-        LORA: trained.lora(bench.cache),
-    }
+    series = trained.series(bench.cache)
     _sizes(bench, series)
-
-    bench.report.note(
-        f"For timing, a state under {TIMED_BYTES / 1e6:.0f} MB is repeated under several keys, as separate "
-        "clones. ckptd shares chunks only with the previous checkpoint, never within one, so this spares it "
-        "no work. A run's first checkpoint has nothing to refer to, so it is shown apart from the later ones."
-    )
-    noise = [{"noise": _random_bytes(TIMED_BYTES)} for _ in range(TIMED_CHECKPOINTS)]
-    for name, states in (series | {"incompressible": noise}).items():
-        _times(bench, name, states[:TIMED_CHECKPOINTS], storage={}, passes=3)
-        _times(bench, f"{name}, {SLOW_DISK}", states[:2], storage={"max_write_rate": SLOW_DISK}, passes=1)
 
     endless: dict[str, Iterable[State]] = {
         f"{name}, cycled": itertools.cycle(s) for name, s in series.items()
@@ -59,7 +36,7 @@ def _sizes(bench: Bench, series: dict[str, list[State]]) -> None:
                     saver.persist(state)
                 into = {key: torch.zeros_like(tensor) for key, tensor in states[-1].items()}
                 saver.load_cold(into)
-                _require_same_bits(into, states[-1])
+                require_same_bits(into, states[-1])
             first, *later = saver.written_shares
             rows[name] = {
                 "raw MB": size_bytes(states[0]) / 1e6,
@@ -83,44 +60,6 @@ def _sizes(bench: Bench, series: dict[str, list[State]]) -> None:
         bench.report.at_most(f"written over raw: {name}", rows[name][column], limit)
 
 
-def _times(bench: Bench, name: str, states: list[State], *, storage: Table, passes: int) -> None:
-    """Compares "auto" with "off". Every pass starts new runs, since a run that has seen a state skips it."""
-    copies = math.ceil(TIMED_BYTES / size_bytes(states[0]))
-    repeated = [{f"{i}.{key}": t for i in range(copies) for key, t in state.items()} for state in states]
-    live = {key: tensor.clone() for key, tensor in repeated[0].items()}
-    seconds: dict[str, list[float]] = defaultdict(list)
-    for index in range(passes):
-        directory = bench.scratch / "timed"
-        directory.mkdir()
-        with (
-            private_daemon(),
-            Run(directory / "off", storage=storage | {"compression": "off"}) as off,
-            Run(directory / "auto", storage=storage | {"compression": "auto"}) as auto,
-        ):
-            runs = {"off": off, "auto": auto}
-            for saver in runs.values():
-                saver.warm_up(live)
-            for position, state in enumerate(repeated):
-                copy_state(state, live)
-                what = "later durable" if position else "first durable"
-                for mode in ("auto", "off") if (index + position) % 2 else ("off", "auto"):
-                    seconds[f"{what}, {mode}"].append(runs[mode].persist(live))
-            loads = {f"cold restore, {mode}": partial(saver.load_cold, live) for mode, saver in runs.items()}
-            for what, samples in interleave(loads, rounds=2, warm_up=0).items():
-                seconds[what] += samples
-            _require_same_bits(live, repeated[-1])
-        shutil.rmtree(directory)
-        os.sync()
-
-    title = f"{name}: {copies} x {size_bytes(states[0]) / 1e6:.0f} MB"
-    medians = bench.report.times(title, seconds, size_bytes(live))
-    shares = ", ".join(f"{share:.3f}" for share in auto.written_shares)
-    bench.report.note(f'In the last pass "auto" wrote {shares} of the raw bytes.')
-    for what, limit in (("first durable", 1.05), ("later durable", 1.05), ("cold restore", 1.25)):
-        ratio = medians[f"{what}, auto"] / medians[f"{what}, off"]
-        bench.report.at_most(f"{what}, auto over off: {name}", ratio, limit)
-
-
 def _space(bench: Bench, endless: dict[str, Iterable[State]]) -> None:
     rows = {}
     for index, (name, states) in enumerate(endless.items()):
@@ -137,14 +76,3 @@ def _space(bench: Bench, endless: dict[str, Iterable[State]]) -> None:
         }
         bench.report.at_most(f"on disk over needed: {name}", taken / needed, 1.3)
     bench.report.figures(f"After {SAVES} saves under keep_last = {KEEP_LAST}", rows)
-
-
-def _random_bytes(count: int) -> torch.Tensor:
-    # Typed as floats, so that they tempt the coder as much as weights do.
-    return torch.empty(count // 8, dtype=torch.int64).random_(-(2**63), None).view(torch.float32)
-
-
-def _require_same_bits(restored: State, saved: State) -> None:
-    for key, tensor in saved.items():
-        if not torch.equal(restored[key].reshape(-1).view(torch.uint8), tensor.reshape(-1).view(torch.uint8)):
-            raise RuntimeError(f"{key} did not come back as it was saved")

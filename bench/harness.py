@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 from bench.report import Report
 from bench.training import State
 
@@ -44,6 +46,12 @@ def size_bytes(state: State) -> int:
 def copy_state(source: State, destination: State, *, non_blocking: bool = False) -> None:
     for name, tensor in destination.items():
         tensor.copy_(source[name], non_blocking=non_blocking)
+
+
+def require_same_bits(restored: State, saved: State) -> None:
+    for key, tensor in saved.items():
+        if not torch.equal(restored[key].reshape(-1).view(torch.uint8), tensor.reshape(-1).view(torch.uint8)):
+            raise RuntimeError(f"{key} did not come back as it was saved")
 
 
 def files(directory: Path) -> list[Path]:

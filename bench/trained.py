@@ -10,6 +10,12 @@ from safetensors.torch import load_file, save_file
 from bench import training
 from bench.training import State
 
+DENSE, BF16, LORA = "dense fp32 with AdamW", "bf16 at lr 1e-5", "LoRA on GPT-2"
+
+
+def series(cache: Path) -> dict[str, list[State]]:
+    return {DENSE: dense(cache), BF16: bf16(cache), LORA: lora(cache)}
+
 
 def dense(cache: Path) -> list[State]:
     return _cached(cache / "dense", training.dense)
