@@ -18,15 +18,23 @@ struct Arguments {
   bool graph = false;
   bool dry_run = false;
   bool force = false;
+  bool quiet = false;
+  bool watch = false;
   std::optional<std::uint64_t> keep_last;
+  std::string file;
+  std::vector<std::string> command;
+  double retry_s = 120;
 };
 
+int config(const Arguments& arguments);
 int diff(const Arguments& arguments);
+int doctor(const Arguments& arguments);
 int ls(const Arguments& arguments);
 int persist(const Arguments& arguments);
 int pin(const Arguments& arguments);
 int prune(const Arguments& arguments);
 int rm(const Arguments& arguments);
+int run(const Arguments& arguments);
 int runs(const Arguments& arguments);
 int show(const Arguments& arguments);
 int status(const Arguments& arguments);

@@ -1,76 +1,225 @@
 #include <CLI/CLI.hpp>
+#include <csignal>
 #include <iostream>
 
 #include "cli/cli.hpp"
+#include "cli/grammar.hpp"
+#include "daemon/core/units.hpp"
 
 namespace ckptd::cli {
 namespace {
 
-int run(int argc, char** argv) {
-  CLI::App app("Inspects and manages checkpoints, and the daemon that writes them.", "ckpt");
-  app.footer(
-      "A CHECKPOINT is a step, a name from `ckpt ls`, latest, best or healthy.\n"
-      "Exit status: 0 fine, 1 failed or damage found, 2 wrong usage.");
-  app.set_version_flag("--version", CKPTD_VERSION);
-  app.require_subcommand(1);
-  Arguments arguments;
-  int (*chosen)(const Arguments&) = nullptr;
-  const auto verb = [&](const char* name, int (*function)(const Arguments&), const char* help) {
-    CLI::App* command = app.add_subcommand(name, help);
-    command->add_flag("--json", arguments.json, "Print JSON");
-    return command->callback([&chosen, function] { chosen = function; });
-  };
-  const auto run_verb = [&](const char* name, int (*function)(const Arguments&), const char* help,
-                            int least = 0, int most = 0) {
-    CLI::App* command = verb(name, function, help);
-    command->add_option("RUN", arguments.directory, "The run's directory")->required();
-    if (most != 0)
-      command->add_option("CHECKPOINT", arguments.checkpoints)
-          ->required(least > 0)
-          ->expected(std::max(least, 1), most);
-    return command;
+constexpr const char* kSummary = "Inspects and manages checkpoints, and the daemon that writes them.";
+constexpr const char* kNotes =
+    "A CHECKPOINT is a step, a name from `ckpt ls`, latest, best or healthy.\n"
+    "Exit status: 0 fine, 1 failed or damage found, 2 wrong usage.";
+
+// Where the command of `ckpt run` starts, or `argc`. Its arguments are kept from the parser, which would take
+// its options and split a word such as "[1,2]".
+int find_command(int argc, char** argv) {
+  if (argc < 2 || std::string_view(argv[1]) != "run") return argc;
+  int at = 2;
+  while (at < argc && argv[at][0] == '-') {
+    const std::string_view word = argv[at];
+    at += word == "--retry" ? 2 : 1;
+    if (word == "--") break;
+  }
+  return std::min(at, argc);
+}
+
+class CommandLine {
+ public:
+  CommandLine() {
+    app_.footer(cat(kNotes, "\n`ckpt VERB --help` has examples."));
+    app_.set_version_flag("--version", CKPTD_VERSION);
+    app_.require_subcommand(1);
+    app_.failure_message([](const CLI::App* app, const CLI::Error& error) {
+      const auto verbs = app->get_subcommands();
+      const auto unknown = app->remaining();
+      const std::string fault = verbs.empty() && !unknown.empty() ? in_quotes(unknown[0]) + " is not a verb"
+                                                                  : printable(error.what());
+      return cat("ckpt: ", fault, ". See `ckpt ", verbs.empty() ? "" : verbs[0]->get_name() + ' ',
+                 "--help`\n");
+    });
+    add_run_verbs();
+    add_daemon_verbs();
+    add_setup_verbs();
+  }
+
+  int execute(int argc, char** argv) {
+    const int command_at = find_command(argc, argv);
+    try {
+      app_.parse(std::min(command_at + 1, argc), argv);
+    } catch (const CLI::ParseError& error) {
+      return app_.exit(error) == 0 ? 0 : 2;
+    }
+    arguments_.command.assign(argv + command_at, argv + argc);
+    const int exit_status = chosen_(arguments_);
+    if (!std::cout.flush()) fail(ErrorCode::io, "cannot write the output");
+    return exit_status;
+  }
+
+ private:
+  using Action = std::function<int(const Arguments&)>;
+
+  // What the help, the manual page and the completions say of a verb. Each example follows its name.
+  struct Help {
+    const char* name;
+    const char* text;
+    std::vector<const char*> examples;
   };
 
-  run_verb("ls", ls, "List a run's checkpoints, oldest first");
-  run_verb("show", show, "Show a checkpoint's tree, metrics and metadata", 0, 1)
-      ->add_flag("--graph", arguments.graph, "List the graph's nodes instead");
-  run_verb("diff", diff, "Compare two checkpoints, tensor by tensor", 2, 2);
-  run_verb("verify", verify, "Read and check every byte of every checkpoint");
-  CLI::App* pruning = run_verb("prune", prune, "Apply the run's retention, and remove leftovers");
-  pruning->add_flag("-n,--dry-run", arguments.dry_run, "Only say what would go");
-  pruning
-      ->add_option_function<int>(
-          "--keep-last", [&](int count) { arguments.keep_last = count; }, "In place of retention.keep_last")
-      ->check(CLI::Range(1, INT32_MAX));
-  run_verb("pin", pin, "Keep checkpoints whatever retention says", 1, -1);
-  run_verb("unpin", unpin, "Hand checkpoints back to retention", 1, -1);
-  run_verb("rm", rm, "Remove checkpoints", 1, -1);
-  verb("runs", runs, "List the runs below a directory")
-      ->add_option("DIRECTORY", arguments.directory)
-      ->required();
-  verb("status", status, "Show the daemon's runs, and the work at risk");
-  verb("persist", persist, "Make the newest snapshot durable now")
-      ->add_option("RUN", arguments.directory, "By default, all runs");
-  verb("stop", stop, "Persist every run's newest snapshot, then stop the daemon")
-      ->add_flag("--force", arguments.force, "Even if a snapshot cannot be written");
-  try {
-    app.parse(argc, argv);
-  } catch (const CLI::ParseError& error) {
-    return app.exit(error) == 0 ? 0 : 2;
+  CLI::App* plain_verb(const Help& help, const Action& action) {
+    std::vector<std::string>& examples = examples_[help.name];
+    for (const std::string_view example : help.examples)
+      examples.push_back(cat("ckpt ", help.name, example.empty() ? "" : " ", example));
+    return app_.add_subcommand(help.name, help.text)
+        ->group(group_)
+        ->footer("Examples:\n  " + join(examples, "\n  "))
+        ->callback([this, action] { chosen_ = action; });
   }
-  const int exit_status = chosen(arguments);
-  if (!std::cout.flush()) fail(ErrorCode::io, "cannot write the output");
-  return exit_status;
-}
+
+  CLI::App* verb(const Help& help, const Action& action) {
+    CLI::App* command = plain_verb(help, action);
+    command->add_flag("--json", arguments_.json, "Print JSON");
+    return command;
+  }
+
+  // Takes a run, and from `least` to `most` of its checkpoints; -1 is any number.
+  CLI::App* run_verb(const Help& help, const Action& action, int least = 0, int most = 0) {
+    CLI::App* command = verb(help, action);
+    command->add_option("RUN", arguments_.directory, "The run's directory")->required();
+    if (most != 0) {
+      command
+          ->add_option("CHECKPOINT", arguments_.checkpoints,
+                       "A step, a name from `ckpt ls`, latest, best or healthy")
+          ->required(least > 0)
+          ->expected(std::max(least, 1), most);
+    }
+    return command;
+  }
+
+  void add_run_verbs() {
+    group_ = "Runs (these need no daemon)";
+    run_verb({"ls", "List a run's checkpoints, oldest first", {"runs/gpt2", "runs/gpt2 --json"}}, ls);
+    run_verb({"show", "Show a checkpoint's tree, metrics and metadata", {"runs/gpt2", "runs/gpt2 best"}},
+             show, 0, 1)
+        ->add_flag("--graph", arguments_.graph, "List the graph's nodes instead");
+    run_verb({"diff", "Compare two checkpoints, tensor by tensor", {"runs/gpt2 1000 latest"}}, diff, 2, 2);
+    run_verb({"verify", "Read and check every byte of every checkpoint", {"runs/gpt2"}}, verify);
+    CLI::App* pruning = run_verb({"prune",
+                                  "Apply the run's retention, and remove leftovers",
+                                  {"runs/gpt2", "runs/gpt2 --keep-last 2 --dry-run"}},
+                                 prune);
+    pruning->add_flag("-n,--dry-run", arguments_.dry_run, "Only say what would go");
+    pruning
+        ->add_option_function<int>(
+            "--keep-last", [this](int count) { arguments_.keep_last = count; },
+            "In place of retention.keep_last")
+        ->check(CLI::Range(1, INT32_MAX).description(""))
+        ->type_name("N");
+    run_verb({"pin", "Keep checkpoints whatever retention says", {"runs/gpt2 best 5000"}}, pin, 1, -1);
+    run_verb({"unpin", "Hand checkpoints back to retention", {"runs/gpt2 5000"}}, unpin, 1, -1);
+    run_verb({"rm", "Remove checkpoints", {"runs/gpt2 4000 5000"}}, rm, 1, -1);
+    verb({"runs", "List the runs below a directory", {"sweeps/"}}, runs)
+        ->add_option("DIRECTORY", arguments_.directory)
+        ->required();
+  }
+
+  void add_daemon_verbs() {
+    group_ = "The daemon";
+    verb({"status", "Show the daemon's runs, and the work at risk", {"", "--watch"}}, status)
+        ->add_flag("-w,--watch", arguments_.watch,
+                   "Show it anew each second; with --json, one object a line");
+    verb({"persist", "Make the newest snapshot durable now", {"", "runs/gpt2"}}, persist)
+        ->add_option("RUN", arguments_.directory, "By default, all runs");
+    verb({"stop", "Persist every run's newest snapshot, then stop the daemon", {""}}, stop)
+        ->add_flag("--force", arguments_.force, "Even if a snapshot cannot be written");
+
+    CLI::App* running = plain_verb(
+        {"run",
+         "Run a command, pass signals on, and exit with its status once its last snapshot is durable",
+         {"-- python train.py", "--retry 10m -- torchrun --nproc-per-node 8 train.py"}},
+        run);
+    const auto set_retry = [this](const std::string& text) {
+      const auto seconds = parse_seconds(text);
+      if (!seconds)
+        throw CLI::ValidationError("--retry", R"(must be a time with its unit, such as "90s" or "10m")");
+      arguments_.retry_s = *seconds;
+    };
+    running
+        ->add_option_function<std::string>("--retry", set_retry,
+                                           "How long to retry a last write that fails (default: 2m)")
+        ->type_name("TIME");
+    running->add_option("COMMAND", arguments_.command, "The program and its arguments")->required();
+  }
+
+  void add_setup_verbs() {
+    group_ = "Set-up";
+    CLI::App* checking = verb(
+        {"config", "Check the config, and print each value in force with its origin", {"", "train.toml"}},
+        config);
+    checking->add_option("FILE", arguments_.file, "A file to apply on top of the daemon's");
+    checking->add_flag("-q,--quiet", arguments_.quiet, "Print errors only");
+    verb({"doctor", "Check this machine, and say how to fix what is amiss", {"", "/scratch/runs"}}, doctor)
+        ->add_option("DIRECTORY", arguments_.directory, "Where runs will lie (default: here)");
+    const auto print = [](const std::string& text) { return std::cout << text ? 0 : 1; };
+    plain_verb({"completion",
+                "Print a shell's completion script",
+                {"bash > ~/.local/share/bash-completion/completions/ckpt", "fish | source"}},
+               [this, print](const Arguments&) { return print(completion_script(grammar(), shell_)); })
+        ->add_option("SHELL", shell_)
+        ->required()
+        ->check(CLI::IsMember({"bash", "zsh", "fish"}));
+    plain_verb({"man", "Print the manual page's source", {"| man -l -"}},
+               [this, print](const Arguments&) { return print(manual_page(grammar())); });
+  }
+
+  static Parameter describe(const CLI::Option& option) {
+    Parameter parameter{.help = option.get_description(),
+                        .required = option.get_required(),
+                        .repeats = option.get_expected_max() > 1};
+    for (const std::string& name : option.get_snames()) parameter.flags.push_back("-" + name);
+    for (const std::string& name : option.get_lnames()) parameter.flags.push_back("--" + name);
+    // The parser spells a set of choices as TYPE:{a,b}.
+    const std::string type = option.get_type_name();
+    if (option.get_expected_max() > 0)
+      parameter.value = parameter.flags.empty() ? option.get_name(true) : type.substr(0, type.find(':'));
+    if (const std::size_t at = type.find('{'); at != std::string::npos)
+      parameter.choices = CLI::detail::split(type.substr(at + 1, type.find('}') - at - 1), ',');
+    return parameter;
+  }
+
+  Grammar grammar() {
+    Grammar grammar{CKPTD_VERSION, kSummary, kNotes};
+    for (CLI::App* command : app_.get_subcommands({})) {
+      const std::string& name = command->get_name();
+      Verb& entry = grammar.verbs.emplace_back(Verb{name, command->get_description(), {}, examples_[name]});
+      for (const CLI::Option* option : command->get_options()) {
+        if (option != command->get_help_ptr()) entry.parameters.push_back(describe(*option));
+      }
+    }
+    return grammar;
+  }
+
+  CLI::App app_{kSummary, "ckpt"};
+  std::string group_;
+  std::map<std::string, std::vector<std::string>> examples_;
+  Arguments arguments_;
+  std::string shell_;
+  Action chosen_;
+};
 
 }  // namespace
 }  // namespace ckptd::cli
 
 int main(int argc, char** argv) {
+  // A wheel's launcher is a Python script, which leaves these ignored.
+  for (const int number : {SIGPIPE, SIGXFSZ}) std::signal(number, SIG_DFL);
   try {
-    return ckptd::cli::run(argc, argv);
+    return ckptd::cli::CommandLine().execute(argc, argv);
   } catch (const std::exception& error) {
-    std::cerr << "ckpt: " << error.what() << '\n';
+    std::cerr << "ckpt: " << ckptd::printable(error.what()) << '\n';
     return 1;
   }
 }

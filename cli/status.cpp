@@ -1,5 +1,9 @@
+#include <iostream>
+
 #include "cli/cli.hpp"
+#include "common/json.hpp"
 #include "common/socket.hpp"
+#include "common/system.hpp"
 #include "libclient/admin.hpp"
 
 namespace ckptd::cli {
@@ -35,22 +39,57 @@ void print_run(const Value& run) {
   print_table(rows);
 }
 
+void print_daemon(const Value& daemon) {
+  print_line(cat("ckptd ", cell(daemon.at("version")), ", process ", cell(daemon.at("pid")), ", at ",
+                 cell(daemon.at("socket"))));
+  print_line(cat("rings hold ", format_bytes(natural(daemon.at("memory_reserved"))), " of ",
+                 format_bytes(natural(daemon.at("memory_budget"))),
+                 daemon.at("descriptor_store").as_bool() ? ", and systemd keeps them over a restart" : ""));
+  if (const std::string& job = daemon.at("dies_with").as_string(); !job.empty())
+    print_line(
+        cat("rings will not outlive ", job, ". Under `ckpt run`, the last snapshot reaches the disk first"));
+  if (const Value* error = daemon.find("config_error"); error != nullptr && !error->is(Kind::none))
+    print_line("the last reload failed, so the older config holds: " + cell(*error));
+  for (const Value& run : daemon.at("runs").as_list()) {
+    print_line("");
+    print_run(run);
+  }
+}
+
+Value ask_daemon() {
+  auto daemon = admin::status();
+  if (!daemon) fail(ErrorCode::daemon, "no daemon listens at ", in_quotes(daemon_socket_path()));
+  return std::move(*daemon);
+}
+
+// Goes on while a daemon comes and goes.
+void watch(bool json) {
+  const bool redraws = !json && ::isatty(STDOUT_FILENO) == 1;
+  for (; std::cout.flush(); ::sleep(1)) {
+    Value daemon;
+    try {
+      daemon = ask_daemon();
+    } catch (const Error& error) {
+      daemon["error"] = error.what();
+    }
+    if (redraws) std::cout << "\x1b[H\x1b[J";
+    if (json) {
+      print_line(to_json(daemon));
+      continue;
+    }
+    print_line(format_time(wall_seconds()));
+    daemon.find("error") != nullptr ? print_line(cell(daemon.at("error"))) : print_daemon(daemon);
+    print_line("");
+  }
+}
+
 }  // namespace
 
 int status(const Arguments& arguments) {
-  const auto daemon = admin::status();
-  if (!daemon) fail(ErrorCode::daemon, "no daemon listens at ", in_quotes(daemon_socket_path()));
-  if (arguments.json) {
-    print_json(*daemon);
-    return 0;
-  }
-  print_line(cat("ckptd ", cell(daemon->at("version")), ", process ", cell(daemon->at("pid")), ", at ",
-                 cell(daemon->at("socket"))));
-  print_line(cat("rings hold ", format_bytes(natural(daemon->at("memory_reserved"))), " of ",
-                 format_bytes(natural(daemon->at("memory_budget")))));
-  for (const Value& run : daemon->at("runs").as_list()) {
-    print_line("");
-    print_run(run);
+  if (arguments.watch) {
+    watch(arguments.json);
+  } else {
+    arguments.json ? print_json(ask_daemon()) : print_daemon(ask_daemon());
   }
   return 0;
 }

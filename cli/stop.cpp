@@ -1,4 +1,5 @@
 #include "cli/cli.hpp"
+#include "cli/progress.hpp"
 #include "libclient/admin.hpp"
 
 namespace ckptd::cli {
@@ -6,7 +7,8 @@ namespace ckptd::cli {
 int stop(const Arguments& arguments) {
   bool stopped = false;
   try {
-    stopped = admin::stop(arguments.force);
+    Progress progress("persisting");
+    stopped = admin::stop(arguments.force, [&progress] { progress.pulse(); });
   } catch (const Error& error) {
     if (error.code() != ErrorCode::io) throw;
     fail(error.code(), error.what(), ". To stop it and lose that snapshot, pass --force");

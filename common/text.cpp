@@ -1,6 +1,8 @@
 #include "common/text.hpp"
 
+#include <algorithm>
 #include <array>
+#include <bit>
 #include <cstdio>
 #include <cstdlib>
 
@@ -12,6 +14,22 @@ std::string printed(const char* format, Args... args) {
   std::array<char, 64> buffer{};
   std::snprintf(buffer.data(), buffer.size(), format, args...);
   return buffer.data();
+}
+
+// The code point and its size in bytes, which is 0 for what is not UTF-8.
+std::pair<std::uint32_t, std::size_t> first_character(std::string_view text) {
+  const auto lead = static_cast<unsigned char>(text[0]);
+  const auto size = static_cast<std::size_t>(std::countl_one(lead));
+  if (size == 0) return {lead, 1};
+  if (size == 1 || size > 4 || size > text.size()) return {};
+  std::uint32_t point = lead & (0x7fU >> size);
+  for (const char byte : text.substr(1, size - 1)) {
+    if ((byte & 0xc0) != 0x80) return {};
+    point = point << 6 | (byte & 0x3f);
+  }
+  constexpr std::array<std::uint32_t, 5> kLeast{0, 0, 0x80, 0x800, 0x10000};
+  if (point < kLeast.at(size) || point > 0x10ffff || point >> 11 == 0x1b) return {};
+  return {point, size};
 }
 
 }  // namespace
@@ -55,17 +73,17 @@ std::string format_shape(std::span<const std::int64_t> shape) {
 
 std::string printable(std::string_view text) {
   std::string out;
-  for (std::size_t i = 0; i < text.size(); ++i) {
-    const auto byte = static_cast<unsigned char>(text[i]);
-    const auto next = static_cast<unsigned char>(i + 1 < text.size() ? text[i + 1] : 0);
-    if (byte < 0x20 || byte == 0x7f) {
-      out += printed("\\x%02x", byte);
-    } else if (byte == 0xc2 && next >= 0x80 && next < 0xa0) {  // the C1 controls, in UTF-8
-      out += printed("\\u%04x", next);
-      ++i;
+  while (!text.empty()) {
+    const auto [point, size] = first_character(text);
+    if (size == 0 || point < 0x20 || point == 0x7f) {
+      out += printed("\\x%02x", static_cast<unsigned char>(text[0]));
+    } else if ((point >= 0x80 && point < 0xa0) || (point >= 0x2028 && point <= 0x202e) ||
+               (point >= 0x2066 && point <= 0x2069)) {  // C1 controls, line breaks and changes of direction
+      out += printed("\\u%04x", point);
     } else {
-      out += text[i];
+      out += text.substr(0, size);
     }
+    text.remove_prefix(std::max<std::size_t>(size, 1));
   }
   return out;
 }

@@ -27,6 +27,9 @@ std::string ask(Link& link, protocol::Body request, const std::string& directory
 // Waits for as long as the daemon's status shows its writes advancing.
 class WriteWatch {
  public:
+  explicit WriteWatch(const std::function<void()>& on_wait)
+      : patience_(protocol::ClientConfig().timeout_s, on_wait) {}
+
   void operator()() {
     if (monotonic_seconds() - asked_at_s_ > 1) {
       asked_at_s_ = monotonic_seconds();
@@ -40,7 +43,7 @@ class WriteWatch {
   }
 
  private:
-  Patience patience_{protocol::ClientConfig().timeout_s, {}};
+  Patience patience_;
   double asked_at_s_ = monotonic_seconds();
   std::uint64_t progress_ = 0;
 };
@@ -52,20 +55,20 @@ std::optional<Value> status() {
   return link ? std::optional(from_json(ask(*link, protocol::Status{}))) : std::nullopt;
 }
 
-void persist(const std::string& directory) {
+void persist(const std::string& directory, const std::function<void()>& on_wait) {
   auto link = Link::connect(daemon_socket_path());
   if (!link) fail(ErrorCode::daemon, "no daemon listens at ", in_quotes(daemon_socket_path()));
-  link->call(protocol::Persist{}, attached(directory), WriteWatch());
+  link->call(protocol::Persist{}, attached(directory), WriteWatch(on_wait));
 }
 
 void release_ring(const std::string& directory) {
   if (auto link = Link::connect(daemon_socket_path())) ask(*link, protocol::Release{}, directory);
 }
 
-bool stop(bool force) {
+bool stop(bool force, const std::function<void()>& on_wait) {
   auto link = Link::connect(daemon_socket_path());
   if (!link) return false;
-  WriteWatch watch;
+  WriteWatch watch(on_wait);
   link->call(protocol::Stop{force}, {}, watch);
   for (pollfd entry{link->fd(), POLLRDHUP, 0}; ::poll(&entry, 1, 50) <= 0;) watch();
   return true;

@@ -1,3 +1,7 @@
+# `ckpt` links this too, to check files as the daemon would.
+ckptd_library(ckptd_config config.cpp units.cpp)
+target_link_libraries(ckptd_config PUBLIC ckptd_common PRIVATE tomlplusplus::tomlplusplus)
+
 ckptd_library(ckptd_core
-  config.cpp disk_share.cpp interval.cpp log.cpp node.cpp persister.cpp ring.cpp run.cpp tenure.cpp units.cpp)
-target_link_libraries(ckptd_core PUBLIC ckptd_store PRIVATE spdlog::spdlog tomlplusplus::tomlplusplus)
+  disk_share.cpp interval.cpp log.cpp node.cpp persister.cpp ring.cpp run.cpp tenure.cpp)
+target_link_libraries(ckptd_core PUBLIC ckptd_config ckptd_store PRIVATE spdlog::spdlog)

@@ -4,9 +4,11 @@
 
 #include <algorithm>
 #include <cmath>
+#include <filesystem>
 #include <functional>
 #include <numeric>
 
+#include "common/system.hpp"
 #include "daemon/core/units.hpp"
 
 namespace ckptd {
@@ -49,11 +51,14 @@ struct Setting {
     if (!node.is_boolean()) expected("true or false");
     return node.value_or(false);
   }
-  [[nodiscard]] std::int64_t integer(std::int64_t least, std::int64_t most = INT64_MAX) const {
+  [[nodiscard]] std::int64_t integer(std::int64_t least, std::int64_t most = INT64_MAX,
+                                     std::string_view zero = {}) const {
+    if (!zero.empty() && word() == zero) return 0;
     const auto value = node.is_number() ? node.value<std::int64_t>() : std::nullopt;
     if (!value || *value < least || *value > most) {
-      expected(most == INT64_MAX ? cat("a whole number of at least ", least)
-                                 : cat("a whole number from ", least, " to ", most));
+      expected(cat("a whole number ",
+                   most == INT64_MAX ? cat("of at least ", least) : cat("from ", least, " to ", most),
+                   zero.empty() ? "" : ", or " + in_quotes(zero)));
     }
     return *value;
   }
@@ -84,32 +89,37 @@ struct Setting {
   [[nodiscard]] std::uint64_t bytes_or_off(std::uint64_t least) const {
     return word() == "off" ? 0 : bytes(least, R"(, or "off")");
   }
-  [[nodiscard]] std::uint32_t threads() const { return word() == "auto" ? 0 : integer(1, 64); }
 
   // The position of the value among `choices`.
   template <class T>
-  [[nodiscard]] T choice(std::initializer_list<std::string_view> choices) const {
-    const auto* found = std::find(choices.begin(), choices.end(), word());
+  [[nodiscard]] T choice(const std::vector<std::string_view>& choices) const {
+    const auto found = std::find(choices.begin(), choices.end(), word());
     if (found != choices.end()) return static_cast<T>(found - choices.begin());
     std::vector<std::string> names;
+    names.reserve(choices.size());
     for (const auto name : choices) names.push_back(in_quotes(name));
     expected(cat("one of ", join(names, ", ")));
   }
 
-  using Readers = std::vector<std::pair<std::string, std::function<void(const Setting&)>>>;
+  struct Key {
+    std::string name;
+    std::function<void(const Setting&)> read;
+    std::function<Value()> show;  // as a file would spell it, or none when it does not apply
+  };
+  using Keys = std::vector<Key>;
 
   // Hands each key of a table to its reader. A reader's name may have dots, to reach into inner tables.
-  void read_table(const Readers& readers, const std::string& prefix = "") const {
+  void read_table(const Keys& readers, const std::string& prefix = "") const {
     if (!node.is_table()) expected("a table");
     for (const auto& [name, value] : *node.as_table()) {
       const std::string path = cat(prefix, name.str());
       const Setting inner{value, cat(key, key.empty() ? "" : ".", name.str()), file};
       const auto reader =
-          std::find_if(readers.begin(), readers.end(), [&](const auto& r) { return r.first == path; });
+          std::find_if(readers.begin(), readers.end(), [&](const auto& r) { return r.name == path; });
       if (reader != readers.end()) {
-        reader->second(inner);
+        reader->read(inner);
       } else if (std::any_of(readers.begin(), readers.end(),
-                             [&](const auto& r) { return r.first.starts_with(path + '.'); })) {
+                             [&](const auto& r) { return r.name.starts_with(path + '.'); })) {
         inner.read_table(readers, path + '.');
       } else {
         inner.refuse(cat("is not a known key. Did you mean ", nearest(readers, path, value.is_table()), "?"));
@@ -118,11 +128,11 @@ struct Setting {
   }
 
   // A key that is right but for its table counts as near.
-  static std::string nearest(const Readers& readers, const std::string& path, bool is_table) {
+  static std::string nearest(const Keys& readers, const std::string& path, bool is_table) {
     const auto leaf = [](const std::string& name) { return name.substr(name.rfind('.') + 1); };
     std::pair<std::size_t, std::string> best{SIZE_MAX, ""};
     for (const auto& reader : readers) {
-      const std::string name = is_table ? reader.first.substr(0, reader.first.find('.')) : reader.first;
+      const std::string name = is_table ? reader.name.substr(0, reader.name.find('.')) : reader.name;
       best = std::min(
           best, {std::min(edit_distance(path, name), 2 * edit_distance(leaf(path), leaf(name)) + 1), name});
     }
@@ -175,69 +185,167 @@ void read_budget(const Setting& setting, Config::Daemon& daemon) {
   if (relative) daemon.memory_share = setting.share();
 }
 
-Setting::Readers readers_for(Config& c) {
-  using S = const Setting&;
+// A relative path would be looked for in the run's directory, where the command starts.
+std::vector<std::string> read_command(const Setting& setting) {
+  constexpr std::string_view kForm =
+      R"(a list of arguments, which no shell reads, such as ["notify", "{step}"])";
+  if (!setting.node.is_array()) setting.expected(kForm);
+  std::vector<std::string> command;
+  for (const toml::node& item : *setting.node.as_array()) {
+    if (!item.is_string()) setting.expected(cat(kForm, ", each in quotes"));
+    if (command.emplace_back(item.value_or(std::string())).find('\0') != std::string::npos)
+      setting.refuse("has an argument with a NUL character. Remove it");
+  }
+  if (!command.empty() &&
+      (command[0].empty() || (command[0][0] != '/' && command[0].find('/') != std::string::npos))) {
+    setting.refuse(cat("starts with ", in_quotes(command[0]),
+                       ". Give the program's absolute path, or a name on the daemon's PATH"));
+  }
+  return command;
+}
+
+using S = const Setting&;
+using Key = Setting::Key;
+
+Key flag_key(std::string name, bool& value) {
+  return {std::move(name), [&value](S s) { value = s.flag(); }, [&value] { return Value(value); }};
+}
+
+Key time_key(std::string name, double& value_s) {
+  return {std::move(name), [&value_s](S s) { value_s = s.seconds(); },
+          [&value_s] { return Value(spell_seconds(value_s)); }};
+}
+
+Key share_key(std::string name, double& value) {
+  return {std::move(name), [&value](S s) { value = s.share(); },
+          [&value] { return Value(spell_percentage(value)); }};
+}
+
+Key factor_key(std::string name, double& value) {
+  return {std::move(name), [&value](S s) { value = s.positive(); }, [&value] { return Value(value); }};
+}
+
+// `zero` is the word, if any, that stands for 0.
+template <class T>
+Key count_key(std::string name, T& value, std::int64_t least, std::int64_t most = INT64_MAX,
+              std::string_view zero = {}) {
+  return {std::move(name), [=, &value](S s) { value = s.integer(least, most, zero); },
+          [=, &value] { return value == 0 && !zero.empty() ? Value(zero) : Value(value); }};
+}
+
+// A size, or a rate if the name says so. 0 is "off".
+template <class T>
+Key cap_key(const std::string& name, T& value, std::uint64_t least) {
+  return {name, [least, &value](S s) { value = static_cast<T>(s.bytes_or_off(least)); },
+          [unit = name.ends_with("rate") ? "/s" : "", &value] {
+            return Value(value == 0 ? "off" : spell_bytes(static_cast<std::uint64_t>(value)) + unit);
+          }};
+}
+
+// `names` are in the order of the enumeration.
+template <class T>
+Key choice_key(std::string name, T& value, const std::vector<std::string_view>& names) {
+  return {std::move(name), [names, &value](S s) { value = s.choice<T>(names); },
+          [names, &value] { return Value(names.at(static_cast<std::size_t>(value))); }};
+}
+
+bool is_plain(const Schedule& schedule) {
+  return schedule.stages.size() == 1 && schedule.stages[0].until == INT64_MAX;
+}
+
+Value show_every(const Schedule& schedule) {
+  if (!is_plain(schedule)) return {};
+  return schedule.stages[0].every == 0 ? Value("off") : Value(schedule.stages[0].every);
+}
+
+Value show_schedule(const Schedule& schedule) {
+  if (is_plain(schedule)) return {};
+  List stages;
+  for (const Stage& stage : schedule.stages) {
+    Value& shown = stages.emplace_back(Dict{{"every", stage.every}});
+    if (stage.until != INT64_MAX) shown["until"] = stage.until;
+  }
+  return stages;
+}
+
+Value show_interval(const IntervalConfig& interval) {
+  if (interval.mode == IntervalConfig::Mode::fixed) return spell_seconds(interval.fixed_s);
+  return interval.mode == IntervalConfig::Mode::off ? "off" : "auto";
+}
+
+Value show_best(const Retention& retention) {
+  return Dict{{"metric", retention.ranking.metric},
+              {"mode", retention.ranking.maximize ? "max" : "min"},
+              {"count", retention.keep_best}};
+}
+
+Setting::Keys keys_of(Config& c) {
   HealthConfig& health = c.client.health;
   return {
-      {"daemon.memory_budget", [&](S s) { read_budget(s, c.daemon); }},
-      {"daemon.ring_lifetime", [&](S s) { c.daemon.ring_lifetime_s = s.seconds(); }},
-      {"daemon.idle_exit", [&](S s) { c.daemon.idle_exit_s = s.seconds(); }},
-      {"daemon.log_level",
-       [&](S s) {
-         static_cast<void>(s.choice<int>({"info", "warning", "error"}));
-         c.daemon.log_level = s.word();
+      {"daemon.memory_budget", [&](S s) { read_budget(s, c.daemon); },
+       [&] {
+         return c.daemon.memory_bytes != 0 ? spell_bytes(c.daemon.memory_bytes)
+                                           : spell_percentage(c.daemon.memory_share);
        }},
-      {"ring.slots", [&](S s) { c.slots = s.integer(2, limits::kSlots); }},
-      {"ring.capture", [&](S s) { static_cast<void>(s.choice<int>({"blocking"})); }},
-      {"ring.copy_threads", [&](S s) { c.client.copy_threads = s.threads(); }},
-      {"ring.timeout", [&](S s) { c.client.timeout_s = s.seconds(); }},
-      {"policy.every", [&](S s) { c.client.schedule.stages = {{s.word() == "off" ? 0 : s.integer(0)}}; }},
-      {"policy.schedule", [&](S s) { c.client.schedule = read_schedule(s); }},
-      {"policy.interval", [&](S s) { read_interval(s, c.interval); }},
-      {"policy.mtbf", [&](S s) { c.interval.mtbf_s = s.seconds(); }},
-      {"policy.min_interval", [&](S s) { c.interval.min_interval_s = s.seconds(); }},
+      time_key("daemon.ring_lifetime", c.daemon.ring_lifetime_s),
+      share_key("daemon.min_free_memory", c.daemon.min_free_share),
+      cap_key("daemon.max_write_rate", c.daemon.max_write_rate, 100 * kKiB),
+      count_key("daemon.concurrent_writes", c.daemon.concurrent_writes, 1, 64),
+      time_key("daemon.idle_exit", c.daemon.idle_exit_s),
+      choice_key("daemon.log_level", c.daemon.log_level, {"info", "warning", "error"}),
+      count_key("daemon.metrics_port", c.daemon.metrics_port, 1024, 65535, "off"),
+      count_key("ring.slots", c.slots, 2, limits::kSlots),
+      {"ring.capture", [](S s) { static_cast<void>(s.choice<int>({"blocking"})); },
+       [] { return "blocking"; }},
+      count_key("ring.copy_threads", c.client.copy_threads, 1, 64, "auto"),
+      time_key("ring.timeout", c.client.timeout_s),
+      {"policy.every", [&](S s) { c.client.schedule.stages = {{s.integer(0, INT64_MAX, "off")}}; },
+       [&] { return show_every(c.client.schedule); }},
+      {"policy.schedule", [&](S s) { c.client.schedule = read_schedule(s); },
+       [&] { return show_schedule(c.client.schedule); }},
+      {"policy.interval", [&](S s) { read_interval(s, c.interval); },
+       [&] { return show_interval(c.interval); }},
+      time_key("policy.mtbf", c.interval.mtbf_s),
+      share_key("policy.write_slowdown", c.interval.write_slowdown),
       {"policy.disk_share",
        [&](S s) {
          if (s.share() == 0)
            s.refuse(R"(must be above 0. To turn the timer off, set policy.interval = "off")");
          c.interval.disk_share = s.share();
-       }},
-      {"policy.write_slowdown", [&](S s) { c.interval.write_slowdown = s.share(); }},
-      {"policy.overhead", [&](S s) { c.client.overhead = s.share(); }},
-      {"policy.health", [&](S s) { health.enabled = s.flag(); }},
-      {"health.cooldown", [&](S s) { health.cooldown_s = s.seconds(); }},
-      {"health.loss_spike", [&](S s) { health.loss_spike = s.positive(); }},
-      {"health.grad_norm_spike", [&](S s) { health.grad_norm_spike = s.positive(); }},
-      {"health.throughput_drop", [&](S s) { health.throughput_drop = s.share(); }},
-      {"health.gpu_utilization_min", [&](S s) { health.gpu_utilization_min = s.share(); }},
-      {"health.gpu_utilization_spread", [&](S s) { health.gpu_utilization_spread = s.share(); }},
-      {"health.memory_usage_max", [&](S s) { health.memory_usage_max = s.share(); }},
-      {"health.communication_overhead_max", [&](S s) { health.communication_overhead_max = s.share(); }},
-      {"health.bandwidth_utilization_max", [&](S s) { health.bandwidth_utilization_max = s.share(); }},
-      {"retention.keep_last", [&](S s) { c.retention.keep_last = s.integer(1); }},
-      {"retention.keep_best", [&](S s) { read_best(s, c.retention); }},
-      {"retention.keep_every", [&](S s) { c.retention.keep_every = s.word() == "off" ? 0 : s.integer(0); }},
-      {"retention.keep_protected", [&](S s) { c.retention.keep_protected = s.integer(0); }},
-      {"retention.max_size", [&](S s) { c.retention.max_bytes = s.bytes_or_off(kKiB); }},
-      {"storage.io",
-       [&](S s) {
-         c.disk.io = s.choice<IoMode>({"auto", "io_uring", "threads"});
-       }},
-      {"storage.direct", [&](S s) { c.disk.direct = s.flag(); }},
-      {"storage.compression",
-       [&](S s) {
-         c.write.compression = s.choice<Compression>({"auto", "off", "max"});
-       }},
-      {"storage.differential", [&](S s) { c.write.differential = s.flag(); }},
-      {"storage.validate",
-       [&](S s) {
-         c.write.validate = s.choice<Validation>({"metadata", "off", "full"});
-       }},
-      {"storage.max_file_size", [&](S s) { c.write.max_file_bytes = s.bytes(kChunkBytes); }},
-      {"storage.threads", [&](S s) { c.write.threads = s.threads(); }},
-      {"storage.max_write_rate",
-       [&](S s) { c.max_write_rate = static_cast<double>(s.bytes_or_off(100 * kKiB)); }},
-      {"remote.url", [&](S s) { s.refuse("is set, but this release cannot mirror runs. Remove it"); }},
+       },
+       [&] { return spell_percentage(c.interval.disk_share); }},
+      time_key("policy.min_interval", c.interval.min_interval_s),
+      share_key("policy.overhead", c.client.overhead),
+      flag_key("policy.health", health.enabled),
+      time_key("health.cooldown", health.cooldown_s),
+      factor_key("health.loss_spike", health.loss_spike),
+      factor_key("health.grad_norm_spike", health.grad_norm_spike),
+      share_key("health.throughput_drop", health.throughput_drop),
+      share_key("health.gpu_utilization_min", health.gpu_utilization_min),
+      share_key("health.gpu_utilization_spread", health.gpu_utilization_spread),
+      share_key("health.memory_usage_max", health.memory_usage_max),
+      share_key("health.communication_overhead_max", health.communication_overhead_max),
+      share_key("health.bandwidth_utilization_max", health.bandwidth_utilization_max),
+      count_key("retention.keep_last", c.retention.keep_last, 1),
+      {"retention.keep_best", [&](S s) { read_best(s, c.retention); },
+       [&] { return show_best(c.retention); }},
+      count_key("retention.keep_every", c.retention.keep_every, 0, INT64_MAX, "off"),
+      count_key("retention.keep_protected", c.retention.keep_protected, 0),
+      cap_key("retention.max_size", c.retention.max_bytes, kKiB),
+      choice_key("storage.io", c.disk.io, {"auto", "io_uring", "threads"}),
+      flag_key("storage.direct", c.disk.direct),
+      choice_key("storage.compression", c.write.compression, {"auto", "off", "max"}),
+      flag_key("storage.differential", c.write.differential),
+      choice_key("storage.validate", c.write.validate, {"metadata", "off", "full"}),
+      {"storage.max_file_size", [&](S s) { c.write.max_file_bytes = s.bytes(kChunkBytes); },
+       [&] { return spell_bytes(c.write.max_file_bytes); }},
+      count_key("storage.threads", c.write.threads, 1, 64, "auto"),
+      cap_key("storage.max_write_rate", c.max_write_rate, 100 * kKiB),
+      {"hooks.on_commit", [&](S s) { c.hooks.on_commit = read_command(s); },
+       [&] { return List(c.hooks.on_commit.begin(), c.hooks.on_commit.end()); }},
+      time_key("hooks.timeout", c.hooks.timeout_s),
+      {"remote.url", [](S s) { s.refuse("is set, but this release cannot mirror runs. Remove it"); },
+       [] { return Value(); }},
   };
 }
 
@@ -284,8 +392,46 @@ void apply_config(Config& config, std::string_view text, std::string_view name, 
     Setting{*schedule, "policy.schedule", name}.refuse("and policy.every are both set. Keep one");
   }
   Config changed = config;
-  Setting{root, "", name}.read_table(readers_for(changed));
+  const Setting::Keys keys = keys_of(changed);
+  Setting{root, "", name}.read_table(keys);
+  for (const Key& key : keys) {
+    if (const toml::node* node = root.at_path(key.name).node())
+      changed.origins[key.name] = cat(name, ':', node->source().begin.line);
+  }
+  // A schedule of one endless stage is shown as `every`.
+  if (root["policy"]["schedule"]) changed.origins["policy.every"] = changed.origins["policy.schedule"];
   config = std::move(changed);
+}
+
+std::vector<ConfigEntry> describe_config(Config config) {
+  std::vector<ConfigEntry> entries;
+  for (const Key& key : keys_of(config)) {
+    Value value = key.show();
+    if (!value.is(Value::Kind::none))
+      entries.push_back({key.name, std::move(value), config.origins[key.name]});
+  }
+  return entries;
+}
+
+std::vector<std::string> daemon_config_files(const std::string& chosen) {
+  if (!chosen.empty()) return {std::filesystem::absolute(chosen)};
+  std::vector<std::string> files{"/etc/ckptd/ckptd.toml"};
+  if (const std::string xdg = environment("XDG_CONFIG_HOME"), home = environment("HOME");
+      xdg.starts_with('/') || home.starts_with('/')) {
+    files.push_back(cat(xdg.starts_with('/') ? xdg : home + "/.config", "/ckptd/ckptd.toml"));
+  }
+  // A container may inherit a HOME that is closed to its user, which then holds no config of theirs.
+  std::erase_if(files, [](const std::string& file) {
+    return ::access(file.c_str(), F_OK) != 0 && (errno == ENOENT || errno == ENOTDIR || errno == EACCES);
+  });
+  return files;
+}
+
+Config load_config(const std::vector<std::string>& files) {
+  Config config;
+  for (const std::string& file : files)
+    apply_config(config, read_config_file(file), file, ConfigScope::daemon);
+  return config;
 }
 
 }  // namespace ckptd

@@ -10,8 +10,9 @@ namespace ckptd::log {
 
 enum class Level { info, warning, error };
 
-// Sends the log to standard error.
-void start(const std::string& level);
+// Sends the log to standard error, with priorities in place of times if that is systemd's journal.
+void start();
+void set_level(Level level);
 void write(Level level, std::string_view line);
 
 template <class... Parts>

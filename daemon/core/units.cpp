@@ -32,7 +32,39 @@ std::optional<double> seconds_in(std::string_view unit) {
   return std::nullopt;
 }
 
+// Without an exponent, which the parsers do not take.
+std::string decimal(double number) {
+  std::array<char, 64> digits{};
+  std::string text(digits.data(),
+                   std::to_chars(digits.begin(), digits.end(), number, std::chars_format::fixed, 9).ptr);
+  text.erase(text.find_last_not_of('0') + 1);
+  if (text.ends_with('.')) text.pop_back();
+  return text;
+}
+
 }  // namespace
+
+std::string spell_bytes(std::uint64_t bytes) {
+  constexpr std::array<std::pair<std::uint64_t, const char*>, 8> kUnits{{{1ULL << 40, "TiB"},
+                                                                         {1'000'000'000'000, "TB"},
+                                                                         {1 << 30, "GiB"},
+                                                                         {1'000'000'000, "GB"},
+                                                                         {1 << 20, "MiB"},
+                                                                         {1'000'000, "MB"},
+                                                                         {1 << 10, "KiB"},
+                                                                         {1'000, "kB"}}};
+  for (const auto& [size, unit] : kUnits) {
+    if (bytes % size == 0) return std::to_string(bytes / size) + unit;
+  }
+  return std::to_string(bytes) + "B";
+}
+
+std::string spell_seconds(double seconds) {
+  if (std::fmod(seconds, 3600) == 0) return decimal(seconds / 3600) + "h";
+  return std::fmod(seconds, 60) == 0 ? decimal(seconds / 60) + "m" : decimal(seconds) + "s";
+}
+
+std::string spell_percentage(double share) { return decimal(100 * share) + "%"; }
 
 std::string folded(std::string_view text) {
   std::string out;

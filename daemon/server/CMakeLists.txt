@@ -1,5 +1,5 @@
-ckptd_library(ckptd_server memory.cpp server.cpp)
-target_link_libraries(ckptd_server PUBLIC ckptd_core PRIVATE Boost::headers)
+ckptd_library(ckptd_server commands.cpp endpoint.cpp metrics.cpp ring_store.cpp server.cpp systemd.cpp)
+target_link_libraries(ckptd_server PUBLIC ckptd_core PRIVATE Boost::headers PkgConfig::systemd)
 
 ckptd_program(ckptd main.cpp)
 target_link_libraries(ckptd PRIVATE ckptd_server CLI11::CLI11)

@@ -1,7 +1,9 @@
 #include <fcntl.h>
 #include <malloc.h>
+#include <poll.h>
 #include <sys/file.h>
 #include <sys/resource.h>
+#include <sys/socket.h>
 #include <sys/stat.h>
 
 #include <CLI/CLI.hpp>
@@ -17,24 +19,37 @@
 namespace ckptd {
 namespace {
 
-Config load_config(const std::string& chosen) {
-  std::vector<std::string> files{chosen};
-  if (chosen.empty()) {
-    const std::string xdg = environment("XDG_CONFIG_HOME");
-    files = {"/etc/ckptd/ckptd.toml",
-             cat(xdg.empty() ? environment("HOME") + "/.config" : xdg, "/ckptd/ckptd.toml")};
-    std::erase_if(files, [](const std::string& file) { return ::access(file.c_str(), F_OK) != 0; });
+// Under socket activation the trainers are told of a bad file, since they may not be able to read the
+// journal. Exiting would only start the daemon again, and serving under other settings could delete
+// checkpoints.
+Config await_config(const std::string& file, const systemd::Inheritance& inheritance) {
+  systemd::Heartbeat heartbeat(inheritance.watchdog_s);
+  pollfd entry{inheritance.listener.get(), POLLIN, 0};
+  for (std::string last;; ::poll(&entry, 1, 500)) {
+    try {
+      return load_config(daemon_config_files(file));
+    } catch (const Error& error) {
+      const std::string why = cat("it waits for a valid config: ", error.what());
+      if (std::exchange(last, why) != why) {
+        log::error("the daemon cannot serve, as ", why);
+        systemd::notify("READY=1");
+      }
+      heartbeat.beat(why, false, 0);
+      if ((entry.revents & POLLIN) == 0) continue;
+      if (const Fd socket{::accept4(entry.fd, nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK)})
+        refuse_connection(socket, why);
+    }
   }
-  Config config;
-  for (const std::string& file : files)
-    apply_config(config, read_config_file(file), file, ConfigScope::daemon);
-  return config;
 }
 
 // Held for life, so that two daemons never serve one socket. Empty when another has it.
 Fd lock_socket(const std::string& socket_path) {
   Fd lock(::open(cat(socket_path, ".lock").c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600));
-  if (!lock) fail_errno("cannot create ", in_quotes(socket_path + ".lock"));
+  if (!lock) {
+    const int number = errno;
+    fail(ErrorCode::io, SystemError(number, "cannot create " + in_quotes(socket_path + ".lock")).what(),
+         ". If the socket is systemd's, start its unit. Otherwise set CKPTD_SOCKET to a path of your own");
+  }
   if (::flock(lock.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) return {};
   return lock;
 }
@@ -69,7 +84,9 @@ bool detach(const std::string& log_path) {
 
 void prepare_process() {
   ::umask(0);  // each run's files follow its trainer's
-  for (const int ignored : {SIGPIPE, SIGHUP, SIGXFSZ}) std::signal(ignored, SIG_IGN);
+  for (const int ignored : {SIGPIPE, SIGXFSZ}) std::signal(ignored, SIG_IGN);
+  std::signal(SIGCHLD, SIG_DFL);  // if a trainer ignored it, no command's status could be had
+  log::start();
   ::mallopt(M_ARENA_MAX, 4);  // short-lived threads would each leave one behind
   rlimit files{};
   if (::getrlimit(RLIMIT_NOFILE, &files) == 0) {
@@ -96,18 +113,28 @@ int run(int argc, char** argv) {
     return app.exit(error) == 0 ? 0 : 2;
   }
 
-  const Config config = load_config(config_file);
+  if (!config_file.empty()) config_file = std::filesystem::absolute(config_file);
+  std::signal(SIGHUP, SIG_IGN);  // until the server takes it for a reload
+  if (on_demand) systemd::disown();
   if (on_demand) close_inherited();
+  systemd::Inheritance inheritance = systemd::inherit();
+  if (inheritance.listener) {
+    prepare_process();
+    const Config config = await_config(config_file, inheritance);
+    const ServerOptions options{inheritance.socket_path, config_file, false, true};
+    return serve(std::move(inheritance), config, options);
+  }
+
+  const Config config = load_config(daemon_config_files(config_file));
   socket = std::filesystem::absolute(socket);
   prepare_socket_directory(socket);
   const Fd lock = lock_socket(socket);
   if (!lock && on_demand) return 0;
   if (!lock) fail(ErrorCode::busy, "another daemon serves ", in_quotes(socket));
-  Fd listener = listen_socket(socket);
+  inheritance.listener = listen_socket(socket);
   if (on_demand && !detach(socket + ".log")) return 0;
   prepare_process();
-  log::start(config.daemon.log_level);
-  return serve(std::move(listener), config, {socket, on_demand});
+  return serve(std::move(inheritance), config, {socket, config_file, on_demand});
 }
 
 }  // namespace

@@ -13,11 +13,11 @@
 #include <boost/asio/steady_timer.hpp>
 
 #include "common/channel.hpp"
+#include "common/memory.hpp"
 #include "common/socket.hpp"
 #include "common/system.hpp"
 #include "daemon/core/log.hpp"
 #include "daemon/core/node.hpp"
-#include "daemon/server/memory.hpp"
 
 namespace ckptd {
 namespace {
@@ -152,10 +152,10 @@ class Connection final : public Peer, public std::enable_shared_from_this<Connec
 
 class Server {
  public:
-  Server(Fd listener, const Config& config, const ServerOptions& options)
+  Server(systemd::Inheritance inheritance, const Config& config, const ServerOptions& options)
       : options_(options),
         idle_exit_s_(config.daemon.idle_exit_s),
-        listener_(io_, listener.release()),
+        listener_(io_, inheritance.listener.release()),
         node_({[this](Work work, Completion completion) {
                  run_in_background(std::move(work), std::move(completion));
                },
@@ -165,12 +165,21 @@ class Server {
                },
                [] { return read_memory_info().available_bytes; }},
               config, read_memory_info().total_bytes,
-              {{"pid", ::getpid()}, {"version", CKPTD_VERSION}, {"socket", options.socket_path}}) {}
+              {{"pid", ::getpid()},
+               {"version", CKPTD_VERSION},
+               {"socket", options.socket_path},
+               {"dies_with", options.activated ? "" : enclosing_job()},
+               {"descriptor_store", false},
+               {"commands", List()},
+               {"memory_available", read_memory_info().available_bytes}}) {
+    log::set_level(config.daemon.log_level);
+  }
 
   int run() {
     accept();
     tick();
     wait_for_signal();
+    systemd::notify("READY=1");
     log::info("ckptd ", CKPTD_VERSION, " listens at ", in_quotes(options_.socket_path));
     while (!io_.stopped()) {
       try {
@@ -180,7 +189,7 @@ class Server {
         log::error("carrying on after: ", error.what());
       }
     }
-    ::unlink(options_.socket_path.c_str());
+    if (!options_.activated) ::unlink(options_.socket_path.c_str());
     for (const auto& connection : connections_) connection->send({0, protocol::Goodbye{}});
     log::info(node_.has_unwritten() ? "stopped, and gave up snapshots that could not be written" : "stopped");
     return node_.has_unwritten() ? 1 : 0;
@@ -231,11 +240,7 @@ class Server {
       const std::string why =
           uid != ::geteuid() ? cat("it serves user ", ::geteuid(), ", not user ", uid) : "it has too many";
       log::warning("refused a connection: ", why);
-      Channel channel(socket.get());
-      channel.enqueue(
-          {0, protocol::Failure{ErrorCode::daemon, cat("the daemon refused the connection: ", why)}});
-      channel.flush();
-      return;
+      return refuse_connection(socket, why);
     }
     connections_.push_back(std::make_shared<Connection>(io_, node_, after_event_, std::move(socket)));
     connections_.back()->read();
@@ -281,8 +286,18 @@ class Server {
 
 }  // namespace
 
-int serve(Fd listener, const Config& config, const ServerOptions& options) {
-  return Server(std::move(listener), config, options).run();
+int serve(systemd::Inheritance inheritance, const Config& config, const ServerOptions& options) {
+  return Server(std::move(inheritance), config, options).run();
+}
+
+void refuse_connection(const Fd& socket, const std::string& why) {
+  Channel channel(socket.get());
+  channel.enqueue({0, protocol::Failure{ErrorCode::daemon, "the daemon refused the connection: " + why}});
+  try {
+    channel.flush();
+  } catch (const Disconnected&) {
+    return;
+  }
 }
 
 }  // namespace ckptd

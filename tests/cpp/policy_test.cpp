@@ -4,11 +4,11 @@
 #include <cmath>
 #include <thread>
 
+#include "common/memory.hpp"
 #include "common/system.hpp"
 #include "common/triggers.hpp"
 #include "daemon/core/disk_share.hpp"
 #include "daemon/core/interval.hpp"
-#include "daemon/server/memory.hpp"
 #include "store/retention.hpp"
 #include "tests/cpp/support.hpp"
 

@@ -51,7 +51,7 @@ def test_ls_lists_what_python_sees_and_needs_no_daemon(run, socket):
     assert ckpt_json("ls", run) == [
         dataclasses.asdict(info) | {"path": str(info.path)} for info in history(run)
     ]
-    header, *rows = ckpt("ls", run).stdout.splitlines()
+    header, *rows = ckpt("ls", run).stdout.split("\n\n")[0].splitlines()
     assert {"RAW", "WRITTEN"} < set(header.split())
     assert [row.split()[0] for row in rows] == names(history(run))
     assert "loss=0.25" in rows[0]

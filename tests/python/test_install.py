@@ -7,8 +7,6 @@ import sys
 import sysconfig
 from pathlib import Path
 
-import ckptd
-
 ROOT = Path(__file__).parents[2]
 
 SET_UP = """
@@ -54,12 +52,3 @@ def test_pip_installs_from_a_git_url_and_the_readme_example_runs(tmp_path):
 
 def test_the_demo_resumes_from_memory():
     assert "memory" in subprocess.check_output([sys.executable, ROOT / "examples/demo/demo.py"], text=True)
-
-
-def test_the_default_config_file_is_valid_and_names_every_key(start_daemon, run):
-    text = (ROOT / "config/ckptd.toml").read_text()
-    start_daemon(text)
-    ckptd.Checkpointer(run).close()
-    keys = re.findall(r'\{"\w+\.(\w+)",', (ROOT / "daemon/core/config.cpp").read_text())
-    assert len(keys) > 30
-    assert [key for key in keys if f"{key} = " not in text] == ["url"]

@@ -1,4 +1,4 @@
-#include "daemon/server/memory.hpp"
+#include "common/memory.hpp"
 
 #include <algorithm>
 #include <array>

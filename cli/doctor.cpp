@@ -1,0 +1,212 @@
+#include <linux/magic.h>
+#include <sys/resource.h>
+#include <sys/statfs.h>
+
+#include <algorithm>
+#include <array>
+#include <filesystem>
+
+#include "cli/cli.hpp"
+#include "common/memory.hpp"
+#include "common/socket.hpp"
+#include "common/system.hpp"
+#include "daemon/core/config.hpp"
+#include "libclient/admin.hpp"
+#include "store/files.hpp"
+
+namespace ckptd::cli {
+namespace {
+
+enum class Verdict : std::uint8_t { ok, warning, problem };
+
+struct Finding {
+  Verdict verdict;
+  std::string text;
+  std::string cure;
+};
+
+class Doctor {
+ public:
+  // A run that does not exist yet will lie on its nearest parent's file system.
+  explicit Doctor(const std::string& directory)
+      : directory_(std::filesystem::absolute(directory.empty() ? "." : directory).lexically_normal()) {
+    for (std::error_code ignored;
+         directory_.has_relative_path() && !std::filesystem::exists(directory_, ignored);)
+      directory_ = directory_.parent_path();
+  }
+
+  Finding config() {
+    const std::vector<std::string> files = daemon_config_files(environment("CKPTD_CONFIG"));
+    config_ = load_config(files);
+    return {Verdict::ok, files.empty() ? "built-in defaults" : join(files, ", ")};
+  }
+
+  Finding socket() {
+    const std::string path = daemon_socket_path();
+    daemon_ = admin::status();
+    if (daemon_) {
+      return {Verdict::ok, cat("ckptd ", cell(daemon_->at("version")), ", process ", cell(daemon_->at("pid")),
+                               ", answers at ", path)};
+    }
+    prepare_socket_directory(path);
+    if (::access(std::filesystem::absolute(path).parent_path().c_str(), W_OK) != 0) {
+      return {Verdict::problem, cat("no daemon listens at ", path, ", and none can start in its directory"),
+              "Start the socket's systemd unit, or set CKPTD_SOCKET to a path of your own."};
+    }
+    return {Verdict::ok, "the first trainer will start a daemon at " + path};
+  }
+
+  Finding lifetime() {
+    const std::string job = daemon_ ? daemon_->at("dies_with").as_string() : enclosing_job();
+    if (!job.empty()) {
+      return {Verdict::warning, cat("rings will not outlive ", job),
+              "Start the trainer with `ckpt run -- COMMAND`, so that its last snapshot reaches the disk."};
+    }
+    if (daemon_ && daemon_->at("descriptor_store").as_bool())
+      return {Verdict::ok, "systemd holds the rings, so they outlive both trainer and daemon"};
+    return {Verdict::warning, "rings outlive the trainer or the daemon, but not both",
+            "For that, have root run `systemctl enable --now ckptd@$USER.socket`."};
+  }
+
+  Finding memory() {
+    const MemoryInfo memory = read_memory_info();
+    const std::uint64_t budget =
+        daemon_ ? natural(daemon_->at("memory_budget")) : config_.daemon.budget_bytes(memory.total_bytes);
+    const std::uint64_t reserved = daemon_ ? natural(daemon_->at("memory_reserved")) : 0;
+    const std::uint64_t available =
+        daemon_ ? natural(daemon_->at("memory_available")) : memory.available_bytes;
+    const std::uint64_t unused = budget - std::min(budget, reserved);
+    const std::string text =
+        cat("the budget is ", format_bytes(budget), ", rings hold ", format_bytes(reserved), " and ",
+            format_bytes(available), " is free: room for a state of ",
+            format_bytes(std::min(unused, available) / 2));
+    if (available >= unused) return {Verdict::ok, text};
+    return {Verdict::warning, text,
+            "The budget exceeds the free memory. For a larger state, free some or raise the cgroup's limit."};
+  }
+
+  Finding limits() {
+    const auto limit = [](int resource) {
+      rlimit found{};
+      return ::getrlimit(resource, &found) == 0 ? found.rlim_cur : RLIM_INFINITY;
+    };
+    if (const rlim_t bytes = limit(RLIMIT_FSIZE); bytes != RLIM_INFINITY) {
+      return {Verdict::warning, cat("no file may exceed ", format_bytes(bytes), ", and a slot counts as one"),
+              "Run `ulimit -f unlimited` before the daemon starts."};
+    }
+    if (const rlim_t bytes = limit(RLIMIT_AS); bytes != RLIM_INFINITY) {
+      return {Verdict::warning, cat("a process may map only ", format_bytes(bytes), ", its ring included"),
+              "Run `ulimit -v unlimited` before the trainer starts."};
+    }
+    return {Verdict::ok, "none on file size or address space"};
+  }
+
+  Finding io_uring() {
+    const auto disk = open_disk("/");
+    disk->make_queue(1);
+    const std::string io = disk->describe_io();
+    if (io.starts_with("io_uring")) return {Verdict::ok, "available"};
+    const bool demanded = config_.disk.io == IoMode::io_uring;
+    return {demanded ? Verdict::problem : Verdict::warning, "writes need " + io.substr(0, io.rfind(", ")),
+            cat(demanded ? "Set storage.io to \"auto\". " : "",
+                "To get io_uring, set the sysctl kernel.io_uring_disabled to 0, and allow io_uring_setup, "
+                "io_uring_enter and io_uring_register in the container's seccomp profile.")};
+  }
+
+  // Some file systems accept the flag and then fail each write, so only a write tells.
+  Finding direct_io() {
+    const auto disk = open_disk(directory_);
+    const std::string name = temporary_name(".ckpt-doctor");
+    auto file = disk->create(name, true);
+    alignas(kBlockBytes) static const std::array<std::byte, kBlockBytes> kBlock{};
+    const std::int64_t written = file->write_some(0, kBlock);
+    const bool direct = file->is_direct() && written != -EINVAL;
+    file.reset();
+    disk->remove(name);
+    if (written < 0 && written != -EINVAL)
+      throw SystemError(static_cast<int>(-written), "cannot write to " + in_quotes(disk->root()));
+    if (direct) return {Verdict::ok, "works in " + disk->root()};
+    return {Verdict::warning, cat("refused in ", disk->root(), ", so writes go through the page cache"),
+            "That is safe, but evicts other data. To avoid it, keep runs on ext4, XFS or the like."};
+  }
+
+  Finding space() {
+    struct statfs info {};
+    if (::statfs(directory_.c_str(), &info) != 0)
+      fail_errno("cannot inspect ", in_quotes(directory_.string()));
+    const std::uint64_t free_bytes = info.f_bavail * static_cast<std::uint64_t>(info.f_bsize);
+    const std::string text = cat(format_bytes(free_bytes), " is free in ", directory_.string());
+    const char* make_room = "Free some, run `ckpt prune`, or choose another disk.";
+    const std::uint64_t state_bytes = latest_state_bytes();
+    if (free_bytes < std::max<std::uint64_t>(state_bytes, kMiB))
+      return {Verdict::problem, text + ", too little for a full checkpoint", make_room};
+    if (info.f_type == TMPFS_MAGIC || info.f_type == RAMFS_MAGIC || info.f_type == OVERLAYFS_SUPER_MAGIC) {
+      return {Verdict::warning,
+              cat(text, ", which ",
+                  info.f_type == OVERLAYFS_SUPER_MAGIC ? "goes with its container" : "is memory"),
+              "Keep runs on a disk or a volume."};
+    }
+    if (free_bytes < std::max<std::uint64_t>(2 * state_bytes, kGiB))
+      return {Verdict::warning, text, make_room};
+    return {Verdict::ok, text};
+  }
+
+ private:
+  [[nodiscard]] std::uint64_t latest_state_bytes() const {
+    const auto disk = open_disk(directory_);
+    const auto record = disk->exists(paths::kRun) ? newest_record(*disk) : std::nullopt;
+    return record ? record->raw_bytes : 0;
+  }
+
+  std::filesystem::path directory_;
+  Config config_;
+  std::optional<Value> daemon_;
+};
+
+struct Check {
+  const char* name;
+  Finding (Doctor::*run)();
+  const char* cure;  // for when it throws
+};
+
+// Later checks use what the first two find.
+constexpr std::array kChecks{
+    Check{"config", &Doctor::config, "Correct the file. `ckpt config FILE` checks one."},
+    Check{"socket", &Doctor::socket, "Restart the daemon, or set CKPTD_SOCKET to a new path of your own."},
+    Check{"lifetime", &Doctor::lifetime, "Use a daemon of this release."},
+    Check{"memory", &Doctor::memory, "Use a daemon of this release."},
+    Check{"limits", &Doctor::limits, ""},
+    Check{"io_uring", &Doctor::io_uring, "Raise the limits on threads and open files."},
+    Check{"direct I/O", &Doctor::direct_io,
+          "Name a directory that you can write to: `ckpt doctor DIRECTORY`."},
+    Check{"space", &Doctor::space, "Name a directory that you can read: `ckpt doctor DIRECTORY`."}};
+
+}  // namespace
+
+int doctor(const Arguments& arguments) {
+  constexpr std::array kVerdicts{"ok", "warning", "problem"};
+  Doctor doctor(arguments.directory);
+  List findings;
+  std::vector<std::vector<std::string>> rows;
+  bool sound = true;
+  for (const Check& check : kChecks) {
+    Finding finding{};
+    try {
+      finding = (doctor.*check.run)();
+    } catch (const Error& error) {
+      finding = {Verdict::problem, error.what(), check.cure};
+    }
+    sound = sound && finding.verdict != Verdict::problem;
+    const char* verdict = kVerdicts.at(static_cast<std::size_t>(finding.verdict));
+    findings.emplace_back(Dict{{"check", check.name},
+                               {"verdict", verdict},
+                               {"finding", finding.text},
+                               {"cure", finding.cure.empty() ? Value() : Value(finding.cure)}});
+    rows.push_back({verdict, check.name, finding.text});
+    if (!finding.cure.empty()) rows.push_back({"", "", finding.cure});
+  }
+  arguments.json ? print_json(findings) : print_table(rows);
+  return sound ? 0 : 1;
+}
+
+}  // namespace ckptd::cli

@@ -1,0 +1,233 @@
+// The first process of a container or a Slurm step. All die when that exits, so it exits last.
+
+#include <poll.h>
+#include <spawn.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+
+#include <algorithm>
+#include <atomic>
+#include <csignal>
+#include <iostream>
+#include <map>
+#include <set>
+
+#include "cli/cli.hpp"
+#include "common/system.hpp"
+#include "libclient/admin.hpp"
+
+namespace ckptd::cli {
+namespace {
+
+void say(const std::string& text) { std::cerr << cat("ckpt: ", printable(text), '\n'); }
+
+// Whether the process lives, and is none of this one's descendants. Its orphans come back to it.
+bool is_stranger(std::int64_t pid) {
+  for (bool first = true; pid != ::getpid(); first = false) {
+    const std::string status = read_system_file(cat("/proc/", pid, "/status"));
+    const std::size_t at = status.find("\nPPid:");
+    if (at == std::string::npos) return !first && pid == 0;
+    pid = std::strtoll(status.c_str() + at + 6, nullptr, 10);
+  }
+  return false;
+}
+
+// The daemon may serve other jobs too, which must be neither disturbed nor waited for.
+class OwnRuns {
+ public:
+  OwnRuns() {
+    try {
+      const auto status = admin::status();
+      if (!status) return;
+      for (const Value& run : status->at("runs").as_list()) earlier_.insert(identity(run));
+    } catch (const Error&) {
+      return;  // the trainer will meet the same error, if it needs a daemon at all
+    }
+  }
+
+  // Throws ErrorCode::not_found when it is too late.
+  void persist() {
+    const auto status = admin::status();
+    if (!status) return check_disks();
+    awaited_.clear();
+    for (const Value& run : status->at("runs").as_list()) {
+      if (const Value& step = run.at("captured_step"); is_own(run) && step.is(Value::Kind::integer))
+        awaited_[run.at("path").as_string()] = step.as_int();
+    }
+    // One run's failing disk must not keep the others from being asked.
+    std::exception_ptr failure;
+    for (const auto& [path, step] : std::map(awaited_)) {
+      try {
+        persist(path);
+        awaited_.erase(path);
+      } catch (const Error&) {
+        failure = std::current_exception();
+      }
+    }
+    if (failure) std::rethrow_exception(failure);
+  }
+
+  // Whether an on_commit command has yet to finish.
+  [[nodiscard]] bool have_commands() const {
+    const auto status = admin::status();
+    if (!status) return false;
+    std::set<std::string> others = earlier_;
+    for (const Value& run : status->at("runs").as_list()) {
+      if (!is_own(run)) others.insert(identity(run));
+    }
+    const List& pending = status->at("commands").as_list();
+    return std::any_of(pending.begin(), pending.end(),
+                       [&](const Value& run) { return !others.contains(identity(run)); });
+  }
+
+ private:
+  static void persist(const std::string& path) {
+    try {
+      admin::persist(path);
+    } catch (const Error& error) {
+      if (error.code() != ErrorCode::not_found) throw;
+      admin::persist("");  // it has moved, and only the daemon can still reach it
+    }
+  }
+
+  // A daemon that went away has either finished, on a signal of its own, or died.
+  void check_disks() const {
+    for (const auto& [path, step] : awaited_) {
+      if (const auto record = newest_record(*open_disk(path)); !record || record->id.step < step)
+        fail(ErrorCode::not_found, "the daemon died before step ", step, " of ", in_quotes(path),
+             " was durable");
+    }
+  }
+
+  static std::string identity(const Value& run) {
+    return cat(cell(run.at("attempt")), ' ', cell(run.at("path")));
+  }
+
+  [[nodiscard]] bool is_own(const Value& run) const {
+    const Value& pid = run.at("trainer_pid");
+    return pid.is(Value::Kind::integer) ? !is_stranger(pid.as_int()) : !earlier_.contains(identity(run));
+  }
+
+  std::set<std::string> earlier_;
+  std::map<std::string, std::int64_t> awaited_;  // the newest step, by path
+};
+
+// Talks to the daemon on a thread, so that signals are forwarded meanwhile. It is never destroyed.
+class Saver {
+ public:
+  explicit Saver(double patience_s) : patience_s_(patience_s) {
+    start_thread([this] { work(); }).detach();
+  }
+
+  std::atomic<bool> warned = false;  // the job may be killed at any moment
+  std::atomic<bool> command_ended = false;
+  std::atomic<bool> saved = false;
+  std::atomic<bool> done = false;
+
+ private:
+  void work() {
+    for (bool tried = false; !command_ended; ::poll(nullptr, 0, 20)) {
+      if (warned && !std::exchange(tried, true)) try_persist();
+    }
+    const double deadline_s = monotonic_seconds() + patience_s_;
+    while (try_persist() && monotonic_seconds() < deadline_s) ::poll(nullptr, 0, 500);
+    saved = durable_;
+    try {
+      while (durable_ && !warned && runs_.have_commands()) ::poll(nullptr, 0, 100);
+    } catch (const Error& error) {
+      say(error.what());
+    }
+    done = true;
+  }
+
+  // Returns whether another try could help.
+  bool try_persist() {
+    durable_ = false;
+    try {
+      runs_.persist();
+      durable_ = true;
+      return false;
+    } catch (const Error& error) {
+      // A daemon that leaves is no news yet: the next try looks at what it has written.
+      if (error.code() == ErrorCode::daemon && !std::exchange(lost_daemon_, true)) return try_persist();
+      if (std::exchange(last_error_, error.what()) != error.what()) say(error.what());
+      return error.code() != ErrorCode::not_found;
+    }
+  }
+
+  OwnRuns runs_;
+  double patience_s_;
+  bool durable_ = false;
+  bool lost_daemon_ = false;
+  std::string last_error_;
+};
+
+// Returns an errno.
+int spawn(const std::vector<std::string>& command, const sigset_t& mask, pid_t& child) {
+  std::vector<char*> words;
+  words.reserve(command.size() + 1);
+  for (const std::string& word : command) words.push_back(const_cast<char*>(word.c_str()));
+  words.push_back(nullptr);
+  posix_spawnattr_t attributes;
+  posix_spawnattr_init(&attributes);
+  posix_spawnattr_setsigmask(&attributes, &mask);
+  posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSIGMASK);
+  const int error = ::posix_spawnp(&child, words[0], nullptr, &attributes, words.data(), environ);
+  posix_spawnattr_destroy(&attributes);
+  return error;
+}
+
+// Returns the command's exit status as a shell would give it, once it has ended.
+std::optional<int> reap(pid_t child) {
+  std::optional<int> exit_status;
+  int status = 0;
+  for (pid_t pid = 0; (pid = ::waitpid(-1, &status, WNOHANG)) > 0;) {
+    if (pid == child) exit_status = WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
+  }
+  return exit_status;
+}
+
+}  // namespace
+
+int run(const Arguments& arguments) {
+  sigset_t watched;
+  sigset_t inherited;
+  sigfillset(&watched);
+  // Job control stops this process along with the command.
+  for (const int number : {SIGTSTP, SIGTTIN, SIGTTOU}) sigdelset(&watched, number);
+  ::pthread_sigmask(SIG_BLOCK, &watched, &inherited);
+  std::signal(SIGCHLD, SIG_DFL);
+  ::prctl(PR_SET_CHILD_SUBREAPER, 1);
+
+  Saver& saver = *new Saver(arguments.retry_s);
+  pid_t child = 0;
+  if (const int error = spawn(arguments.command, inherited, child); error != 0) {
+    say(SystemError(error, "cannot start " + in_quotes(arguments.command[0])).what());
+    ::_exit(error == ENOENT ? 127 : 126);
+  }
+
+  int exit_status = 0;
+  while (!saver.done) {
+    constexpr timespec kLook{0, 20'000'000};
+    siginfo_t info{};
+    const int number = ::sigtimedwait(&watched, &info, saver.command_ended ? &kLook : nullptr);
+    if (number == SIGTERM || number == SIGHUP || number == SIGINT) saver.warned = true;
+    if (number == SIGCHLD) {
+      if (const auto status = reap(child); status && !saver.command_ended) {
+        exit_status = *status;
+        saver.command_ended = true;
+      }
+    } else if (saver.command_ended) {
+      if (number == SIGQUIT) break;
+      if (number == SIGINT) say("waiting for the last snapshot to be durable. SIGQUIT (Ctrl-\\) gives up");
+    } else if (number > 0 && number != SIGPIPE) {
+      // A terminal's keys have reached the command already.
+      const bool typed = info.si_code == SI_KERNEL && (number == SIGINT || number == SIGQUIT);
+      if (!typed) ::kill(child, number);
+    }
+  }
+  if (!saver.saved) say("gave up waiting: the newest snapshot may not be on disk");
+  ::_exit(exit_status == 0 && !saver.saved ? 1 : exit_status);  // the thread may still run
+}
+
+}  // namespace ckptd::cli

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "common/protocol.hpp"
+#include "store/disk.hpp"
+
+namespace ckptd {
+
+// All that a daemon needs to take over another's ring, whether or not the trainer lives.
+struct KeptRing {
+  enum class Trainer : std::uint8_t { attached, crashed, closed };
+
+  struct Note {
+    std::uint64_t key = 0;
+    protocol::Open request;    // its `resume` names the attempt, and its `run_id` is never empty
+    std::uint64_t device = 0;  // of the directory
+    std::uint64_t inode = 0;
+    std::uint32_t deleter = 0;  // as in Persister::Target
+    Trainer trainer = Trainer::attached;
+    CKPTD_FIELDS(key, request, device, inode, deleter, trainer)
+  } note;
+  std::shared_ptr<const Fd> directory;
+  std::shared_ptr<const Fd> pidfd;  // may be null
+  std::vector<Fd> slots;            // none: the ring is gone
+};
+
+}  // namespace ckptd
