@@ -1,22 +1,19 @@
 """What compression = "auto" costs in time beside "off", on trained states and on incompressible bytes."""
 
 import math
-import os
 import shutil
 from collections import defaultdict
-from functools import partial
 
 import torch
 
 from bench import trained
-from bench.daemon import Run, Table, private_daemon
-from bench.harness import Bench, copy_state, interleave, require_same_bits, size_bytes
+from bench.daemon import Run, Table, ckpt, private_daemon
+from bench.harness import Bench, copy_state, require_same_bits, size_bytes
 from bench.training import State
 
 TIMED_BYTES = 500_000_000
-PASSES = 9
+PASSES = 6
 SLOW_DISK = "200MB/s"
-RING = {"slots": 2}  # every pass has to fault in new ones
 
 
 def run(bench: Bench) -> None:
@@ -42,38 +39,33 @@ def _series(bench: Bench) -> dict[str, list[State]]:
 
 
 def _times(bench: Bench, name: str, states: list[State], *, storage: Table, passes: int) -> None:
-    """Compares "auto" with "off". Every pass starts new runs, since a run that has seen a state skips it."""
+    """The modes take turns in one run.
+
+    With a run each, the first one opened was slower by a third or more, even when both wrote the same bytes.
+    """
     copies = math.ceil(TIMED_BYTES / size_bytes(states[0]))
     repeated = [{f"{i}.{key}": t for i in range(copies) for key, t in state.items()} for state in states]
     live = {key: tensor.clone() for key, tensor in repeated[0].items()}
     seconds: dict[str, list[float]] = defaultdict(list)
-    for index in range(passes):
-        directory = bench.scratch / "timed"
-        directory.mkdir()
-        with (
-            private_daemon(),
-            Run(directory / "off", storage=storage | {"compression": "off"}, ring=RING) as off,
-            Run(directory / "auto", storage=storage | {"compression": "auto"}, ring=RING) as auto,
-        ):
-            runs = {"off": off, "auto": auto}
-            for saver in runs.values():
+    shares = {}
+    directory = bench.scratch / "timed"
+    with private_daemon():
+        for mode in ("off", "auto", "auto", "off") * (passes // 2):
+            with Run(directory, storage=storage | {"compression": mode}, ring={"slots": 2}) as saver:
                 saver.warm_up(live)
-            for position, state in enumerate(repeated):
-                copy_state(state, live)
-                what = "later durable" if position else "first durable"
-                for mode in ("auto", "off") if (index + position) % 2 else ("off", "auto"):
-                    seconds[f"{what}, {mode}"].append(runs[mode].persist(live))
-            loads = {f"cold restore, {mode}": partial(saver.load_cold, live) for mode, saver in runs.items()}
-            for what, samples in interleave(loads, rounds=2, warm_up=0).items():
-                seconds[what] += samples
+                for position, state in enumerate(repeated):
+                    copy_state(state, live)
+                    seconds[f"{'later' if position else 'first'} durable, {mode}"].append(saver.persist(live))
+                seconds[f"cold restore, {mode}"] += [saver.load_cold(live) for _ in range(2)]
             require_same_bits(live, repeated[-1])
-        shutil.rmtree(directory)
-        os.sync()
+            shares[mode] = ", ".join(f"{share:.3f}" for share in saver.written_shares)
+            # The next turn must have nothing to refer to.
+            ckpt("rm", directory, *(info.path.name for info in saver.checkpointer.history()))
+    shutil.rmtree(directory)
 
     title = f"{name}: {copies} x {size_bytes(states[0]) / 1e6:.0f} MB"
     medians = bench.report.times(title, seconds, size_bytes(live))
-    shares = ", ".join(f"{share:.3f}" for share in auto.written_shares)
-    bench.report.note(f'In the last pass "auto" wrote {shares} of the raw bytes.')
+    bench.report.note(f'In the last pass "auto" wrote {shares["auto"]} of the raw bytes.')
     for what, limit in (("first durable", 1.05), ("later durable", 1.05), ("cold restore", 1.25)):
         ratio = medians[f"{what}, auto"] / medians[f"{what}, off"]
         bench.report.at_most(f"{what}, auto over off: {name}", ratio, limit)
