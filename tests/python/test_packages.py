@@ -4,7 +4,7 @@ import os
 import re
 import subprocess
 import sys
-import sysconfig
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -81,7 +81,8 @@ def test_the_wheel_needs_no_system_package_and_runs_the_readme_example(tmp_path)
     outside = {Path(path).name.split(".")[0] for path in needed if not Path(path).is_relative_to(venv)}
     assert outside <= {"libc", "libgcc_s", "libm", "libstdc++", "libz"}
 
-    (site / "frameworks.pth").write_text(sysconfig.get_path("purelib"))  # spares a second download of PyTorch
+    # PyTorch comes from this environment, to spare a second download.
+    (site / "frameworks.pth").write_text(str(Path(find_spec("torch").origin).parents[1]))
     example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     (tmp_path / "train.py").write_text(
         f"{SET_UP}{example}print(ckptd.__file__, ckptd.load('runs/gpt2').step)"
