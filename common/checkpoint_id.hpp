@@ -51,6 +51,17 @@ inline constexpr std::size_t kCauseCount = static_cast<std::size_t>(Cause::netwo
 
 constexpr bool is_regular(Cause cause) { return cause >= Cause::scheduled && cause <= Cause::closing; }
 constexpr bool is_emergency(Cause cause) { return cause >= Cause::trainer_died && cause <= Cause::requested; }
+// Whether a newer checkpoint would do as well.
+constexpr bool is_replaceable(Cause cause) { return cause == Cause::timed || is_emergency(cause); }
+
+// Why a snapshot is persisted, and whether retention must spare it.
+struct Terms {
+  Cause cause = Cause::none;
+  bool protect = false;
+  CKPTD_FIELDS(cause, protect)
+  bool operator==(const Terms&) const = default;
+};
+
 std::string_view reason_of(Cause cause);
 std::string_view detail_of(Cause cause);
 

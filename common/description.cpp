@@ -3,6 +3,8 @@
 #include <cmath>
 #include <numeric>
 
+#include <algorithm>
+#include "common/boxes.hpp"
 #include "common/json.hpp"
 #include "common/limits.hpp"
 
@@ -34,7 +36,9 @@ void Description::validate(std::uint64_t data_bytes) const {
           total > data_bytes) {
         fail(ErrorCode::corrupt, "tensor ", in_quotes(array.name), " has an impossible layout");
       }
+      if (!array.full_shape.empty()) check_box(array.dtype, array.full_shape, array.offset, array.shape);
     }
+    check_mesh(mesh);
     check_metrics(metrics);
     if (metadata.size() > limits::kJsonBytes) fail(ErrorCode::corrupt, "its metadata is too large");
     bounded_json(from_json(metadata), "metadata");
@@ -47,6 +51,16 @@ std::uint64_t Description::raw_bytes() const {
   std::uint64_t total = 0;
   for (const Array& array : arrays) total += array.size_bytes();
   return total;
+}
+
+void check_mesh(const Description::Mesh& mesh) {
+  const auto& [names, sizes] = mesh;
+  if (names.size() != sizes.size() || names.size() > limits::kDimensions ||
+      std::any_of(sizes.begin(), sizes.end(), [](auto size) { return size < 1; }) ||
+      std::any_of(names.begin(), names.end(),
+                  [](const auto& name) { return name.size() > limits::kKeyBytes; })) {
+    fail(ErrorCode::invalid_argument, "a mesh needs a short name and a positive size for each of its axes");
+  }
 }
 
 void check_metrics(const Metrics& metrics) {

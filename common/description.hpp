@@ -20,7 +20,9 @@ struct Array {
   Shape shape;
   DimOrder order;
   std::uint64_t slot_offset = 0;
-  CKPTD_FIELDS(name, dtype, shape, order, slot_offset)
+  Shape full_shape;  // these two are empty unless it is a box of a larger tensor
+  Shape offset;
+  CKPTD_FIELDS(name, dtype, shape, order, slot_offset, full_shape, offset)
 
   [[nodiscard]] std::uint64_t size_bytes() const { return checked_size_bytes(dtype, shape); }
 };
@@ -30,7 +32,12 @@ struct Description {
   std::vector<Array> arrays;
   Metrics metrics;
   std::string metadata;  // JSON
-  CKPTD_FIELDS(tree, arrays, metrics, metadata)
+  struct Mesh {
+    std::vector<std::string> axis_names;
+    std::vector<std::int64_t> axis_sizes;
+    CKPTD_FIELDS(axis_names, axis_sizes)
+  } mesh;  // it has no axes when there is none
+  CKPTD_FIELDS(tree, arrays, metrics, metadata, mesh)
 
   // Throws CorruptCheckpoint unless every array is well formed and lies within `data_bytes`.
   void validate(std::uint64_t data_bytes) const;
@@ -47,6 +54,9 @@ struct SnapshotHeader {
   std::uint64_t data_bytes = 0;
   CKPTD_FIELDS(id, nonce, rank, world_size, time, data_bytes)
 };
+
+// Throws unless each axis has a name and a size.
+void check_mesh(const Description::Mesh& mesh);
 
 // Throws unless the metrics are within the limits.
 void check_metrics(const Metrics& metrics);

@@ -69,6 +69,13 @@ const DTypeTraits& traits_of(DType dtype) {
 std::string_view dtype_name(DType dtype) { return traits_of(dtype).name; }
 std::size_t dtype_size(DType dtype) { return traits_of(dtype).size_bytes; }
 
+DType dtype_named(std::string_view name) {
+  for (std::size_t i = 0; i < kDTypeCount; ++i) {
+    if (dtype_name(static_cast<DType>(i)) == name) return static_cast<DType>(i);
+  }
+  fail(ErrorCode::invalid_argument, "there is no dtype ", in_quotes(name));
+}
+
 double lane_value(DType dtype, const std::byte* lane) {
   const DTypeTraits& traits = traits_of(dtype);
   std::uint64_t bits = 0;

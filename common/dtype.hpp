@@ -23,6 +23,9 @@ struct DTypeTraits {
 // Throws for a number that names no dtype.
 const DTypeTraits& traits_of(DType dtype);
 
+// Throws for a name that no dtype has.
+DType dtype_named(std::string_view name);
+
 // The number held by one lane.
 double lane_value(DType dtype, const std::byte* lane);
 

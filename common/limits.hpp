@@ -27,6 +27,7 @@ inline constexpr std::size_t kJsonBytes = 256 * kKiB;  // settings, metadata, me
 inline constexpr std::size_t kRecordBytes = 64 * kMiB;
 inline constexpr std::size_t kMessageBytes = kMiB;
 inline constexpr std::size_t kSlots = 16;
+inline constexpr std::uint32_t kRanks = 1 << 20;
 }  // namespace limits
 
 constexpr std::uint64_t round_up(std::uint64_t value, std::uint64_t unit) {

@@ -27,6 +27,13 @@ struct AttemptKey {
   bool operator==(const AttemptKey&) const = default;
 };
 
+// A lease that stood in the way. If it is renewed, its job lives.
+struct Sighting {
+  std::uint32_t rank = 0;
+  double renewed = 0;
+  CKPTD_FIELDS(rank, renewed)
+};
+
 // The run's settings that the trainer's side applies.
 struct ClientConfig {
   Schedule schedule;
@@ -52,9 +59,10 @@ struct Open {
   ProcessId process;
   bool has_pidfd = false;
   std::optional<AttemptKey> resume;  // set when the same trainer connects again
-  double seen_renewal = 0;           // from the last Retry
+  Sighting seen;                     // from the last Retry
+  std::optional<AttemptKey> join;    // for all ranks but the first: the attempt that it has begun
   CKPTD_FIELDS(path, run_id, config_text, config_name, settings, rank, world_size, umask, process, has_pidfd,
-               resume, seen_renewal)
+               resume, seen, join)
 };
 
 // Asks for slots of this size. A Ring comes before the reply, and again as each slot is ready.
@@ -67,7 +75,8 @@ struct Reserve {
 struct Begin {
   std::uint32_t after_attempt = 0;  // when not 0, this attempt is over and the next is wanted
   std::optional<CheckpointId> parent;
-  CKPTD_FIELDS(after_attempt, parent)
+  std::optional<AttemptKey> join;  // as in Open
+  CKPTD_FIELDS(after_attempt, parent, join)
 };
 
 // Says that a slot's state changed. It has no reply, and may be lost: the daemon also looks by itself.
@@ -130,8 +139,8 @@ struct Failure {
 // The run cannot be opened yet, but may be soon.
 struct Retry {
   std::string why;
-  double seen_renewal = 0;
-  CKPTD_FIELDS(why, seen_renewal)
+  Sighting seen;
+  CKPTD_FIELDS(why, seen)
 };
 
 // Descriptors: the control page, then the ring's slots.
@@ -159,7 +168,7 @@ struct Ring {
 
 struct Committed {
   std::uint64_t sequence = 0;
-  std::string record;
+  std::string record;     // only its summary
   bool promoted = false;  // is regular, whatever its record says
   CKPTD_FIELDS(sequence, record, promoted)
 };

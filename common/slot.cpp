@@ -20,19 +20,17 @@ static_assert(sizeof(SlotPage) <= Slot::kHeaderBytes && std::is_trivially_copyab
 
 SlotPage& page_of(const SharedMemory& memory) { return *reinterpret_cast<SlotPage*>(memory.bytes().data()); }
 
-constexpr std::uint64_t kUnusedBits = 0x80;
-
 std::uint64_t pack(const SlotState& state) {
   const auto bit = [](bool set, int position) { return static_cast<std::uint64_t>(set) << position; };
   return static_cast<std::uint64_t>(state.phase) | bit(state.held, 2) | bit(state.owed, 3) |
-         bit(state.durable, 4) | bit(state.protect, 5) | bit(state.urgent, 6) |
+         bit(state.durable, 4) | bit(state.protect, 5) | bit(state.urgent, 6) | bit(state.tentative, 7) |
          static_cast<std::uint64_t>(state.cause) << 8 | state.sequence << 16;
 }
 
 SlotState unpack(std::uint64_t word) {
   const auto bit = [word](int position) { return ((word >> position) & 1) != 0; };
-  return {static_cast<Phase>(word & 3),  bit(2),    bit(3), bit(4), bit(5), bit(6),
-          static_cast<Cause>(word >> 8), word >> 16};
+  return {static_cast<Phase>(word & 3),  bit(2),     bit(3), bit(4), bit(5), bit(6),
+          static_cast<Cause>(word >> 8), word >> 16, bit(7)};
 }
 
 }  // namespace
@@ -54,10 +52,8 @@ bool Slot::belongs_to(std::uint64_t ring_key) const {
 SlotState Slot::state() const { return unpack(page_of(memory_).state.load()); }
 
 bool Slot::exchange(const SlotState& expected, const SlotState& desired) {
-  auto& state = page_of(memory_).state;
-  // Whatever a faulty peer left in the unused bits must not make every swap fail.
-  std::uint64_t word = pack(expected) | (state.load() & kUnusedBits);
-  return state.compare_exchange_strong(word, pack(desired));
+  std::uint64_t word = pack(expected);
+  return page_of(memory_).state.compare_exchange_strong(word, pack(desired));
 }
 
 bool Slot::owe(std::uint64_t sequence, Cause cause, bool protect) {
@@ -94,7 +90,7 @@ Snapshot Slot::snapshot() const {
   try {
     if (header.data_bytes > capacity() || size > capacity() - header.data_bytes ||
         size > limits::kDescriptionBytes || header.id.step < 0 || header.rank >= header.world_size ||
-        !(header.time >= 0 && header.time < 1e12)) {
+        header.world_size > limits::kRanks || !(header.time >= 0 && header.time < 1e12)) {
       fail(ErrorCode::corrupt, "its header is out of range");
     }
     const std::string copy(reinterpret_cast<const char*>(payload().data()) + header.data_bytes, size);
@@ -114,6 +110,14 @@ std::vector<SlotView> ready_slots(std::span<const std::shared_ptr<Slot>> slots) 
   }
   std::sort(views.begin(), views.end(),
             [](const SlotView& a, const SlotView& b) { return a.state.sequence < b.state.sequence; });
+  return views;
+}
+
+std::vector<SlotView> floor_and_above(std::span<const std::shared_ptr<Slot>> slots) {
+  std::vector<SlotView> views = ready_slots(slots);
+  const auto floor =
+      std::find_if(views.rbegin(), views.rend(), [](const auto& view) { return !view.state.tentative; });
+  if (floor != views.rend()) views.erase(views.begin(), std::prev(floor.base()));
   return views;
 }
 

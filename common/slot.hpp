@@ -20,6 +20,7 @@
 #include <string_view>
 #include <vector>
 
+#include <functional>
 #include "common/description.hpp"
 #include "common/limits.hpp"
 #include "common/shared_memory.hpp"
@@ -38,6 +39,7 @@ struct SlotState {
   bool urgent = false;   // its write goes before other runs'
   Cause cause = Cause::none;
   std::uint64_t sequence = 0;  // grows with each snapshot in the ring
+  bool tentative = false;      // not known yet to be whole on all ranks
 
   [[nodiscard]] bool ready() const { return phase == Phase::ready; }
   [[nodiscard]] bool holds(std::uint64_t snapshot) const { return ready() && sequence == snapshot; }
@@ -49,6 +51,8 @@ struct Snapshot {
   SnapshotHeader header;
   Description description;
   std::span<const std::byte> data;
+  // For a snapshot that is not in memory. It stands in for `data`, and runs on the writer's threads.
+  std::function<void(std::size_t array, std::uint64_t offset, std::span<std::byte> out)> fetch;
 };
 
 class Slot {
@@ -100,8 +104,11 @@ struct SlotView {
   SlotState state;
 };
 
-// The slots that hold snapshots, oldest first. The last is the floor.
+// The slots that hold snapshots, oldest first.
 std::vector<SlotView> ready_slots(std::span<const std::shared_ptr<Slot>> slots);
+
+// The floor, which is the newest snapshot known to be whole on all ranks, and those after it.
+std::vector<SlotView> floor_and_above(std::span<const std::shared_ptr<Slot>> slots);
 
 // Hints and counters that both sides read without a round trip. Nothing's safety depends on them.
 struct ControlPage {
@@ -113,6 +120,7 @@ struct ControlPage {
   std::atomic<std::uint64_t> skips;
   std::atomic<std::uint64_t> stall_us;
   std::atomic<std::int64_t> newest_step_seen;
+  std::atomic<std::int64_t> skipped_below_step;  // no step below this is still to be captured
 };
 
 inline ControlPage& control_page(const SharedMemory& memory) {

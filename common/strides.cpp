@@ -139,9 +139,10 @@ void Strided::for_each_run(std::uint64_t offset, std::size_t size, Copy copy) co
   }
 }
 
-void Strided::gather(const std::byte* base, std::uint64_t offset, std::span<std::byte> out) const {
+void Strided::gather(const std::byte* base, std::uint64_t offset, std::span<std::byte> out,
+                     std::int64_t origin) const {
   for_each_run(offset, out.size(), [&](std::int64_t position, std::size_t done, std::size_t length) {
-    copy_run(out.data() + done, base + position, length);
+    copy_run(out.data() + done, base + (origin + position), length);
   });
 }
 

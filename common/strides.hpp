@@ -34,7 +34,9 @@ class Strided {
   [[nodiscard]] std::int64_t lowest() const;
   [[nodiscard]] std::int64_t extent() const;
 
-  void gather(const std::byte* base, std::uint64_t offset, std::span<std::byte> out) const;
+  // The tensor's `data` is `origin` bytes after `base`.
+  void gather(const std::byte* base, std::uint64_t offset, std::span<std::byte> out,
+              std::int64_t origin = 0) const;
   void scatter(std::byte* base, std::uint64_t offset, std::span<const std::byte> in) const;
 
  private:

@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include <algorithm>
 #include "common/text.hpp"
 
 namespace ckptd {
@@ -31,6 +32,15 @@ std::string_view kind_name(Kind kind) {
   constexpr std::array kNames{"none",  "a bool", "an integer", "a float", "a string",
                               "bytes", "a list", "a dict",     "a tensor"};
   return kNames.at(static_cast<std::size_t>(kind));
+}
+
+std::span<const Value> tensor_pieces(const Value& node) {
+  if (node.is(Kind::tensor)) return {&node, 1};
+  if (!node.is(Kind::list) || node.tag() != tags::kShards) return {};
+  const List& items = node.as_list();
+  const bool all =
+      std::all_of(items.begin(), items.end(), [](const Value& item) { return item.is(Kind::tensor); });
+  return all ? std::span(items) : std::span<const Value>();
 }
 
 std::string value_text(const Value& value) {

@@ -17,8 +17,10 @@ inline constexpr std::string_view kOpaque =
 inline constexpr std::string_view kGenerator = "generator";
 inline constexpr std::string_view kOptimizer = "optimizer:";  // followed by the optimizer's type
 
-// These three occur only during a restore, never in a file.
-inline constexpr std::string_view kOpen = "ckptd.open";        // the checkpoint decides the structure
+inline constexpr std::string_view kShards = "shards";  // a list of one rank's boxes of one tensor
+// These occur only during a restore, never in a file.
+inline constexpr std::string_view kLike = "ckptd.like";  // a box, for the tensors of that full shape in here
+inline constexpr std::string_view kOpen = "ckptd.open";  // the checkpoint decides the structure
 inline constexpr std::string_view kExact = "ckptd.exact";      // keys or length must match
 inline constexpr std::string_view kSkipped = "ckptd.skipped";  // was not loaded
 }  // namespace tags
@@ -28,6 +30,9 @@ std::string_view kind_name(Value::Kind kind);
 inline bool is_container(const Value& value) {
   return value.is(Value::Kind::list) || value.is(Value::Kind::dict);
 }
+
+// The node itself if it is a tensor, its items if it is a list of shards, and otherwise nothing.
+std::span<const Value> tensor_pieces(const Value& node);
 
 inline Value tagged(std::string_view tag, Value value) {
   value.set_tag(std::string(tag));

@@ -3,6 +3,7 @@
 #include <memory_resource>
 #include <unordered_map>
 
+#include "common/boxes.hpp"
 #include "common/limits.hpp"
 #include "common/tree.hpp"
 
@@ -11,8 +12,9 @@ namespace {
 
 using Kind = Value::Kind;
 
-// A node starts with one byte: a Value::Kind or kBlob, plus kTagged when a tag follows.
+// A node starts with one byte: a Value::Kind or kBlob, plus kPerRank, plus kTagged when a tag follows.
 constexpr std::uint8_t kBlob = 9;
+constexpr std::uint8_t kPerRank = 0x20;
 constexpr std::uint8_t kTagged = 0x40;
 
 // Longer bytes values become arrays, so that they are chunked and shared like tensors.
@@ -44,7 +46,8 @@ class Flattener {
       refuse("the state has more than ", limits::kValues, " values. Use arrays");
     const bool blob = value.is(Kind::bytes) && !in_key && value.as_bytes().size() > kInlineBytes;
     const auto code = blob ? kBlob : static_cast<std::uint8_t>(value.kind());
-    out_(static_cast<std::uint8_t>(value.tag().empty() ? code : code | kTagged));
+    out_(static_cast<std::uint8_t>(code | (value.is_per_rank() ? kPerRank : 0) |
+                                   (value.tag().empty() ? 0 : kTagged)));
     if (!value.tag().empty()) out_(value.tag());
     switch (value.kind()) {
       case Kind::none:
@@ -116,11 +119,12 @@ class Flattener {
   }
 
   std::size_t add_array(const Tensor& tensor) {
-    Array array{{}, tensor.dtype, tensor.shape, {}, 0};
+    Array array{{}, tensor.dtype, tensor.shape, {}, 0, tensor.full_shape, tensor.offset};
     std::uint64_t size = 0;
     try {
       size = tensor.size_bytes();
       array.order = memory_order(tensor);
+      if (!tensor.full_shape.empty()) check_box(tensor.dtype, tensor.full_shape, tensor.offset, tensor.shape);
     } catch (const Error& error) {
       refuse(error.what());
     }
@@ -182,7 +186,8 @@ class TreeDecoder {
       fail(ErrorCode::corrupt, "its tree is too large");
     const auto code = in_.read<std::uint8_t>();
     std::string tag = (code & kTagged) != 0 ? in_.read<std::string>() : "";
-    Value value = content(static_cast<std::uint8_t>(code & ~kTagged), depth, in_key);
+    Value value = content(static_cast<std::uint8_t>(code & ~(kTagged | kPerRank)), depth, in_key);
+    value.set_per_rank((code & kPerRank) != 0);
     value.set_tag(std::move(tag));
     return value;
   }
@@ -228,6 +233,8 @@ class TreeDecoder {
     const Array& array = arrays_[index];
     Tensor tensor = Tensor::view(nullptr, array.dtype, array.shape);
     if (!array.order.empty()) tensor.strides = dense_strides(array.dtype, array.shape, array.order);
+    tensor.full_shape = array.full_shape;
+    tensor.offset = array.offset;
     if (!is_bytes) in_(tensor.device, tensor.requires_grad);
     tensor.owner = std::make_shared<Placeholder>(Placeholder{index, is_bytes});
     return tensor;
@@ -251,7 +258,8 @@ const Placeholder& placeholder_of(const Tensor& decoded) {
 std::string key_identity(const Value& key) { return Flattener().key(key); }
 
 bool SameView::operator()(const Tensor* a, const Tensor* b) const {
-  if (a->data != b->data || a->memory != b->memory || a->dtype != b->dtype || a->shape != b->shape)
+  if (a->data != b->data || a->memory != b->memory || a->dtype != b->dtype || a->shape != b->shape ||
+      a->full_shape != b->full_shape || a->offset != b->offset)
     return false;
   return a->strides == b->strides || (Strided(*a, {}).contiguous() && Strided(*b, {}).contiguous());
 }

@@ -44,6 +44,7 @@ class Assembly {
 
   Disk* disk_;
   std::vector<Part> parts_;
+  mutable std::vector<std::vector<Hash>> digests_;  // by part, once they are needed
 };
 
 }  // namespace ckptd

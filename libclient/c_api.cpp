@@ -96,11 +96,15 @@ Metrics metrics_of(const char* text) {
 }
 Timeout timeout_of(double seconds) { return seconds >= 0 ? Timeout(seconds) : std::nullopt; }
 
-DType dtype_named(std::string_view name) {
-  for (std::size_t i = 0; i < kDTypeCount; ++i) {
-    if (dtype_name(static_cast<DType>(i)) == name) return static_cast<DType>(i);
-  }
-  fail(ErrorCode::invalid_argument, "there is no dtype ", in_quotes(name));
+AllReduceMax reducer_of(const ckptd_options& in) {
+  given(in.is_done, "is_done");
+  return [in](std::span<std::int64_t> values) {
+    return [in, request = in.all_reduce_max(values.data(), values.size(), in.context)] {
+      const int state = in.is_done(request, in.context);
+      if (state < 0) fail(ErrorCode::io, "`all_reduce_max` failed");
+      return state > 0;
+    };
+  };
 }
 
 RestoreOptions restore_options(const ckptd_restore_options* theirs) {
@@ -162,7 +166,9 @@ ckptd_status ckptd_state_set_tensor(ckptd_state* state, const char* path, const 
       out.memory = Memory::cuda;
       out.device = "cuda";
     }
-    return out;
+    if (in.full_shape == nullptr) return out;
+    given(in.offset, "offset");
+    return shard(out, {in.full_shape, in.full_shape + in.dimensions}, {in.offset, in.offset + in.dimensions});
   });
 }
 
@@ -184,13 +190,19 @@ ckptd_status ckptd_state_set_bytes(ckptd_state* state, const char* path, const v
   });
 }
 
+ckptd_status ckptd_state_mark_per_rank(ckptd_state* state, const char* path) {
+  return set(state, path, [&] { return per_rank(get(state, path)); });
+}
+
 ckptd_status ckptd_state_get_tensor(const ckptd_state* state, const char* path, ckptd_tensor* tensor) {
   return guarded([&] {
     const Tensor& found = get(state, path).as_tensor();
-    write_struct(given(tensor, "tensor"),
-                 {0, dtype_name(found.dtype).data(), found.shape.size(), found.shape.data(),
-                  found.strides.empty() ? nullptr : found.strides.data(), found.data,
-                  found.memory == Memory::cuda ? 1 : 0});
+    write_struct(
+        given(tensor, "tensor"),
+        {0, dtype_name(found.dtype).data(), found.shape.size(), found.shape.data(),
+         found.strides.empty() ? nullptr : found.strides.data(), found.data,
+         found.memory == Memory::cuda ? 1 : 0, found.full_shape.empty() ? nullptr : found.full_shape.data(),
+         found.offset.empty() ? nullptr : found.offset.data()});
   });
 }
 
@@ -237,6 +249,7 @@ ckptd_status ckptd_open(const char* directory, const ckptd_options* options, ckp
     }
     if (in.on_warning != nullptr)
       ours.on_warning = [in](const std::string& message) { in.on_warning(message.c_str(), in.context); };
+    if (in.all_reduce_max != nullptr) ours.all_reduce_max = reducer_of(in);
     *run = new ckptd_run{Checkpointer(given(directory, "directory"), std::move(ours))};
   });
 }

@@ -8,6 +8,7 @@
 #include "common/dtype.hpp"
 #include "common/json.hpp"
 #include "common/tree.hpp"
+#include "libclient/optimizers.hpp"
 #include "libclient/paths.hpp"
 #include "store/files.hpp"
 
@@ -48,8 +49,9 @@ bool is_optimizer(const Value& node) {
   const Value* state = node.find("state");
   const Value* groups = node.find("param_groups");
   return node.tag().starts_with(tags::kOptimizer) && state != nullptr && groups != nullptr &&
-         node.as_dict().size() == 2 && state->is(Kind::dict) && groups->is(Kind::list) &&
-         !groups->as_list().empty() && has_plain_keys(groups->as_list()[0]) &&
+         node.as_dict().size() == (node.find(kParameterNames) != nullptr ? 3U : 2U) &&
+         state->is(Kind::dict) && groups->is(Kind::list) && !groups->as_list().empty() &&
+         has_plain_keys(groups->as_list()[0]) &&
          std::all_of(state->as_dict().begin(), state->as_dict().end(),
                      [](const auto& entry) { return has_plain_keys(entry.second); });
 }

@@ -1,5 +1,6 @@
 #include "ckptd/checkpointer.hpp"
 
+#include "common/boxes.hpp"
 #include "common/tree.hpp"
 #include "libclient/client.hpp"
 #include "libclient/plan.hpp"
@@ -12,14 +13,35 @@ void adopt(Restored& restored, Value& into) {
   into = restored.state;
 }
 
-RunOutput output_of(Value state, const std::filesystem::path& directory, const CheckpointInfo& last) {
-  std::map<std::string, TensorFunction> identities;
-  walk_tree(state, [&identities](const std::string& path, const Value& node) {
-    if (node.is(Value::Kind::tensor)) identities[path] = [](const Tensor& tensor) { return tensor; };
+void check_operand(const std::string& path, const Tensor& tensor, DType dtype, const Shape& shape) {
+  if (tensor.dtype == dtype && tensor.shape == shape) return;
+  fail(ErrorCode::invalid_argument, path_label(path), " needs ", dtype_name(dtype), format_shape(shape),
+       ", not ", value_text(tensor));
+}
+
+RunOutput output_of(Value state, const std::shared_ptr<Client>& client, const CheckpointInfo& last) {
+  RunOutput output{std::move(state),     client->mesh(), RunHistory(client->disk().root()), {}, {},
+                   last.path.filename(), last.path};
+  walk_tree(output.state, [&](const std::string& path, const Value& node) {
+    if (!node.is(Value::Kind::tensor)) return true;
+    const Tensor& part = node.as_tensor();
+    output.gather_fns[path] = output.shard_fns[path] = [](const Tensor& tensor) { return tensor; };
+    if (part.full_shape.empty()) return true;
+    output.gather_fns[path] = [client, path, dtype = part.dtype, full_shape = part.full_shape,
+                               box = box_of(part)](const Tensor& local) {
+      check_operand(path, local, dtype, box.shape);
+      Tensor whole = Tensor::zeros(dtype, full_shape);
+      client->group().gather(shard(local, full_shape, box.offset), whole);
+      return whole;
+    };
+    output.shard_fns[path] = [path, dtype = part.dtype, full_shape = part.full_shape,
+                              box = box_of(part)](const Tensor& whole) {
+      check_operand(path, whole, dtype, full_shape);
+      return view_of_box(whole, box);
+    };
     return true;
   });
-  return {std::move(state),     std::nullopt, RunHistory(directory), identities, identities,
-          last.path.filename(), last.path};
+  return output;
 }
 
 }  // namespace
@@ -60,7 +82,7 @@ Checkpointer::Checkpointer(const std::filesystem::path& directory, Options optio
     : client_(Client::open(directory, std::move(options))) {}
 
 Checkpointer::~Checkpointer() {
-  if (client_) client_->close_quietly();
+  if (client_) client_->close_quietly(std::uncaught_exceptions() > 0);
 }
 
 Client& Checkpointer::client() const {
@@ -97,12 +119,15 @@ void Checkpointer::close() { client().close(); }
 
 RunOutput Checkpointer::finish(std::int64_t step, const Value& state) {
   client().save(step, state, {}, {.is_final = true});
-  return output_of(state, client_->disk().root(), client_->finish());
+  return output_of(state, client_, client_->finish());
 }
 
 RunOutput Checkpointer::finish() {
   const CheckpointInfo last = client().finish();
-  return output_of(load(client_->disk().root(), {.step = last}).state, client_->disk().root(), last);
+  const Group& group = client_->group();
+  const Group alone;
+  const RestoreContext own_part{client_->disk(), alone, {group.rank(), group.size(), true}, warn_on_stderr};
+  return output_of(load_tree(own_part, nullptr, {.step = last}).state, client_, last);
 }
 
 }  // namespace ckptd

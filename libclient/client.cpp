@@ -17,12 +17,13 @@ constexpr std::uint64_t kLoanSlackBytes = kMiB;
 constexpr std::size_t kProtectedSnapshots = 2;
 
 // Remembers this process's handle on a directory, and returns the one before it.
-std::shared_ptr<Client> swap_handle(const DirectoryId& directory, const std::shared_ptr<Client>& client) {
+std::shared_ptr<Client> swap_handle(const DirectoryId& directory, std::uint32_t rank,
+                                    const std::shared_ptr<Client>& client) {
   static std::mutex mutex;
-  static auto& handles = *new std::map<DirectoryId, std::weak_ptr<Client>>;
+  static auto& handles = *new std::map<std::pair<DirectoryId, std::uint32_t>, std::weak_ptr<Client>>;
   const std::lock_guard lock(mutex);
   std::erase_if(handles, [](const auto& item) { return item.second.expired(); });
-  return std::exchange(handles[directory], client).lock();
+  return std::exchange(handles[{directory, rank}], client).lock();
 }
 
 std::uint64_t estimate_slot_bytes(const Value& state) {
@@ -39,29 +40,54 @@ std::optional<double> seconds_of(Timeout timeout) {
 std::shared_ptr<Client> Client::open(const std::filesystem::path& directory, Options options,
                                      std::string program) {
   if (!options.on_warning) options.on_warning = warn_on_stderr;
-  const std::string path = absolute_path(directory);
-  protocol::Open request = open_request(path, options);
-  Fd fd = make_run_directory(path);
-  auto disk = open_disk(duplicate(fd.get()), path);
-  if (const auto older = swap_handle(disk->identity(), nullptr)) older->close_quietly();
-  auto session =
-      std::make_unique<Session>(std::move(fd), std::move(request), std::move(program), options.on_wait);
-  auto client = std::make_shared<Client>(disk, std::move(session), std::move(options));
-  swap_handle(disk->identity(), client);
+  const auto [rank, world_size] = place_in_job(options.rank, options.world_size);
+  Group group(rank, world_size, options.all_reduce_max, options.on_wait);
+  protocol::Open request;
+  Fd fd;
+  std::shared_ptr<Disk> disk;
+  group.together([&] {
+    const std::string path = absolute_path(directory);
+    request = open_request(path, options);
+    if (options.mesh) check_mesh({options.mesh->axis_names, options.mesh->axis_sizes});
+    fd = make_run_directory(path);
+    disk = open_disk(duplicate(fd.get()), path);
+    if (const auto older = swap_handle(disk->identity(), group.rank(), nullptr)) older->close_quietly();
+  });
+  // Rank 0 begins the attempt, and the others join it.
+  std::unique_ptr<Session> session;
+  const auto connect = [&] {
+    session = std::make_unique<Session>(std::move(fd), request, std::move(program), options.on_wait);
+  };
+  group.together([&] {
+    if (group.rank() == 0) connect();
+  });
+  request.join = group.share(session ? session->attempt() : protocol::AttemptKey{});
+  group.together([&] {
+    if (!session) connect();
+  });
+  auto client = std::make_shared<Client>(disk, std::move(session), std::move(group), std::move(options));
+  swap_handle(disk->identity(), rank, client);
   return client;
 }
 
-Client::Client(std::shared_ptr<Disk> disk, std::unique_ptr<Session> session, Options options)
+Client::Client(std::shared_ptr<Disk> disk, std::unique_ptr<Session> session, Group group, Options options)
     : disk_(std::move(disk)),
       session_(std::move(session)),
       warn_(std::move(options.on_warning)),
       on_wait_(std::move(options.on_wait)),
+      group_(std::move(group)),
       config_(session_->opened().config),
+      mesh_(std::move(options.mesh)),
       may_save_(options.fresh),
       health_(config_.health) {
+  group_.timeout_s = config_.timeout_s;
+  group_.progress = [this]() -> std::uint64_t { return control_page(*session_->control()).progress; };
+  config_.schedule = group_.share(config_.schedule);  // the nodes' files may differ
+  if (group_.size() > 1) agreement_.emplace(group_, *session_);
   const auto snapshots = ready_slots(session_->ring().slots);
   if (!snapshots.empty()) sequence_ = snapshots.back().state.sequence;
-  may_save_ = may_save_ || (snapshots.empty() && !holds_checkpoints(*disk_));
+  may_save_ =
+      !group_.any(!may_save_ && group_.rank() == 0 && (!snapshots.empty() || holds_checkpoints(*disk_)));
   const auto& changed = session_->opened().changed_settings;
   if (!changed.empty() && !options.fresh)
     warn_(cat("the settings differ from the run's recorded ones: ", join(changed, "; ")));
@@ -109,6 +135,8 @@ Client::Prepared Client::prepare(std::int64_t step, const Value& state, const Sa
   const bool plain = options.metadata.is(Value::Kind::none);
   prepared.description = {std::move(prepared.tree.tree), std::move(prepared.tree.arrays), options.metrics,
                           plain ? "null" : bounded_json(options.metadata, "metadata")};
+  if (mesh_) prepared.description.mesh = {mesh_->axis_names, mesh_->axis_sizes};
+  check_mesh(prepared.description.mesh);
   prepared.encoded = encode(prepared.description);
   if (prepared.encoded.size() + kLateMetricsBytes > limits::kDescriptionBytes) {
     fail(ErrorCode::invalid_argument, "the state's keys and shapes take more than ",
@@ -125,6 +153,10 @@ Save Client::save(std::int64_t step, const Value& state, const SaveOptions& opti
   const double began_at_s = extras.began_at_s > 0 ? extras.began_at_s : monotonic_seconds();
   const auto lock = enter();
   check_ring_is_free();
+  const double settling_at_s = monotonic_seconds();
+  settle();
+  const double waited_s = monotonic_seconds() - settling_at_s;
+  if (extras.mesh) mesh_ = extras.mesh;
   // A final state that repeats the last step keeps that step's metrics, so that it can still rank best.
   const bool repeats = extras.is_final && newest_ && newest_->id.step == step;
   Prepared prepared = prepare(step, state, repeats ? newest_options_ : options, nullptr);
@@ -132,17 +164,55 @@ Save Client::save(std::int64_t step, const Value& state, const SaveOptions& opti
   const std::uint64_t size =
       prepared.data_bytes + prepared.encoded.size() + (extras.late_metrics ? kLateMetricsBytes : 0);
 
+  return offer(step, prepared, {began_at_s + waited_s, extras.late_metrics},
+               [&] { return SlotLoan::acquire(*session_, size, is_regular(prepared.cause)); });
+}
+
+Save Client::offer(std::int64_t step, Prepared& prepared, Extras extras,
+                   const std::function<std::unique_ptr<SlotLoan>()>& take_slot) {
   skipped_step_ = step;  // until it is captured
   const double waiting_at_s = monotonic_seconds();
-  const auto loan = SlotLoan::acquire(*session_, size, is_regular(prepared.cause));
-  if (!loan) {
-    ++control_page(*session_->control()).skips;
-    session_->raise_write_failure();
-    return {shared_from_this(), nullptr};
+  // Ranks must number their snapshots alike, whichever of them skips.
+  auto id = agreement_ ? std::optional(next_id(step)) : std::nullopt;
+  std::shared_ptr<Ticket> ticket;
+  const auto conclude = [&] {
+    if (!agreement_) return;
+    previous_step_ = step;
+    if (!ticket) control_page(*session_->control()).skipped_below_step = step + (step < INT64_MAX ? 1 : 0);
+    agreement_->propose(*id, ticket ? ticket->sequence : 0);
+  };
+  try {
+    if (const auto loan = take_slot()) {
+      if (!id) id = next_id(step);
+      // Waiting for memory or for the disk is no part of what a snapshot usually costs.
+      extras.began_at_s += monotonic_seconds() - waiting_at_s;
+      ticket = capture(*loan, *id, prepared, extras);
+    }
+  } catch (const std::exception&) {
+    conclude();
+    throw;
   }
-  // Waiting for memory or for the disk is no part of what a snapshot usually costs.
-  return capture(*loan, step, prepared,
-                 {began_at_s + (monotonic_seconds() - waiting_at_s), extras.late_metrics});
+  conclude();
+  if (ticket) {
+    session_->wait_connected();  // only then does the snapshot outlive this process
+  } else {
+    ++control_page(*session_->control()).skips;
+  }
+  session_->raise_write_failure();
+  return {shared_from_this(), ticket};
+}
+
+void Client::settle() {
+  const auto verdict = agreement_ ? agreement_->settle() : std::nullopt;
+  if (!verdict) return;
+  if (verdict->whole) {
+    newest_whole_ = newest_;
+    return;
+  }
+  if (newest_ != newest_whole_) newest_->missed = true;
+  newest_ = newest_whole_;
+  skipped_step_ = verdict->step;
+  if (verdict->cause > Cause::before_trouble) alarm_ = verdict->cause;
 }
 
 std::unique_ptr<SlotLoan> Client::borrow(std::uint64_t size_bytes, bool wait) {
@@ -150,7 +220,10 @@ std::unique_ptr<SlotLoan> Client::borrow(std::uint64_t size_bytes, bool wait) {
   check_ring_is_free();
   if (size_bytes > limits::kStateBytes)
     fail(ErrorCode::invalid_argument, "a loan is limited to ", format_bytes(limits::kStateBytes));
-  auto loan = SlotLoan::acquire(*session_, size_bytes + size_bytes / 32 + kLoanSlackBytes, wait);
+  settle();
+  // A rank without a loan could not tell the others of its skip.
+  auto loan =
+      SlotLoan::acquire(*session_, size_bytes + size_bytes / 32 + kLoanSlackBytes, wait || agreement_);
   if (!loan) ++control_page(*session_->control()).skips;
   return loan;
 }
@@ -165,15 +238,25 @@ Save Client::publish(std::unique_ptr<SlotLoan> loan, std::int64_t step, const Va
     fail(ErrorCode::out_of_memory, "the state takes ", format_bytes(size), ", and the loan has ",
          format_bytes(loan->slot().capacity()), ". Ask for a larger one");
   }
-  return capture(*loan, step, prepared, {began_at_s});
+  return offer(step, prepared, {began_at_s}, [&loan] { return std::move(loan); });
 }
 
 CheckpointId Client::next_id(std::int64_t step) {
-  const bool back = newest_ && (went_back_ || step < newest_->id.step);
+  const bool back = last_id_ && (went_back_ || step < last_id_->step);
   if (back || !begun_) {
-    auto answer = session_->request(protocol::Begin{back ? newest_->id.attempt : 0, restored_},
-                                    "the daemon to begin an attempt");
-    answer_of<protocol::Begun>(answer);
+    const auto begin = [&](bool turn, const std::optional<protocol::AttemptKey>& join) {
+      if (!turn) return;
+      auto answer = session_->request(protocol::Begin{back ? last_id_->attempt : 0, restored_, join},
+                                      "the daemon to begin an attempt");
+      answer_of<protocol::Begun>(answer);
+    };
+    if (back) {
+      group_.together([&] { begin(group_.rank() == 0, std::nullopt); });
+      const auto key = group_.share(session_->attempt());
+      group_.together([&] { begin(group_.rank() != 0, key); });
+    } else {
+      begin(true, std::nullopt);
+    }
     begun_ = true;
   }
   const std::uint32_t attempt = session_->attempt().number;
@@ -181,14 +264,16 @@ CheckpointId Client::next_id(std::int64_t step) {
     health_ = HealthMonitor(config_.health);
     untroubled_.clear();
   }
-  const bool again = newest_ && newest_->id.attempt == attempt && newest_->id.step == step;
-  return {attempt, step, again ? newest_->id.repeat + 1 : 0};
+  went_back_ = false;
+  const bool again = last_id_ && last_id_->attempt == attempt && last_id_->step == step;
+  last_id_ = {attempt, step, again ? last_id_->repeat + 1 : 0};
+  return *last_id_;
 }
 
-Save Client::capture(SlotLoan& loan, std::int64_t step, Prepared& prepared, const Extras& extras) {
-  const double asking_at_s = monotonic_seconds();
-  const auto ticket = std::make_shared<Ticket>(Ticket{sequence_ + 1, next_id(step)});
-  const double began_at_s = extras.began_at_s + (monotonic_seconds() - asking_at_s);
+std::shared_ptr<Ticket> Client::capture(SlotLoan& loan, const CheckpointId& id, Prepared& prepared,
+                                        const Extras& extras) {
+  const std::int64_t step = id.step;
+  auto ticket = std::make_shared<Ticket>(Ticket{sequence_ + 1, id});
   Description& description = prepared.description;
   capture_arrays(description.arrays, prepared.tree.sources, loan.slot(), config_.copy_threads);
   if (extras.late_metrics) {
@@ -197,36 +282,36 @@ Save Client::capture(SlotLoan& loan, std::int64_t step, Prepared& prepared, cons
     prepared.encoded = encode(description);
     observe(step, description.metrics);
   }
-  loan.slot().describe({ticket->id, session_->attempt().nonce, 0, 1, wall_seconds(), prepared.data_bytes},
+  loan.slot().describe({ticket->id, session_->attempt().nonce, group_.rank(), group_.size(), wall_seconds(),
+                        prepared.data_bytes},
                        prepared.encoded);
 
   const Cause cause = prepared.cause != Cause::none ? prepared.cause : alarm_;
   session_->track(ticket);
-  loan.publish(
-      {.phase = Phase::ready, .owed = cause != Cause::none, .cause = cause, .sequence = ticket->sequence});
+  loan.publish({.phase = Phase::ready,
+                .owed = cause != Cause::none,
+                .cause = cause,
+                .sequence = ticket->sequence,
+                .tentative = agreement_.has_value()});
   sequence_ = ticket->sequence;
   newest_ = ticket;
   newest_options_ = {description.metrics,
                      description.metadata == "null" ? Value() : from_json(description.metadata)};
   previous_step_ = step;
   skipped_step_.reset();
-  went_back_ = false;
   alarm_ = Cause::none;
   if (loss_is_finite(description.metrics) && step != troubled_step_)
     untroubled_.emplace_back(ticket->sequence, step);
   if (untroubled_.size() > limits::kSlots) untroubled_.pop_front();
 
   captured_at_s_ = monotonic_seconds();
-  stall_s_ = smoothed(stall_s_, captured_at_s_ - began_at_s);
+  stall_s_ = smoothed(stall_s_, captured_at_s_ - extras.began_at_s);
   const auto control = session_->control();
   ControlPage& page = control_page(*control);
   ++page.captures;
   page.stall_us = static_cast<std::uint64_t>(stall_s_ * 1e6);
   if (page.wants_snapshot.exchange(0) != 0 || cause != Cause::none) session_->notify(protocol::Wake{});
-
-  session_->wait_connected();  // only then does the snapshot outlive this process
-  session_->raise_write_failure();
-  return {shared_from_this(), ticket};
+  return ticket;
 }
 
 bool Client::owe(std::uint64_t sequence, Cause cause, bool protect) {
@@ -253,11 +338,20 @@ void Client::observe(std::int64_t step, const Metrics& metrics) {
 
 bool Client::should_checkpoint(std::int64_t step, const Metrics& metrics) {
   const auto lock = enter();
+  if (agreement_ && agreement_->proposed_step() != step) settle();
   observe(step, metrics);
   const auto control = session_->control();
   control_page(*control).newest_step_seen = step;
-  return is_scheduled(step) || alarm_ != Cause::none || control_page(*control).wants_snapshot != 0 ||
-         fits_overhead(config_.overhead, stall_s_, monotonic_seconds() - captured_at_s_);
+  const double now_s = monotonic_seconds();
+  const bool needed = alarm_ != Cause::none || control_page(*control).wants_snapshot != 0;
+  const auto fits = [this](double since_capture_s) {
+    return fits_overhead(config_.overhead, stall_s_, since_capture_s);
+  };
+  if (!agreement_) return is_scheduled(step) || needed || fits(now_s - captured_at_s_);
+  const double step_s = asked_.first >= 0 ? now_s - asked_.second : 0;
+  if (asked_.first != step) asked_ = {step, now_s};
+  return agreement_->wants_snapshot(step, needed, fits(now_s + step_s - captured_at_s_), fits(step_s)) ||
+         is_scheduled(step);
 }
 
 std::optional<CheckpointInfo> Client::known_info(const Ticket& ticket) const {
@@ -276,6 +370,13 @@ CheckpointInfo Client::wait(const Ticket* ticket, Timeout timeout) {
     fail(ErrorCode::not_found,
          "this snapshot was skipped, since no slot was free. Save with `persist` to wait for one");
   if (process_ != ::getpid()) enter();
+  if (agreement_) {
+    const std::lock_guard lock(mutex_);
+    if (!closed_) settle();
+    if (ticket->missed)
+      fail(ErrorCode::not_found, "another rank skipped step ", ticket->id.step,
+           ", since it had no free slot. Save with `persist` to wait for one");
+  }
   const auto committed = session_->committed(*ticket);
   if (!closed_ && !(committed && committed->promoted)) {
     // Even when the slot has been reused, the answer comes after any news of its commit.
@@ -288,9 +389,21 @@ CheckpointInfo Client::wait(const Ticket* ticket, Timeout timeout) {
        " was replaced before it was written. Wait before the next save, or save with `persist`");
 }
 
+std::vector<SlotView> Client::restorable() const {
+  auto views = ready_slots(session_->ring().slots);
+  if (!agreement_ || !agreement_->has_floor()) return views;
+  // Every rank has its ring, so what some lack was never captured, and there is no write to wait for.
+  std::erase_if(views, [this](const SlotView& view) {
+    const auto header = view.slot->header(view.state.sequence);
+    return view.state.tentative && header && header->world_size == group_.size();
+  });
+  return views;
+}
+
 std::optional<Restored> Client::restore(const Value* into, const RestoreOptions& options) {
   const auto lock = enter();
   check_ring_is_free();
+  settle();
   if (const auto* pick = std::get_if<Pick>(&options.step); pick != nullptr && *pick == Pick::best) flush({});
   restoring_ = true;
   const std::shared_ptr<void> done(nullptr, [this](void*) { restoring_ = false; });
@@ -301,18 +414,35 @@ std::optional<Restored> Client::restore(const Value* into, const RestoreOptions&
       warn_(cat("cannot note the damage, so new checkpoints may share it: ", error.what()));
     }
   };
-  auto recovered =
-      recover({*disk_, warn_, on_wait_, ready_slots(session_->ring().slots), report, config_.copy_threads},
-              into, options);
+  const auto persist = [this](std::uint64_t sequence, bool demand) {
+    if (demand) owe(sequence, Cause::requested);
+    try {
+      session_->request(protocol::Flush{sequence}, "the ranks' last snapshots to be written");
+    } catch (const Error& error) {
+      if (demand || error.code() != ErrorCode::not_found) throw;
+    }
+  };
+  auto recovered = recover({*disk_,
+                            group_,
+                            {group_.rank(), group_.size(), true},
+                            warn_,
+                            on_wait_,
+                            restorable(),
+                            report,
+                            persist,
+                            config_.copy_threads},
+                           into, options);
   may_save_ = true;
   if (into != nullptr && options.keys.empty()) {
     // The ring is made while the first step runs. If it does not fit, `save` will say so.
-    session_->notify(protocol::Reserve{recovered ? recovered->slot_bytes : estimate_slot_bytes(*into)});
+    const bool known = recovered && recovered->slot_bytes > 0;
+    session_->notify(protocol::Reserve{
+        known ? recovered->slot_bytes : estimate_slot_bytes(recovered ? recovered->restored.state : *into)});
   }
   if (!recovered) return std::nullopt;
   restored_ = recovered->id;
   previous_step_ = recovered->id.step;
-  went_back_ = newest_ && recovered->id < newest_->id;
+  went_back_ = last_id_ && recovered->id < *last_id_;
   if (went_back_) {
     health_ = HealthMonitor(config_.health);
     untroubled_.clear();
@@ -322,19 +452,40 @@ std::optional<Restored> Client::restore(const Value* into, const RestoreOptions&
 }
 
 void Client::flush(Timeout timeout) {
-  enter();  // other threads may go on saving
+  auto lock = enter();
+  settle();
+  lock.unlock();  // other threads may go on saving
   const auto snapshots = ready_slots(session_->ring().slots);
   session_->request(protocol::Flush{snapshots.empty() ? 0 : snapshots.back().state.sequence, true},
                     "the writes to end", seconds_of(timeout));
   session_->raise_write_failure();
 }
 
-void Client::close(const std::optional<CheckpointId>& finished_at) {
+// Returns the sequence number up to which a close waits.
+std::uint64_t Client::owe_last(bool alone) {
+  try {
+    if (!alone) settle();
+  } catch (const Error& error) {
+    warn_(cat("closing without the other ranks: ", error.what()));
+  }
+  if (!agreement_ || !agreement_->proposed_step()) {
+    if (newest_) owe(newest_->sequence, Cause::closing);
+    return sequence_;
+  }
+  // The other ranks may never have captured the newest, so only the floor is waited for. Their daemons answer
+  // this one's call.
+  for (const auto& ticket : {newest_whole_, newest_}) {
+    if (ticket) owe(ticket->sequence, Cause::trainer_died);
+  }
+  return newest_whole_ ? newest_whole_->sequence : 0;
+}
+
+void Client::close(const std::optional<CheckpointId>& finished_at, bool alone) {
   if (process_ != ::getpid()) return;
   const std::lock_guard lock(mutex_);
   if (closed_.exchange(true)) return;
   const std::shared_ptr<void> done(nullptr, [this](void*) { session_->shut(); });
-  if (newest_) owe(newest_->sequence, Cause::closing);
+  const std::uint64_t last = owe_last(alone);
   if (skipped_step_) {
     warn_(cat("step ", *skipped_step_, " was offered but not captured, so the run ends ",
               newest_ ? cat("at step ", newest_->id.step) : "without it",
@@ -342,20 +493,21 @@ void Client::close(const std::optional<CheckpointId>& finished_at) {
   }
   std::exception_ptr failure;
   try {
-    session_->request(protocol::Flush{sequence_, true}, "the last writes");
+    session_->request(protocol::Flush{last, true}, "the last writes");
     session_->raise_write_failure();
   } catch (const Error& error) {
     if (error.code() == ErrorCode::timeout) throw;
     failure = std::current_exception();
   }
-  session_->request(protocol::Close{failure ? std::nullopt : finished_at}, "the daemon to close the run");
+  session_->request(protocol::Close{failure || group_.rank() != 0 ? std::nullopt : finished_at},
+                    "the daemon to close the run");
   if (failure) std::rethrow_exception(failure);
 }
 
-void Client::close_quietly() noexcept {
+void Client::close_quietly(bool alone) noexcept {
   try {
     try {
-      close();
+      close(alone);
     } catch (const Error& error) {
       warn_(cat("closing the run failed: ", error.what()));
     }
@@ -366,6 +518,7 @@ void Client::close_quietly() noexcept {
 
 CheckpointInfo Client::finish() {
   const auto lock = enter();
+  settle();
   if (skipped_step_) {
     fail(ErrorCode::invalid_argument, "step ", *skipped_step_,
          " was offered but not captured. Pass the final step and state to `finish`");
@@ -382,7 +535,7 @@ CheckpointInfo Client::finish() {
     }
   }
   owe(last.sequence, Cause::closing);
-  close(last.id);
+  close(last.id, false);
   if (auto info = known_info(last)) return std::move(*info);
   fail(ErrorCode::not_found, "the checkpoint of step ", last.id.step, " has been removed");
 }

@@ -7,6 +7,7 @@
 
 #include "ckptd/checkpointer.hpp"
 #include "common/triggers.hpp"
+#include "libclient/agreement.hpp"
 #include "libclient/restore.hpp"
 #include "libclient/slot_loan.hpp"
 
@@ -21,12 +22,13 @@ class Client : public std::enable_shared_from_this<Client> {
     // Metrics that are still on a device. It is called after the copy, when they cost no further wait.
     std::function<Metrics()> late_metrics;
     bool is_final = false;
+    std::optional<DeviceMesh> mesh;
   };
 
   // `program` is the daemon to start, or empty to look for it.
   static std::shared_ptr<Client> open(const std::filesystem::path& directory, Options options,
                                       std::string program = {});
-  Client(std::shared_ptr<Disk> disk, std::unique_ptr<Session> session, Options options);
+  Client(std::shared_ptr<Disk> disk, std::unique_ptr<Session> session, Group group, Options options);
   ~Client();
 
   Save save(std::int64_t step, const Value& state, const SaveOptions& options, const Extras& extras);
@@ -43,13 +45,16 @@ class Client : public std::enable_shared_from_this<Client> {
   bool should_checkpoint(std::int64_t step, const Metrics& metrics);
 
   void flush(Timeout timeout);
-  void close() { close(std::nullopt); }
+  // With `alone`, as after an exception, it waits for no call of another rank.
+  void close(bool alone = false) { close(std::nullopt, alone); }
   // The same, but errors become warnings.
-  void close_quietly() noexcept;
+  void close_quietly(bool alone = false) noexcept;
   // Makes the newest snapshot durable, marks the run finished and closes it.
   CheckpointInfo finish();
 
   [[nodiscard]] Disk& disk() const { return *disk_; }
+  [[nodiscard]] const Group& group() const { return group_; }
+  [[nodiscard]] const std::optional<DeviceMesh>& mesh() const { return mesh_; }
 
  private:
   struct Prepared {
@@ -63,19 +68,29 @@ class Client : public std::enable_shared_from_this<Client> {
   std::unique_lock<std::recursive_mutex> enter();
   void check_ring_is_free() const;
   Prepared prepare(std::int64_t step, const Value& state, const SaveOptions& options, SlotLoan* loan);
-  Save capture(SlotLoan& loan, std::int64_t step, Prepared& prepared, const Extras& extras);
+  // `take_slot` gives null when none is free.
+  Save offer(std::int64_t step, Prepared& prepared, Extras extras,
+             const std::function<std::unique_ptr<SlotLoan>()>& take_slot);
+  std::shared_ptr<Ticket> capture(SlotLoan& loan, const CheckpointId& id, Prepared& prepared,
+                                  const Extras& extras);
+  void settle();
+  [[nodiscard]] std::vector<SlotView> restorable() const;
   CheckpointId next_id(std::int64_t step);
   [[nodiscard]] bool is_scheduled(std::int64_t step) const;
   bool owe(std::uint64_t sequence, Cause cause, bool protect = false);
   [[nodiscard]] std::optional<CheckpointInfo> known_info(const Ticket& ticket) const;
-  void close(const std::optional<CheckpointId>& finished_at);
+  std::uint64_t owe_last(bool alone);
+  void close(const std::optional<CheckpointId>& finished_at, bool alone);
 
   const pid_t process_ = ::getpid();
   const std::shared_ptr<Disk> disk_;
   std::unique_ptr<Session> session_;
   const Warn warn_;
   const std::function<void()> on_wait_;
-  const protocol::ClientConfig config_;
+  Group group_;
+  protocol::ClientConfig config_;
+  std::optional<Agreement> agreement_;  // with several ranks
+  std::optional<DeviceMesh> mesh_;
 
   // Recursive, since a signal handler that runs during a wait may save or close.
   std::recursive_mutex mutex_;
@@ -85,7 +100,9 @@ class Client : public std::enable_shared_from_this<Client> {
   bool begun_ = false;
   bool went_back_ = false;
   std::optional<CheckpointId> restored_;
+  std::optional<CheckpointId> last_id_;
   std::shared_ptr<Ticket> newest_;
+  std::shared_ptr<Ticket> newest_whole_;
   SaveOptions newest_options_;
   std::optional<std::int64_t> skipped_step_;  // since the newest capture
   std::optional<std::int64_t> previous_step_;
@@ -97,6 +114,7 @@ class Client : public std::enable_shared_from_this<Client> {
   std::deque<std::pair<std::uint64_t, std::int64_t>> untroubled_;  // recent snapshots' sequences and steps
   double stall_s_ = 0;
   double captured_at_s_ = 0;
+  std::pair<std::int64_t, double> asked_{-1, 0};  // the last step that `should_checkpoint` saw, and when
 };
 
 }  // namespace ckptd

@@ -5,6 +5,7 @@
 #include <memory>
 #include <vector>
 
+#include "common/boxes.hpp"
 #include "common/slot.hpp"
 #include "common/tree_codec.hpp"
 #include "libclient/cuda.hpp"
@@ -35,6 +36,7 @@ void capture_arrays(const std::vector<Array>& arrays, const std::vector<const Te
 struct Fill {
   std::size_t array;
   Tensor target;
+  std::optional<Box> window;  // the part of the array that it gets, unless that is all
 };
 
 // Hands the chunks of a snapshot to the tensors that want them.
@@ -42,9 +44,9 @@ class Filler {
  public:
   Filler(const std::vector<Array>& arrays, const std::vector<Fill>& fills);
 
-  [[nodiscard]] bool wants(std::size_t array) const { return !targets_[array].empty(); }
+  [[nodiscard]] bool wants(const ChunkPlace& place) const;
   // Threads may deliver different chunks at once.
-  void deliver(const ChunkPlace& place, std::span<const std::byte> bytes);
+  void deliver(const ChunkPlace& place, std::span<const std::byte> chunk);
   void deliver_all(std::span<const std::byte> slot_data, unsigned threads);
   void finish();
 
@@ -53,6 +55,7 @@ class Filler {
     const Tensor* tensor;
     Strided strided;
     std::vector<std::byte> staged;  // for device memory with gaps
+    std::optional<Window> window;
   };
   const std::vector<Array>& arrays_;
   std::vector<std::vector<Target>> targets_;

@@ -31,8 +31,9 @@ struct Whole {
 
 // Whom the tree is for.
 struct Viewer {
-  std::optional<std::uint32_t> rank;  // empty in a job of another size
-  bool keeps_boxes = false;           // a sharded tensor shows as this rank's boxes, not as the whole
+  std::uint32_t rank = 0;
+  std::uint32_t world_size = 1;  // only in a job of the saved size does a rank have values of its own
+  bool keeps_boxes = false;      // a sharded tensor shows as this rank's boxes, not as the whole
 };
 
 struct Merged {

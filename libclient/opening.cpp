@@ -45,17 +45,23 @@ std::uint32_t current_umask() {
 
 }  // namespace
 
+std::pair<std::uint32_t, std::uint32_t> place_in_job(std::optional<std::uint32_t> rank,
+                                                     std::optional<std::uint32_t> world_size) {
+  const auto launched = world_size == 1U || (rank && world_size) ? std::pair(0U, 1U) : launcher_rank();
+  return {rank.value_or(launched.first), world_size.value_or(launched.second)};
+}
+
 protocol::Open open_request(const std::string& path, const Options& options) {
   if (!options.config.empty() && !options.config_file.empty())
     fail(ErrorCode::invalid_argument, "give a config or a config_file, not both");
-  const auto [rank, world_size] = options.world_size == 1U ? std::pair(0U, 1U) : launcher_rank();
+  const auto [rank, world_size] = place_in_job(options.rank, options.world_size);
   return {.path = path,
           .run_id = options.run_id,
           .config_text = options.config_file.empty() ? options.config : read_config_file(options.config_file),
           .config_name = options.config_file,
           .settings = bounded_json(options.settings, "settings"),
-          .rank = options.rank.value_or(rank),
-          .world_size = options.world_size.value_or(world_size),
+          .rank = rank,
+          .world_size = world_size,
           .umask = current_umask(),
           .process = ProcessId::self()};
 }

@@ -7,6 +7,10 @@
 
 namespace ckptd {
 
+// The rank and the world size; the launcher's where they are not given.
+std::pair<std::uint32_t, std::uint32_t> place_in_job(std::optional<std::uint32_t> rank,
+                                                     std::optional<std::uint32_t> world_size);
+
 // Gathers what the daemon needs to know from the options, the launcher's variables and this process.
 protocol::Open open_request(const std::string& path, const Options& options);
 

@@ -4,7 +4,9 @@
 #include <set>
 #include <unordered_map>
 
+#include "common/boxes.hpp"
 #include "common/tree.hpp"
+#include "libclient/optimizers.hpp"
 
 namespace ckptd {
 namespace {
@@ -24,7 +26,9 @@ bool holds_structure(const Value& value) {
 }
 
 std::string describe(const Value& value) {
-  return value.is(Kind::tensor) ? value_text(value) : std::string(kind_name(value.kind()));
+  const auto pieces = tensor_pieces(value);
+  if (pieces.empty()) return std::string(kind_name(value.kind()));
+  return cat(dtype_name(pieces[0].as_tensor().dtype), format_shape(full_shape_of(pieces[0].as_tensor())));
 }
 
 std::unordered_map<std::string, const Value*> index_of(const Dict& entries) {
@@ -58,17 +62,66 @@ std::vector<std::string> graph_changes(const Value& saved, const Value& current)
   return changes;
 }
 
+// A prefix ends at a slash, or at a dot as within a module's keys.
+bool lies_within(const std::string& path, std::string_view prefix) {
+  return prefix.empty() ||
+         (path.starts_with(prefix) &&
+          (path.size() == prefix.size() || path[prefix.size()] == '/' || path[prefix.size()] == '.'));
+}
+
+std::string trimmed(std::string key) {
+  while (key.ends_with('/')) key.pop_back();
+  return key;
+}
+
+void replace_content(Value& node, Value content) {
+  content.set_tag(node.tag());
+  content.set_per_rank(node.is_per_rank());
+  node = std::move(content);
+}
+
+void settle(Value& node, Tensor tensor) {
+  tensor.requires_grad = node.as_tensor().requires_grad;
+  replace_content(node, std::move(tensor));
+}
+
+bool fits(const Value& saved, const Value& into) {
+  const auto have = tensor_pieces(saved);
+  const auto want = tensor_pieces(into);
+  if (have.empty() || want.empty()) return have.empty() && want.empty() && saved.kind() == into.kind();
+  const Tensor& a = have[0].as_tensor();
+  return !placeholder_of(a).is_bytes && std::ranges::all_of(want, [&a](const Value& piece) {
+    return a.dtype == piece.as_tensor().dtype && full_shape_of(a) == full_shape_of(piece.as_tensor());
+  });
+}
+
+// Has a saved tensor stand for the boxes that `like` has.
+void cut(Value& saved, const Value& like) {
+  const Value first = tensor_pieces(saved)[0];
+  List boxes;
+  for (const Value& piece : tensor_pieces(like)) {
+    const Tensor& wanted = piece.as_tensor();
+    Tensor box = first.as_tensor();
+    if (box.shape != wanted.shape) box.strides.clear();
+    box.shape = wanted.shape;
+    box.full_shape = wanted.full_shape;
+    box.offset = wanted.offset;
+    if (like.tag() == tags::kLike) box.device = wanted.device;
+    boxes.push_back(tagged(first.tag(), std::move(box)));
+  }
+  const bool per_rank = saved.is_per_rank();
+  saved = like.is(Kind::tensor) ? std::move(boxes[0]) : tagged(tags::kShards, std::move(boxes));
+  saved.set_per_rank(per_rank);
+}
+
 class Planner {
  public:
-  Planner(const RestoreOptions& options, bool in_place) : options_(options), in_place_(in_place) {
-    for (std::string key : options.keys) {
-      while (key.ends_with('/')) key.pop_back();
-      keys_.emplace_back(std::move(key), false);
-    }
+  Planner(Plan& plan, const RestoreOptions& options, bool in_place, bool among_ranks)
+      : plan_(plan), in_place_(in_place), among_ranks_(among_ranks) {
+    for (const std::string& key : options.keys) keys_.emplace_back(trimmed(key), false);
   }
 
-  Plan run(const Description& description, const Value* into) {
-    plan_.state = decode_tree(description);
+  void run(const Value* into) {
     const bool blank =
         into != nullptr && into->tag().empty() && into->is(Kind::dict) && into->as_dict().empty();
     match(plan_.state, into, blank, true);
@@ -83,12 +136,9 @@ class Planner {
         if (wanted.target != nullptr && wanted.open == open) claim(wanted);
       }
     }
-    if (options_.strict && !plan_.differences.empty()) throw StateMismatch(std::move(plan_.differences));
-    if (options_.check) options_.check(plan_.state);
     for (const Wanted& wanted : wanted_) {
-      if (wanted.target == nullptr) allocate(*wanted.node);
+      if (wanted.target == nullptr) plan_.homeless.push_back(wanted.node);
     }
-    return std::move(plan_);
   }
 
  private:
@@ -100,14 +150,11 @@ class Planner {
     std::string path;
   };
 
-  // A prefix ends at a slash, or at a dot as within a module's keys.
   Selection selection(bool in_checkpoint) {
     if (keys_.empty()) return Selection::all;
     Selection result = Selection::none;
     for (auto& [key, found] : keys_) {
-      const bool inside =
-          key.empty() || (path_.starts_with(key) && (path_.size() == key.size() || path_[key.size()] == '/' ||
-                                                     path_[key.size()] == '.'));
+      const bool inside = lies_within(path_, key);
       found = found || (inside && in_checkpoint);
       if (inside) result = Selection::all;
       if (path_.empty() || key.starts_with(path_ + '/')) result = std::max(result, Selection::part);
@@ -122,12 +169,16 @@ class Planner {
 
   void match(Value& saved, const Value* into, bool open, bool root = false) {
     const Selection selected = selection(true);
-    if (selected == Selection::none || (selected == Selection::part && !is_container(saved))) {
+    if (is_skipped(saved) || selected == Selection::none ||
+        (selected == Selection::part && !is_container(saved))) {
       saved = skipped();
       return;
     }
+    if (into != nullptr && into->tag() == tags::kLike) return match_like(saved, *into);
     bool strict = false;
     if (into != nullptr) {
+      if (into->is_per_rank()) saved.set_per_rank(true);
+      if (saved.tag().starts_with(tags::kOptimizer)) align(saved, *into);
       open = into->tag() == tags::kOpen || (open && into->tag() != tags::kExact);
       strict = !open && (holds_structure(*into) || (root && is_container(*into)));
       if (into->tag() == tags::kGraph) {
@@ -143,6 +194,8 @@ class Planner {
           saved = skipped();
         }
         into = nullptr;
+      } else if (needs_cut(saved, *into)) {
+        cut(saved, *into);
       }
     }
     if (saved.is(Kind::tensor)) {
@@ -155,21 +208,55 @@ class Planner {
     }
   }
 
-  static bool fits(const Value& saved, const Value& into) {
-    if (saved.kind() != into.kind()) return false;
-    if (!saved.is(Kind::tensor)) return true;
-    const Tensor& a = saved.as_tensor();
-    const Tensor& b = into.as_tensor();
-    return !placeholder_of(a).is_bytes && a.dtype == b.dtype && a.shape == b.shape;
+  static bool needs_cut(const Value& saved, const Value& into) {
+    if (tensor_pieces(saved).empty()) return false;
+    if (!saved.is(Kind::tensor) || !into.is(Kind::tensor)) return true;
+    return saved.as_tensor().shape != into.as_tensor().shape ||
+           saved.as_tensor().offset != into.as_tensor().offset;
+  }
+
+  // The state of a parameter that has none yet is split as the parameter is.
+  void match_like(Value& saved, const Value& like) {
+    if (saved.is(Kind::dict)) {
+      for (auto& [key, value] : saved.as_dict()) {
+        const auto pieces = tensor_pieces(value);
+        if (pieces.empty() || placeholder_of(pieces[0].as_tensor()).is_bytes) continue;
+        const Shape& full_shape = full_shape_of(pieces[0].as_tensor());
+        if (!full_shape.empty() && full_shape == full_shape_of(like.as_tensor())) cut(value, like);
+      }
+    }
+    match(saved, nullptr, true);
+  }
+
+  void align(Value& saved, const Value& into) {
+    std::vector<std::string> missing;
+    for (const std::string& name : align_optimizer(saved, into, missing)) {
+      const PathScope scope(path_, name);
+      note_extra({});
+    }
+    for (const std::string& name : missing)
+      differ("has no parameter ", in_quotes(name), " in that group in the checkpoint");
+  }
+
+  void note_extra(const Value& child) {
+    if (!among_ranks_) return differ("is in the checkpoint but not in the state");
+    walk_tree(child, [this](const std::string& below, const Value& node) {
+      const bool leaf = !is_container(node) || !tensor_pieces(node).empty();
+      if (leaf && !is_skipped(node))
+        plan_.unclaimed.push_back(below.empty() ? path_ : cat(path_, '/', below));
+      return !leaf;
+    });
   }
 
   // For a child that only the checkpoint has: whether to load it.
   bool takes_extra(const Value& key, const Value& child, bool strict) {
     const PathScope scope(path_, key);
     const Selection selected = selection(true);
-    if (selected == Selection::none || (selected == Selection::part && !is_container(child))) return false;
+    if (is_skipped(child) || selected == Selection::none ||
+        (selected == Selection::part && !is_container(child)))
+      return false;
     if (strict) {
-      differ("is in the checkpoint but not in the state");
+      note_extra(child);
       for (auto& [prefix, found] : keys_) found = found || prefix.starts_with(path_ + '/');
     }
     return !strict;
@@ -196,7 +283,8 @@ class Planner {
       kept.push_back(std::move(entry));
     }
     for (const auto& [key, value] : into) {
-      if (!unmatched.empty() && unmatched.contains(key_identity(key)) && keeps_extra(key, strict))
+      if (!unmatched.empty() && value.tag() != tags::kLike && unmatched.contains(key_identity(key)) &&
+          keeps_extra(key, strict))
         kept.emplace_back(key, skipped());
     }
     saved = std::move(kept);
@@ -247,57 +335,65 @@ class Planner {
     settle(*wanted.node, target);
   }
 
-  static void settle(Value& node, Tensor tensor) {
-    tensor.requires_grad = node.as_tensor().requires_grad;
-    node = tagged(node.tag(), std::move(tensor));
-  }
-
-  void allocate(Value& node) {
-    const Tensor& saved = node.as_tensor();
-    const auto [array, is_bytes] = placeholder_of(saved);
-    if (is_bytes) {
-      const std::size_t size = saved.size_bytes();
-      Tensor view = Tensor::view(nullptr, saved.dtype, saved.shape);
-      node = tagged(node.tag(), Bytes(size));
-      view.data = node.as_bytes().data();
-      plan_.fills.push_back({array, std::move(view)});
-      return;
-    }
-    // Tied tensors stay tied, as far as one framework holds them.
-    const auto [made, added] = allocated_.try_emplace({array, node.tag().substr(0, node.tag().find('.'))});
-    Tensor& tensor = made->second;
-    if (added) {
-      tensor = options_.allocate ? options_.allocate(node) : Tensor::zeros(saved.dtype, saved.shape);
-      if (!options_.allocate) {
-        tensor.strides = saved.strides;
-        tensor.device = saved.device;
-      }
-      if (tensor.dtype != saved.dtype || tensor.shape != saved.shape) {
-        fail(ErrorCode::invalid_argument, "`allocate` was asked for ", value_text(node), " and made ",
-             value_text(tensor));
-      }
-      plan_.fills.push_back({array, tensor});
-    }
-    settle(node, tensor);
-  }
-
   inline static const Dict kNoEntries;
   inline static const List kNoItems;
 
-  const RestoreOptions& options_;
+  Plan& plan_;
   bool in_place_;
+  bool among_ranks_;
   std::vector<std::pair<std::string, bool>> keys_;  // with whether the checkpoint has it
   std::string path_;
-  Plan plan_;
   std::vector<Wanted> wanted_;
   std::unordered_map<const Tensor*, std::pair<std::size_t, const Wanted*>, SameView, SameView> claimed_;
-  std::map<std::pair<std::size_t, std::string>, Tensor> allocated_;
 };
 
 }  // namespace
 
-Plan plan_restore(const Description& description, const Value* into, const RestoreOptions& options) {
-  return Planner(options, into != nullptr).run(description, into);
+std::unique_ptr<Plan> plan_restore(Value saved, const Value* into, const RestoreOptions& options,
+                                   bool among_ranks) {
+  auto plan = std::make_unique<Plan>(Plan{std::move(saved)});
+  Planner(*plan, options, into != nullptr, among_ranks).run(into);
+  return plan;
+}
+
+void allocate_homeless(Plan& plan, const RestoreOptions& options) {
+  std::map<std::tuple<std::size_t, Box, std::string>, Tensor> allocated;
+  for (Value* homeless : std::exchange(plan.homeless, {})) {
+    Value& node = *homeless;
+    const Tensor& saved = node.as_tensor();
+    const auto [array, is_bytes] = placeholder_of(saved);
+    if (is_bytes) {
+      Tensor view = Tensor::view(nullptr, saved.dtype, saved.shape);
+      replace_content(node, Bytes(view.size_bytes()));
+      view.data = node.as_bytes().data();
+      plan.fills.push_back({array, std::move(view)});
+      continue;
+    }
+    // Tied tensors stay tied, as far as one framework holds them.
+    const auto [made, added] =
+        allocated.try_emplace({array, box_of(saved), node.tag().substr(0, node.tag().find('.'))});
+    Tensor& tensor = made->second;
+    if (added) {
+      tensor = options.allocate ? options.allocate(node) : Tensor::zeros(saved.dtype, saved.shape);
+      if (!options.allocate) {
+        tensor.strides = saved.strides;
+        tensor.device = saved.device;
+      }
+      if (tensor.dtype != saved.dtype || tensor.shape != saved.shape)
+        fail(ErrorCode::invalid_argument, "`allocate` was asked for ", value_text(node), " and made ",
+             value_text(tensor));
+      tensor.full_shape = saved.full_shape;
+      tensor.offset = saved.offset;
+      plan.fills.push_back({array, tensor});
+    }
+    settle(node, tensor);
+  }
+}
+
+bool is_selected(const std::vector<std::string>& keys, const std::string& path) {
+  return keys.empty() || std::ranges::any_of(keys, [&path](const std::string& key) {
+           return lies_within(path, trimmed(key)) || lies_within(key, path);
+         });
 }
 
 void fill_skipped(Value& loaded, const Value& into) {

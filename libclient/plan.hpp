@@ -14,14 +14,23 @@ struct Plan {
   Value state;
   std::vector<Fill> fills;
   std::vector<std::string> differences;
+  std::vector<Value*> homeless;        // the tensors of `state` that have no memory yet
+  std::vector<std::string> unclaimed;  // see `among_ranks`
 };
 
-// Decides where each tensor of a snapshot goes, and changes nothing. `into` may be null.
-// Throws StateMismatch, when strict, before it allocates anything.
+// Decides where each tensor of a decoded tree goes, and changes nothing. `into` may be null.
 //
 // Tensors, and the containers that lead to them, must match. Any other value of `into` is simply replaced.
-// The tags kOpen and kExact on `into` override this.
-Plan plan_restore(const Description& description, const Value* into, const RestoreOptions& options);
+// The tags kOpen and kExact on `into` override this. A shard in `into` gets its box of the saved tensor.
+// With `among_ranks`, what only the checkpoint has may be another rank's, so it is `unclaimed`, not a
+// difference.
+std::unique_ptr<Plan> plan_restore(Value saved, const Value* into, const RestoreOptions& options,
+                                   bool among_ranks);
+
+void allocate_homeless(Plan& plan, const RestoreOptions& options);
+
+// Whether `keys` ask for the value at this path, or for a part of it.
+bool is_selected(const std::vector<std::string>& keys, const std::string& path);
 
 // Replaces each kSkipped node of `loaded` by its counterpart in `into`.
 void fill_skipped(Value& loaded, const Value& into);

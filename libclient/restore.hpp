@@ -5,6 +5,8 @@
 
 #include "ckptd/checkpointer.hpp"
 #include "common/slot.hpp"
+#include "libclient/group.hpp"
+#include "libclient/merge.hpp"
 #include "store/disk.hpp"
 
 namespace ckptd {
@@ -14,24 +16,30 @@ void warn_on_stderr(const std::string& message);
 
 struct RestoreContext {
   Disk& disk;
+  const Group& group;  // for `load`, just this process
+  Viewer viewer;       // a `world_size` of 0 stands for whatever the checkpoint's is
   Warn warn;
   std::function<void()> on_wait;
   std::vector<SlotView> ring;
   std::function<void(const std::string& pack)> on_damaged_pack;
+  // Waits until the snapshot is durable or given up, if it is owed. With `demand`, it owes it first.
+  std::function<void(std::uint64_t sequence, bool demand)> persist;
   unsigned copy_threads = 0;
 };
 
 struct Recovered {
   Restored restored;  // its state may hold kSkipped nodes when there was an `into`
   CheckpointId id;
-  std::uint64_t slot_bytes = 0;  // what saving the same state again would take
+  std::uint64_t slot_bytes = 0;  // what saving the same state again would take; 0 after a change of layout
 };
 
-// Picks a snapshot from the ring and the disk, and loads it. Empty only when both hold nothing at all.
+// Picks a snapshot from the ring and the disk, the same on all ranks, and loads it. Empty only when both hold
+// nothing at all.
 std::optional<Recovered> recover(const RestoreContext& context, const Value* into,
                                  const RestoreOptions& options);
 
 // From disk alone. Throws when nothing is there.
+Restored load_tree(const RestoreContext& context, const Value* into, const RestoreOptions& options);
 Restored load_tree(const std::filesystem::path& directory, const Value* into, const RestoreOptions& options,
                    const Warn& warn, const std::function<void()>& on_wait);
 

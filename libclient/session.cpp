@@ -57,7 +57,7 @@ protocol::Opened Session::handshake(const std::function<void()>& on_wait) {
     }
     if (const auto* retry = std::get_if<protocol::Retry>(&answer.body)) {
       why = retry->why;
-      request.seen_renewal = retry->seen_renewal;
+      request.seen = retry->seen;
       continue;
     }
     protocol::Opened opened = answer_of<protocol::Opened>(answer);

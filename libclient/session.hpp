@@ -16,6 +16,7 @@ struct Ticket {
   std::uint64_t sequence = 0;
   CheckpointId id;
   std::optional<protocol::Committed> committed;  // guarded by the session
+  bool missed = false;                           // another rank did not capture it
 };
 
 struct RingView {

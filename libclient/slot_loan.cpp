@@ -12,7 +12,8 @@ std::shared_ptr<Slot> try_take(const RingView& ring, std::uint64_t size_bytes, s
     std::uint64_t floor = 0;
     for (const auto& slot : ring.slots) {
       views.push_back({slot, slot->state()});
-      if (views.back().state.ready()) floor = std::max(floor, views.back().state.sequence);
+      if (views.back().state.ready() && !views.back().state.tentative)
+        floor = std::max(floor, views.back().state.sequence);
     }
     taken = std::erase_if(
         views, [floor](const SlotView& view) { return view.state.busy() || view.state.holds(floor); });

@@ -3,7 +3,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_STRIP_TRAILING_WHITESPACE OUTPUT_VARIABLE nanobind_ROOT)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS native/convert.cpp native/module.cpp)
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS native/convert.cpp native/module.cpp native/ranks.cpp)
 ckptd_target(_native)
 target_compile_definitions(_native PRIVATE CKPTD_VERSION="${PROJECT_VERSION}")
 target_link_libraries(_native PRIVATE ckptd_client_static)

@@ -2,23 +2,17 @@
 
 #include "common/json.hpp"
 #include "common/system.hpp"
+#include "store/attempt.hpp"
 #include "store/chunk_reader.hpp"
 #include "store/files.hpp"
+#include "store/joint.hpp"
+#include "store/part.hpp"
+#include "store/tally.hpp"
 
 namespace ckptd {
 namespace {
 
 constexpr double kPinLockTimeout_s = 10;
-
-void read_back(Disk& disk, const Record& record, Validation validate, Pacer& pacer) {
-  const Manifest manifest = read_manifest(disk, record);
-  for (const Pack& pack : manifest.packs) {
-    if (disk.size_of(paths::pack(pack.name)) == pack.size_bytes) continue;
-    throw DamagedPack(pack.name,
-                      cat(disk.label(paths::pack(pack.name)), " does not have the size that was written"));
-  }
-  if (validate == Validation::full) read_chunks(disk, manifest, {.poll = [&pacer] { pacer.on_progress(); }});
-}
 
 }  // namespace
 
@@ -53,17 +47,22 @@ void Archive::add(Entry entry) {
   history_.entries.emplace(id, std::move(entry));
 }
 
-std::optional<Manifest> Archive::Access::newest_manifest(const CheckpointId& before, bool healthy_only) {
+const Record* Archive::Access::record_before(const CheckpointId& id) const {
   const auto& entries = archive_.history_.entries;
-  for (auto item = std::make_reverse_iterator(entries.lower_bound(before)); item != entries.rend(); ++item) {
-    if (healthy_only && !item->second.record.healthy) continue;
-    try {
-      return read_manifest(disk_, item->second.record);
-    } catch (const CorruptCheckpoint&) {
-      continue;
-    }
-  }
-  return std::nullopt;
+  const auto after = entries.lower_bound(id);
+  return after == entries.begin() ? nullptr : &std::prev(after)->second.record;
+}
+
+std::optional<CheckpointId> Archive::Access::parent_for(const CheckpointId& child) {
+  auto& unfinished = archive_.history_.unfinished;
+  if (std::find(unfinished.begin(), unfinished.end(), child) == unfinished.end()) unfinished.push_back(child);
+  const Record* parent = record_before(child);
+  return parent != nullptr ? std::optional(parent->id) : std::nullopt;
+}
+
+void Archive::Access::adopt(Entry entry) {
+  entry.record.layout = {};
+  if (!archive_.history_.entries.contains(entry.record.id)) archive_.add(std::move(entry));
 }
 
 // A daemon may die, or a sync may fail, between the commit and the word of it.
@@ -75,7 +74,7 @@ Entry* Archive::Access::already_committed(const SnapshotHeader& header) {
     // The ring still has what this record stood for, so it is written anew.
     if (disk_.exists(paths::record(header.id)))
       disk_.rename(paths::record(header.id), paths::tombstone(header.id));
-    clear_directory(header.id);
+    clear_checkpoint(disk_, header.id, paths::tombstone(header.id));
     archive_.reload();
   }
   if (record.has_value() != archive_.history_.entries.contains(header.id)) archive_.reload();
@@ -94,76 +93,30 @@ const Entry& Archive::Access::commit(const Snapshot& snapshot, Cause cause, bool
                                      const WriteOptions& options, Pacer& pacer) {
   const SnapshotHeader& header = snapshot.header;
   if (Entry* entry = already_committed(header)) {
-    if (is_regular(cause) && entry->temporary()) set_mark(disk_, header.id, kRegularMark, true);
-    if (protect && !entry->protect()) set_mark(disk_, header.id, kProtectMark, true);
-    entry->marks = read_marks(disk_, header.id);
+    raise_terms(disk_, *entry, {cause, protect});
     return *entry;
   }
-  const Record draft{.id = header.id,
-                     .nonce = header.nonce,
-                     .time = header.time,
-                     .reason = std::string(reason_of(cause)),
-                     .detail = std::string(detail_of(cause)),
-                     .metrics = snapshot.description.metrics,
-                     .metadata = from_json(snapshot.description.metadata),
-                     .raw_bytes = snapshot.description.raw_bytes(),
-                     .validated = options.validate != Validation::off,
-                     .temporary = !is_regular(cause),
-                     .protect = protect};
   // Until the commit is known to have worked, the disk may hold more than this object knows of.
   const std::uint64_t note = std::exchange(archive_.note_, 0);
-  Record record;
-  try {
-    record = write(snapshot, draft, options, pacer);
-  } catch (const DamagedPack& damage) {
-    if (pack_owner(damage.pack()) == header.id) throw;
-    mark_damaged(disk_, damage.pack());
-    WriteOptions alone = options;
-    alone.differential = false;
-    record = write(snapshot, draft, alone, pacer);
-  }
-  archive_.add({std::move(record), {}});
+  archive_.add({write(snapshot, {cause, protect}, options, pacer), {}});
   archive_.note_ = note;
   return archive_.history_.entries.at(header.id);
 }
 
-Record Archive::Access::write(const Snapshot& snapshot, Record record, const WriteOptions& options,
+Record Archive::Access::write(const Snapshot& snapshot, const Terms& terms, const WriteOptions& options,
                               Pacer& pacer) {
-  const CheckpointId& id = record.id;
-  std::optional<Parent> parent;
-  std::uint64_t expected_bytes = record.raw_bytes;
-  if (auto manifest = options.differential ? newest_manifest(id, false) : std::nullopt) {
-    const std::uint64_t before = archive_.history_.entries.at(manifest->header.id).record.written_bytes;
-    expected_bytes = std::min(expected_bytes, before + before / 2);
-    parent.emplace(disk_, std::move(*manifest));
-  }
-  const bool preallocate = options.preallocate && expected_bytes > kChunkBytes;
-  NewPacks packs(disk_, snapshot.header, options.max_file_bytes, preallocate ? expected_bytes : 0);
-  const Manifest manifest = write_chunks(disk_, snapshot, parent ? &*parent : nullptr, packs, options, pacer);
-  parent.reset();
-  disk_.sync_directory(paths::kPacks);
+  const CheckpointId& id = snapshot.header.id;
+  const WrittenPart part = write_part(disk_, snapshot, terms, record_before(id), {}, options, pacer);
+  const std::string manifest_bytes = part.manifest.serialize();
+  Record record = record_of_part(part.manifest, manifest_bytes);
 
-  const std::string manifest_bytes = manifest.serialize();
-  record.manifests = {to_hex(hash_of(manifest_bytes))};
-  record.written_bytes = manifest_bytes.size();
-  for (const Pack& pack : manifest.packs) {
-    record.packs[pack.name] = pack.size_bytes;
-    if (pack_owner(pack.name) == id) record.written_bytes += pack.size_bytes;
-  }
-  record.healthy = loss_is_finite(record.metrics);
-  if (record.healthy && !manifest.nonfinite_arrays.empty()) {
-    const auto baseline = newest_manifest(id, true);
-    record.healthy =
-        !baseline || !newly_nonfinite(manifest.description, manifest.nonfinite_arrays, *baseline);
-  }
-
-  if (disk_.exists(paths::checkpoint(id))) clear_directory(id);
+  if (disk_.exists(paths::checkpoint(id))) clear_checkpoint(disk_, id, paths::tombstone(id));
+  note_recent(disk_, id);
   disk_.make_directory(paths::checkpoint(id));
   disk_.sync_directory(paths::kCheckpoints);
-  replace_file(disk_, paths::manifest(id, snapshot.header.rank), manifest_bytes);
-  if (options.validate != Validation::off) read_back(disk_, record, options.validate, pacer);
-
-  packs.keep();  // from here on a failure may still have left the record
+  replace_file(disk_, paths::manifest(id, 0), manifest_bytes);
+  if (options.validate != Validation::off) read_manifest(disk_, record);
+  part.packs->keep();  // from here on a failure may still have left the record
   if (!publish_file(disk_, paths::record(id), record.serialize())) {
     fail(ErrorCode::busy, "another job has committed ", disk_.label(paths::checkpoint(id)));
   }
@@ -198,13 +151,42 @@ std::vector<CheckpointId> Archive::Access::plan(const Retention& retention) {
   return removals;
 }
 
+// Clears what is left of a checkpoint that is not in the history. False when it is committed, or may yet be.
+bool Archive::Access::end_unfinished(const CheckpointId& id) {
+  if (!disk_.exists(paths::checkpoint(id))) return true;
+  const bool removed = disk_.exists(paths::tombstone(id));
+  if (!removed && disk_.exists(paths::witness(id))) return false;
+  const auto attempt = Attempt::read(disk_, id.attempt);
+  if (removed || (attempt && attempt->world_size == 1)) {
+    if (disk_.exists(paths::record(id)) && !is_given_up(disk_, id)) return false;
+    disk_.remove(paths::record(id));
+    clear_checkpoint(disk_, id, paths::tombstone(id));
+    return true;
+  }
+  // Other ranks write without the lock, until a later attempt has outranked them.
+  const auto& entries = archive_.history_.entries;
+  const bool outranked = !entries.empty() && id.attempt < entries.rbegin()->first.attempt;
+  return (!archive_.job_is_live_ || outranked || is_given_up(disk_, id)) && give_up(disk_, id);
+}
+
+std::set<CheckpointId> Archive::Access::parents_in_use() {
+  std::set<CheckpointId> parents;
+  for (const CheckpointId& child : std::vector(archive_.history_.unfinished)) {
+    if (!disk_.exists(paths::assignment(child)) || end_unfinished(child)) continue;
+    const auto assignment = Assignment::read(disk_, child);
+    if (assignment && assignment->parent) parents.insert(*assignment->parent);
+  }
+  return parents;
+}
+
 std::vector<CheckpointId> Archive::Access::remove(const std::vector<CheckpointId>& ids) {
   if (ids.empty()) return {};
   const auto pin_lock = wait_for_lock(disk_, paths::kPinLock, kPinLockTimeout_s);
   const std::uint64_t note = std::exchange(archive_.note_, 0);
+  const auto parents = parents_in_use();
   std::vector<CheckpointId> taken;
   for (const CheckpointId& id : ids) {
-    if (read_marks(disk_, id).pinned) continue;
+    if (read_marks(disk_, id).pinned || parents.contains(id)) continue;
     if (disk_.exists(paths::record(id))) {
       disk_.rename(paths::record(id), paths::tombstone(id));
     } else if (disk_.exists(paths::checkpoint(id))) {
@@ -225,23 +207,6 @@ std::vector<CheckpointId> Archive::Access::remove(const std::vector<CheckpointId
   return taken;
 }
 
-// Removes the files that ckptd wrote into a checkpoint's directory, which holds no record.
-void Archive::Access::clear_directory(const CheckpointId& id) {
-  const std::string directory = paths::checkpoint(id);
-  for (const char* mark : {kRegularMark, kProtectMark}) set_mark(disk_, id, mark, false);
-  if (!disk_.exists(directory)) return;
-  disk_.sync_directory(directory);
-  disk_.remove(paths::witness(id));
-  for (const std::string& name : disk_.list(directory)) {
-    if (is_temporary_name(name) || (name.starts_with("rank-") && name.ends_with(".manifest"))) {
-      disk_.remove(cat(directory, '/', name));
-    }
-  }
-  disk_.sync_directory(directory);
-  disk_.remove(paths::tombstone(id));
-  disk_.remove_directory(directory);
-}
-
 void Archive::Access::sweep(Pacer& pacer) {
   const std::uint64_t note = std::exchange(archive_.note_, 0);
   auto directories = std::exchange(archive_.removed_, {});
@@ -252,7 +217,7 @@ void Archive::Access::sweep(Pacer& pacer) {
     packs = disk_.list(paths::kPacks);
   }
   for (const CheckpointId& id : directories) {
-    if (!disk_.exists(paths::record(id))) clear_directory(id);
+    if (!end_unfinished(id)) archive_.history_.unfinished.push_back(id);
     pacer.on_progress();
   }
   // A checkpoint whose record is unreadable may need any pack that is not newer than itself.
@@ -261,8 +226,8 @@ void Archive::Access::sweep(Pacer& pacer) {
     const auto owner = pack_owner(name);
     if (!owner || archive_.pack_users_.contains(name) || damaged.lower_bound(*owner) != damaged.end())
       continue;
-    if (!archive_.history_.entries.contains(*owner) && disk_.exists(paths::record(*owner)))
-      continue;  // the listing lagged
+    // Its checkpoint may be under way, or missing from a listing that lags.
+    if (!archive_.history_.entries.contains(*owner) && !end_unfinished(*owner)) continue;
     disk_.remove(paths::pack(name));
     disk_.remove(cat(paths::kDamaged, '/', name));
     pacer.on_progress();

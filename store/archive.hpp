@@ -4,10 +4,12 @@
 //
 // A commit goes in this order, and a crash after any line leaves the older checkpoints whole:
 //   1. write and sync the packs, then sync packs/;
-//   2. make the checkpoint's directory, then sync checkpoints/;
-//   3. write and sync the manifest, give it its name, and sync the directory;
-//   4. read back what `validate` asks for;
+//   2. read back what `validate` asks for;
+//   3. make the checkpoint's directory, then sync checkpoints/;
+//   4. write and sync the manifest, give it its name, and sync the directory;
 //   5. write and sync the record, link it to its name, and sync the directory. This is the commit.
+//
+// store/joint.hpp says how several ranks share that work.
 //
 // A removal goes the other way:
 //   1. rename the record to a tombstone, and sync the directory. This is the removal;
@@ -28,19 +30,30 @@ namespace ckptd {
 // time.
 class Archive {
  public:
-  explicit Archive(std::shared_ptr<Disk> disk) : disk_(std::move(disk)) {}
+  // Without `job_is_live`, the caller has made sure that no rank still writes.
+  explicit Archive(std::shared_ptr<Disk> disk, bool job_is_live = false)
+      : disk_(std::move(disk)), job_is_live_(job_is_live) {}
 
   // Keeps other writers and deleters out while it lives. All changes need one.
   class Access {
    public:
-    // Makes the snapshot durable. If it already is, this only raises its terms to `cause` and `protect`.
+    // Makes a lone rank's snapshot durable. If it already is, this only raises its terms to `cause` and
+    // `protect`.
     const Entry& commit(const Snapshot& snapshot, Cause cause, bool protect, const WriteOptions& options,
                         Pacer& pacer);
+
+    // For a joint commit. Retention spares the parent that the assignment names, until the child is adopted
+    // or given up.
+    std::optional<CheckpointId> parent_for(const CheckpointId& child);
+    void adopt(Entry entry);
+    // Has the next sweep look for what the ranks have left of a checkpoint that was given up.
+    void note_given_up() { archive_.look_for_leftovers_ = true; }
 
     [[nodiscard]] const History& history() const { return archive_.history_; }
     // What retention would remove now.
     std::vector<CheckpointId> plan(const Retention& retention);
-    // Takes checkpoints out of the history, unless they are pinned. Returns those taken.
+    // Takes checkpoints out of the history, unless they are pinned or an unfinished one needs them. Returns
+    // those taken.
     std::vector<CheckpointId> remove(const std::vector<CheckpointId>& ids);
     // Frees the space of what was removed, and of what crashes left behind.
     void sweep(Pacer& pacer);
@@ -50,10 +63,11 @@ class Archive {
     Access(Archive& archive, std::unique_ptr<FileLock> lock)
         : archive_(archive), disk_(*archive.disk_), lock_(std::move(lock)) {}
 
-    std::optional<Manifest> newest_manifest(const CheckpointId& before, bool healthy_only);
+    [[nodiscard]] const Record* record_before(const CheckpointId& id) const;
     Entry* already_committed(const SnapshotHeader& header);
-    Record write(const Snapshot& snapshot, Record record, const WriteOptions& options, Pacer& pacer);
-    void clear_directory(const CheckpointId& id);
+    Record write(const Snapshot& snapshot, const Terms& terms, const WriteOptions& options, Pacer& pacer);
+    bool end_unfinished(const CheckpointId& id);
+    std::set<CheckpointId> parents_in_use();
 
     Archive& archive_;
     Disk& disk_;
@@ -69,6 +83,7 @@ class Archive {
   void add(Entry entry);
 
   std::shared_ptr<Disk> disk_;
+  bool job_is_live_;
   std::uint64_t note_ =
       0;  // what this object last left in the lock file; any other means that its view is stale
   History history_;

@@ -16,7 +16,7 @@ namespace ckptd {
 inline constexpr double kLeaseRenewal_s = 10;
 inline constexpr double kLeaseLapse_s = 50;
 
-// attempts/N/attempt.json.
+// One rank's lease: attempts/N/attempt.json for rank 0, and rank-R.json for the others.
 struct Attempt {
   enum class State : std::uint8_t {
     live,
@@ -33,10 +33,13 @@ struct Attempt {
   double started = 0;
   double renewed = 0;
   State state = State::live;
+  std::uint32_t rank = 0;
+  std::uint32_t world_size = 1;
+  std::uint64_t progress = 0;  // changes while its daemon's work for it advances
 
   [[nodiscard]] bool ended() const { return state >= State::closed; }
   // Empty when it is missing or damaged.
-  static std::optional<Attempt> read(Disk& disk, std::uint32_t number);
+  static std::optional<Attempt> read(Disk& disk, std::uint32_t number, std::uint32_t rank = 0);
 };
 
 // The highest number that an attempt or a checkpoint of this run has, or 0.
@@ -51,7 +54,10 @@ enum class Holder : std::uint8_t {
 // A process that opens a run again has closed its older handle, so `asker` does not count as a holder.
 Holder holder_of(Disk& disk, const Attempt& attempt, double now, const ProcessId& asker = {});
 
-// The newest attempt, if somebody holds its lease.
+// The first of an attempt's leases that somebody holds.
+std::optional<Attempt> held_lease(Disk& disk, std::uint32_t number, double now, const ProcessId& asker = {});
+
+// The same for the newest attempt.
 std::optional<Attempt> live_attempt(Disk& disk, double now);
 
 // How long the run's recent attempts lived, and how many of them lost their node or daemon.
@@ -65,12 +71,15 @@ class Lease {
  public:
   // Creates attempt `attempt.number`. Empty when another process was first.
   static std::optional<Lease> begin(std::shared_ptr<Disk> disk, const Attempt& attempt);
+  // Adds a rank to an attempt that rank 0 has created. Throws when that cannot be seen from here.
+  static Lease join(std::shared_ptr<Disk> disk, const Attempt& attempt);
   // Takes up an attempt whose daemon went away. Throws when the run has moved on.
-  static Lease resume(std::shared_ptr<Disk> disk, std::uint32_t number, std::uint64_t nonce, double now);
+  static Lease resume(std::shared_ptr<Disk> disk, std::uint32_t number, std::uint64_t nonce,
+                      std::uint32_t rank, double now);
 
   [[nodiscard]] const Attempt& attempt() const { return attempt_; }
   void set_parent(const std::optional<CheckpointId>& parent) { attempt_.parent = parent; }
-  void renew(Attempt::State state, double now);
+  void renew(Attempt::State state, double now, std::uint64_t progress = 0);
 
  private:
   Lease(std::shared_ptr<Disk> disk, Attempt attempt, std::unique_ptr<FileLock> lock)
@@ -83,5 +92,7 @@ class Lease {
 
 // Whether a later attempt exists. It looks by name, since listings may lag.
 bool is_superseded(Disk& disk, std::uint32_t attempt);
+// Throws when that later attempt is another job's.
+void check_not_taken_over(Disk& disk, const Attempt& attempt);
 
 }  // namespace ckptd

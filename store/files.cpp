@@ -37,7 +37,7 @@ class TemporaryFile {
     }
   }
 
-  const std::string& write(std::string_view content) {
+  const std::string& write(std::string_view content, bool sync = true) {
     const auto file = disk_.create(path_, false);
     for (std::size_t done = 0; done < content.size();) {
       const std::int64_t count = file->write_some(done, std::as_bytes(std::span(content.substr(done))));
@@ -46,7 +46,7 @@ class TemporaryFile {
         throw SystemError(count < 0 ? static_cast<int>(-count) : EIO, "cannot write " + file->label());
       done += static_cast<std::size_t>(count);
     }
-    file->sync();
+    if (sync) file->sync();
     file->close();
     return path_;
   }
@@ -106,6 +106,10 @@ bool publish_file(Disk& disk, const std::string& path, std::string_view content)
   return won;
 }
 
+void replace_hint(Disk& disk, const std::string& path, std::string_view content) {
+  disk.rename(TemporaryFile(disk, path).write(content, false), path);
+}
+
 void touch_file(Disk& disk, const std::string& path) {
   try {
     disk.create(path, false)->close();
@@ -140,6 +144,30 @@ void unseal_json(std::string_view text, std::string_view label,
     fail(ErrorCode::corrupt, label, " is malformed: ", error.what());
   }
   check_format_version(version, label);
+}
+
+std::string seal_bytes(std::string_view magic, std::string_view encoded) {
+  std::string bytes = cat(magic, encode(kFormatVersion), encoded);
+  const Hash checksum = hash_of(bytes);
+  bytes.append(checksum.data(), checksum.size());
+  return bytes;
+}
+
+void unseal_bytes(std::string_view magic, std::string_view bytes, std::string_view label,
+                  const std::function<void(Decoder&)>& read) {
+  const std::string_view sealed = bytes.substr(0, bytes.size() - std::min(bytes.size(), sizeof(Hash)));
+  const Hash checksum = hash_of(sealed);
+  if (bytes.substr(sealed.size()) != std::string_view(checksum.data(), checksum.size()))
+    fail(ErrorCode::corrupt, label, " fails its checksum");
+  try {
+    Decoder decoder(sealed);
+    if (decoder.take(magic.size()) != magic) fail(ErrorCode::corrupt, "it is another kind of file");
+    check_format_version(decoder.read<std::uint32_t>(), label);
+    read(decoder);
+    decoder.expect_end();
+  } catch (const CorruptCheckpoint& error) {
+    fail(ErrorCode::corrupt, label, " is malformed: ", error.what());
+  }
 }
 
 std::unique_ptr<FileLock> wait_for_lock(Disk& disk, const std::string& path, double timeout_s) {

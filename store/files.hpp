@@ -9,6 +9,7 @@
 
 #include "ckptd/value.hpp"
 #include "common/checkpoint_id.hpp"
+#include "common/wire.hpp"
 #include "store/disk.hpp"
 
 namespace ckptd {
@@ -22,6 +23,7 @@ inline constexpr const char* kCheckpoints = "checkpoints";
 inline constexpr const char* kPacks = "packs";
 inline constexpr const char* kMarks = "marks";
 inline constexpr const char* kDamaged = "damaged";
+inline constexpr const char* kRecent = "recent";
 inline constexpr const char* kWriteLock = "locks/write";
 inline constexpr const char* kPinLock = "locks/pin";
 
@@ -35,6 +37,16 @@ inline std::string tombstone(const CheckpointId& id) { return checkpoint(id) + "
 inline std::string manifest(const CheckpointId& id, std::uint32_t rank) {
   return cat(checkpoint(id), "/rank-", rank, ".manifest");
 }
+inline std::string shared(const CheckpointId& id) { return checkpoint(id) + "/shared.manifest"; }
+// See store/joint.hpp for these four.
+inline std::string offer(const CheckpointId& id, std::uint32_t rank) {
+  return cat(checkpoint(id), "/rank-", rank, ".offer");
+}
+inline std::string assignment(const CheckpointId& id) { return checkpoint(id) + "/assignment"; }
+inline std::string given_up(const CheckpointId& id) {
+  return cat(attempt(id.attempt), '/', id.name(), ".given-up");
+}
+inline std::string calls(std::uint32_t number) { return attempt(number) + "/calls"; }
 inline std::string pack(std::string_view name) { return cat(kPacks, '/', name); }
 }  // namespace paths
 
@@ -53,6 +65,8 @@ std::optional<std::string> read_file(Disk& disk, const std::string& path, std::s
 void replace_file(Disk& disk, const std::string& path, std::string_view content);
 bool publish_file(Disk& disk, const std::string& path, std::string_view content);  // false when it exists
 
+// For what only running processes need, so nothing is synced.
+void replace_hint(Disk& disk, const std::string& path, std::string_view content);
 // Makes an empty file, if there is none.
 void touch_file(Disk& disk, const std::string& path);
 
@@ -62,6 +76,28 @@ std::string seal_json(Dict fields);
 void unseal_json(std::string_view text, std::string_view label,
                  const std::function<void(const Value&)>& read);
 void check_format_version(std::int64_t version, std::string_view label);
+
+// A binary file: eight bytes of magic, the format version, the encoded value, and a checksum of all that.
+std::string seal_bytes(std::string_view magic, std::string_view encoded);
+// Checks all three, then calls `read` on the value. Throws CorruptCheckpoint naming `label`.
+void unseal_bytes(std::string_view magic, std::string_view bytes, std::string_view label,
+                  const std::function<void(Decoder&)>& read);
+
+template <class T>
+std::string seal(std::string_view magic, const T& value) {
+  return seal_bytes(magic, encode(value));
+}
+
+template <class T>
+T unseal(std::string_view magic, std::string_view bytes, std::string_view label,
+         void (*validate)(const T&) = nullptr) {
+  T value;
+  unseal_bytes(magic, bytes, label, [&](Decoder& decoder) {
+    decoder(value);
+    if (validate != nullptr) validate(value);
+  });
+  return value;
+}
 
 // Throws Error when another process keeps it for `timeout_s`.
 std::unique_ptr<FileLock> wait_for_lock(Disk& disk, const std::string& path, double timeout_s);

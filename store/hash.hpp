@@ -6,6 +6,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <unordered_set>
 
 namespace ckptd {
 
@@ -23,5 +24,7 @@ struct HashBits {
     return bits;
   }
 };
+
+using HashSet = std::unordered_set<Hash, HashBits>;
 
 }  // namespace ckptd

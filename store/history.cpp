@@ -9,6 +9,26 @@
 namespace ckptd {
 namespace {
 
+constexpr std::string_view kRecentMagic = "ckptdrec";
+constexpr std::size_t kMostRecent = 64;
+
+std::vector<CheckpointId> read_recent(Disk& disk) {
+  try {
+    const auto bytes = read_file(disk, paths::kRecent, 4 * kKiB);
+    if (bytes) return unseal<std::vector<CheckpointId>>(kRecentMagic, *bytes, paths::kRecent);
+  } catch (const CorruptCheckpoint&) {
+    return {};  // it is not synced, and after a power cut listings are fresh
+  }
+  return {};
+}
+
+std::string read_checked(Disk& disk, const std::string& path, const std::string& checksum) {
+  auto bytes = read_file(disk, path, limits::kManifestBytes);
+  if (!bytes) fail(ErrorCode::corrupt, disk.label(path), " is missing");
+  if (to_hex(hash_of(*bytes)) != checksum) fail(ErrorCode::corrupt, disk.label(path), " fails its checksum");
+  return std::move(*bytes);
+}
+
 std::string mark_path(const CheckpointId& id, const char* mark) {
   return cat(paths::kMarks, '/', id.name(), '.', mark);
 }
@@ -21,7 +41,24 @@ std::vector<CheckpointId> list_checkpoints(Disk& disk) {
     if (const auto id = CheckpointId::parse(name); id && id->name() == name) ids.push_back(*id);
   }
   std::sort(ids.begin(), ids.end());
+  for (const CheckpointId& id : read_recent(disk)) {
+    const auto place = std::lower_bound(ids.begin(), ids.end(), id);
+    if ((place == ids.end() || *place != id) && disk.exists(paths::checkpoint(id))) ids.insert(place, id);
+  }
   return ids;
+}
+
+void note_recent(Disk& disk, const CheckpointId& id) {
+  std::vector<CheckpointId> ids = read_recent(disk);
+  std::erase(ids, id);
+  if (ids.size() >= kMostRecent) ids.erase(ids.begin());
+  ids.push_back(id);
+  replace_hint(disk, paths::kRecent, seal(kRecentMagic, ids));
+}
+
+bool is_given_up(Disk& disk, const CheckpointId& id) {
+  return read_file(disk, paths::record(id), limits::kRecordBytes) == given_up_marker() ||
+         disk.exists(paths::given_up(id));
 }
 
 std::optional<Record> read_record(Disk& disk, const CheckpointId& id) {
@@ -35,6 +72,8 @@ std::optional<Record> read_record(Disk& disk, const CheckpointId& id) {
     if (!text && (disk.exists(paths::tombstone(id)) || !disk.exists(paths::witness(id)))) return std::nullopt;
     if (!text) fail(ErrorCode::corrupt, disk.label(path), " is missing");
   }
+  static const std::string kMarker = given_up_marker();
+  if (*text == kMarker) return std::nullopt;
   Record record = Record::parse(*text, disk.label(path));
   if (record.id != id)
     fail(ErrorCode::corrupt, disk.label(path), " belongs to checkpoint ", record.id.name());
@@ -47,6 +86,7 @@ History History::read(Disk& disk) {
   for (const CheckpointId& id : list_checkpoints(disk)) {
     try {
       if (auto record = read_record(disk, id)) {
+        record->layout = {};  // it is large, and few need it
         history.entries.emplace(id, Entry{std::move(*record), marks[id]});
       } else {
         history.unfinished.push_back(id);
@@ -95,17 +135,22 @@ std::vector<CheckpointId> ranked(const std::map<CheckpointId, Entry>& entries, c
   return ids;
 }
 
-Manifest read_manifest(Disk& disk, const Record& record, std::uint32_t rank) {
-  const std::string path = paths::manifest(record.id, rank);
-  const auto bytes = read_file(disk, path, limits::kManifestBytes);
-  if (!bytes) fail(ErrorCode::corrupt, disk.label(path), " is missing");
-  if (to_hex(hash_of(*bytes)) != record.manifests.at(rank))
-    fail(ErrorCode::corrupt, disk.label(path), " fails its checksum");
-  Manifest manifest = Manifest::parse(*bytes, disk.label(path));
-  if (manifest.header.id != record.id || manifest.header.nonce != record.nonce ||
-      manifest.header.rank != rank) {
-    fail(ErrorCode::corrupt, disk.label(path), " belongs to another checkpoint");
+ManifestReader::ManifestReader(Disk& disk, const Record& record) : disk_(disk), record_(record) {
+  if (record.manifests.size() == 1) return;
+  const std::string path = paths::shared(record.id);
+  lending_.emplace(SharedChunks::parse(read_checked(disk, path, record.shared), disk.label(path)));
+}
+
+Manifest ManifestReader::read(std::uint32_t rank) const {
+  const std::string path = paths::manifest(record_.id, rank);
+  Manifest manifest =
+      Manifest::parse(read_checked(disk_, path, record_.manifests.at(rank)), disk_.label(path));
+  const SnapshotHeader& header = manifest.header;
+  if (header.id != record_.id || header.nonce != record_.nonce || header.rank != rank ||
+      header.world_size != record_.manifests.size()) {
+    fail(ErrorCode::corrupt, disk_.label(path), " belongs to another checkpoint");
   }
+  if (lending_) lending_->resolve(manifest, disk_.label(path));
   return manifest;
 }
 
@@ -161,15 +206,29 @@ void mark_damaged(Disk& disk, const std::string& pack) {
   disk.sync_directory(".");
 }
 
-bool newly_nonfinite(const Description& description, const std::vector<std::uint32_t>& nonfinite_arrays,
-                     const Manifest& baseline) {
-  if (nonfinite_arrays.empty()) return false;
+bool is_healthy(Disk& disk, const SnapshotHeader& header, const Description& description,
+                const Record* previous, const std::vector<std::uint32_t>& nonfinite) {
+  if (!loss_is_finite(description.metrics)) return false;
+
+  if (nonfinite.empty()) return true;
+  std::optional<Manifest> baseline;
+  const auto serves = [&](const Record& record) {
+    if (!record.healthy || record.id >= header.id) return false;
+    try {
+      baseline = read_manifest(disk, record, header.rank % record.manifests.size());
+      return true;
+    } catch (const CorruptCheckpoint&) {
+      return false;
+    }
+  };
+  if (previous == nullptr || !serves(*previous)) newest_record(disk, serves);
+  if (!baseline) return true;
   std::unordered_set<std::string_view> finite;
-  for (const Array& array : baseline.description.arrays) finite.insert(array.name);
-  for (const std::uint32_t index : baseline.nonfinite_arrays)
-    finite.erase(baseline.description.arrays[index].name);
-  return std::any_of(nonfinite_arrays.begin(), nonfinite_arrays.end(),
-                     [&](std::uint32_t index) { return finite.contains(description.arrays[index].name); });
+  for (const Array& array : baseline->description.arrays) finite.insert(array.name);
+  for (const std::uint32_t index : baseline->nonfinite_arrays)
+    finite.erase(baseline->description.arrays[index].name);
+  return std::none_of(nonfinite.begin(), nonfinite.end(),
+                      [&](std::uint32_t index) { return finite.contains(description.arrays[index].name); });
 }
 
 }  // namespace ckptd

@@ -42,6 +42,11 @@ std::vector<CheckpointId> ranked(const std::map<CheckpointId, Entry>& entries, c
 
 // Every checkpoint's directory, committed or not, oldest first.
 std::vector<CheckpointId> list_checkpoints(Disk& disk);
+// Lets `list_checkpoints` find a new checkpoint by name, on a node whose listings do not show it yet.
+void note_recent(Disk& disk, const CheckpointId& id);
+
+// Whether the marker has taken the record's name.
+bool is_given_up(Disk& disk, const CheckpointId& id);
 
 // Empty when the checkpoint is not committed. Throws CorruptCheckpoint when its record is damaged or lost.
 std::optional<Record> read_record(Disk& disk, const CheckpointId& id);
@@ -52,8 +57,22 @@ std::optional<Record> newest_record(Disk& disk, const std::function<bool(const R
 // Whether anything was ever committed and not removed, damaged or not.
 bool holds_checkpoints(Disk& disk);
 
-// Throws CorruptCheckpoint unless the manifest is the one that the record names.
-Manifest read_manifest(Disk& disk, const Record& record, std::uint32_t rank = 0);
+// Reads a checkpoint's manifests, with no chunk left borrowed. It throws CorruptCheckpoint unless they are
+// those that the record names.
+class ManifestReader {
+ public:
+  ManifestReader(Disk& disk, const Record& record);
+  [[nodiscard]] Manifest read(std::uint32_t rank) const;
+
+ private:
+  Disk& disk_;
+  const Record& record_;
+  std::optional<Lending> lending_;
+};
+
+inline Manifest read_manifest(Disk& disk, const Record& record, std::uint32_t rank = 0) {
+  return ManifestReader(disk, record).read(rank);
+}
 
 inline constexpr const char* kPinMark = "pinned";
 inline constexpr const char* kRegularMark = "regular";
@@ -69,9 +88,10 @@ void set_pinned(Disk& disk, const CheckpointId& id, bool pinned);
 std::set<std::string> damaged_packs(Disk& disk);
 void mark_damaged(Disk& disk, const std::string& pack);
 
-// Whether a tensor that is finite in `baseline` is among `nonfinite_arrays`. Masks that always hold
-// infinities are thus no sign of ruin.
-bool newly_nonfinite(const Description& description, const std::vector<std::uint32_t>& nonfinite_arrays,
-                     const Manifest& baseline);
+// Whether the loss is finite, and so is each tensor that was finite in the last healthy checkpoint. Masks
+// that always hold infinities are thus no sign of ruin. `previous` is the checkpoint before this one, if that
+// is at hand.
+bool is_healthy(Disk& disk, const SnapshotHeader& header, const Description& description,
+                const Record* previous, const std::vector<std::uint32_t>& nonfinite_arrays);
 
 }  // namespace ckptd

@@ -8,9 +8,20 @@ namespace ckptd {
 namespace {
 
 constexpr std::string_view kMagic = "ckptdman";
+constexpr std::string_view kSharedMagic = "ckptdshr";
 
 void require(bool condition, const char* fault) {
   if (!condition) fail(ErrorCode::corrupt, fault);
+}
+
+void validate_shared(const SharedChunks& shared) {
+  require(shared.live_bytes.size() == shared.packs.size(), "its packs do not add up");
+  for (const Chunk& chunk : shared.chunks) {
+    for_each_piece(chunk, [&](const Piece& piece) {
+      require(piece.encoding <= Encoding::difference && piece.pack < shared.packs.size(),
+              "a chunk in it is malformed");
+    });
+  }
 }
 
 void validate(const Manifest& manifest) {
@@ -29,6 +40,7 @@ void validate(const Manifest& manifest) {
   const auto places = chunk_places(manifest.description.arrays);
   for (std::size_t i = 0; i < places.size(); ++i) {
     const Chunk& chunk = manifest.chunks[i];
+    if (chunk.is_borrowed() && !chunk.base && manifest.header.world_size > 1) continue;
     require(chunk.base.has_value() == (chunk.piece.encoding == Encoding::difference) &&
                 (!chunk.base || chunk.base->piece.encoding != Encoding::difference),
             "a difference in it has no self-contained base");
@@ -59,21 +71,61 @@ std::vector<ChunkPlace> chunk_places(const std::vector<Array>& arrays) {
   return places;
 }
 
-std::string Manifest::serialize() const {
-  Encoder encoder;
-  encoder(kFormatVersion, *this);
-  return cat(kMagic, encoder.take());
-}
+std::string Manifest::serialize() const { return seal(kMagic, *this); }
 
 Manifest Manifest::parse(std::string_view bytes, std::string_view label) {
+  return unseal(kMagic, bytes, label, validate);
+}
+
+std::vector<Hash> array_digests(const Manifest& manifest) {
+  std::vector<Hash> digests;
+  auto chunk = manifest.chunks.begin();
+  for (const Array& array : manifest.description.arrays) {
+    Encoder encoder;
+    encoder(array.dtype, array.shape, array.order, array.full_shape, array.offset);
+    for (std::uint64_t at = 0, size = array.size_bytes(); at < size; at += kChunkBytes)
+      encoder(chunk++->piece.hash);
+    digests.push_back(hash_of(encoder.take()));
+  }
+  return digests;
+}
+
+std::string SharedChunks::serialize() const { return seal(kSharedMagic, *this); }
+
+SharedChunks SharedChunks::parse(std::string_view bytes, std::string_view label) {
+  return unseal(kSharedMagic, bytes, label, validate_shared);
+}
+
+Lending::Lending(SharedChunks shared) : shared_(std::move(shared)) {
+  for (std::size_t i = 0; i < shared_.chunks.size(); ++i)
+    chunk_numbers_.emplace(shared_.chunks[i].piece.hash, i);
+  for (std::size_t i = 0; i < shared_.packs.size(); ++i) pack_numbers_.emplace(shared_.packs[i].name, i);
+}
+
+void Lending::resolve(Manifest& manifest, std::string_view label) const {
   try {
-    Decoder decoder(bytes);
-    require(decoder.take(kMagic.size()) == kMagic, "it is not a manifest");
-    check_format_version(decoder.read<std::uint32_t>(), label);
-    auto manifest = decoder.read<Manifest>();
-    decoder.expect_end();
+    std::unordered_map<std::size_t, std::uint32_t> own_numbers;
+    for (const Pack& pack : manifest.packs) {
+      const auto listed = pack_numbers_.find(pack.name);
+      require(listed != pack_numbers_.end(), "it names a pack that the checkpoint lacks");
+      own_numbers.emplace(listed->second, manifest.live_bytes.size());
+      manifest.live_bytes.push_back(shared_.live_bytes[listed->second]);
+    }
+    for (Chunk& chunk : manifest.chunks) {
+      if (!chunk.is_borrowed()) continue;
+      const auto lent = chunk_numbers_.find(chunk.piece.hash);
+      require(lent != chunk_numbers_.end(), "it borrows a chunk that no rank stores");
+      chunk = shared_.chunks[lent->second];
+      for_each_piece(chunk, [&](Piece& piece) {
+        const auto [number, added] = own_numbers.try_emplace(piece.pack, manifest.packs.size());
+        if (added) {
+          manifest.packs.push_back(shared_.packs[piece.pack]);
+          manifest.live_bytes.push_back(shared_.live_bytes[piece.pack]);
+        }
+        piece.pack = number->second;
+      });
+    }
     validate(manifest);
-    return manifest;
   } catch (const CorruptCheckpoint& error) {
     fail(ErrorCode::corrupt, label, " is malformed: ", error.what());
   }

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include <unordered_map>
 #include "common/description.hpp"
 #include "common/limits.hpp"
 #include "store/hash.hpp"
@@ -14,7 +15,8 @@ namespace ckptd {
 // An array is cut into chunks of this size; its last may be shorter.
 inline constexpr std::size_t kChunkBytes = kMiB;
 
-enum class Encoding : std::uint8_t { raw = 0, planes = 1, difference = 2 };
+// A borrowed chunk is stored by another rank, and has nothing but its hash.
+enum class Encoding : std::uint8_t { raw = 0, planes = 1, difference = 2, borrowed = 3 };
 
 // A run of bytes in a pack.
 struct Piece {
@@ -38,6 +40,8 @@ struct Chunk {
   Piece piece;
   std::optional<Base> base;  // exactly when the piece is a difference
   CKPTD_FIELDS(piece, base)
+
+  [[nodiscard]] bool is_borrowed() const { return piece.encoding == Encoding::borrowed; }
 };
 
 struct Pack {
@@ -64,11 +68,44 @@ struct Manifest {
   std::vector<Pack> packs;
   std::vector<Chunk> chunks;
   std::vector<std::uint32_t> nonfinite_arrays;  // those that hold a NaN or an infinity
-  CKPTD_FIELDS(header, description, packs, chunks, nonfinite_arrays)
+  Terms terms;
+  bool validated = false;
+  bool healthy = true;
+  CKPTD_FIELDS(header, description, packs, chunks, nonfinite_arrays, terms, validated, healthy)
+  // Not stored. With several ranks, how much of each pack they all need together.
+  std::vector<std::uint64_t> live_bytes;
 
   [[nodiscard]] std::string serialize() const;
   // Throws CorruptCheckpoint, naming `label`, unless every index and size in it can be trusted.
   static Manifest parse(std::string_view bytes, std::string_view label);
+};
+
+// For each array, a hash of its type, its box and its bytes.
+std::vector<Hash> array_digests(const Manifest& manifest);
+
+// shared.manifest: where the chunks lie that the ranks have borrowed, so that none needs another's manifest.
+struct SharedChunks {
+  std::vector<Pack> packs;  // all of the checkpoint's
+  std::vector<std::uint64_t> live_bytes;
+  std::vector<Chunk> chunks;
+  CKPTD_FIELDS(packs, live_bytes, chunks)
+
+  [[nodiscard]] std::string serialize() const;
+  // Throws CorruptCheckpoint, naming `label`.
+  static SharedChunks parse(std::string_view bytes, std::string_view label);
+};
+
+// Puts the shared chunks in the place of a manifest's borrowed ones.
+class Lending {
+ public:
+  explicit Lending(SharedChunks shared);
+  // Throws CorruptCheckpoint, naming `label`.
+  void resolve(Manifest& manifest, std::string_view label) const;
+
+ private:
+  SharedChunks shared_;
+  std::unordered_map<Hash, std::size_t, HashBits> chunk_numbers_;
+  std::unordered_map<std::string, std::size_t> pack_numbers_;
 };
 
 // Calls `visit(piece)` on a chunk's one or two pieces.

@@ -16,6 +16,7 @@ Parent::Parent(Disk& disk, Manifest manifest) : manifest_(std::move(manifest)) {
       if (counted.emplace(piece.pack, piece.offset).second) live_bytes[piece.pack] += piece.size_bytes;
     });
   }
+  if (!manifest_.live_bytes.empty()) live_bytes = manifest_.live_bytes;
   // A restore stops at the first fault, so damage in one pack leaves the others in doubt.
   const auto damaged = damaged_packs(disk);
   const bool suspect = std::any_of(manifest_.packs.begin(), manifest_.packs.end(), [&](const Pack& pack) {
@@ -46,7 +47,8 @@ const Chunk* Parent::at(const Array& array, std::uint64_t offset) const {
   const auto found = by_name_.find(array.name);
   if (found == by_name_.end()) return nullptr;
   const auto [other, first_chunk] = found->second;
-  if (other->dtype != array.dtype || other->shape != array.shape || other->order != array.order)
+  if (other->dtype != array.dtype || other->shape != array.shape || other->order != array.order ||
+      other->offset != array.offset)
     return nullptr;
   return &manifest_.chunks[first_chunk + offset / kChunkBytes];
 }

@@ -5,8 +5,17 @@
 
 #include "common/json.hpp"
 #include "store/files.hpp"
+#include "store/hash.hpp"
 
 namespace ckptd {
+
+namespace {
+
+std::string checksum_of(const std::vector<std::string>& manifests) {
+  return manifests.size() == 1 ? manifests.front() : to_hex(hash_of(join(manifests, "")));
+}
+
+}  // namespace
 
 std::uint64_t parse_hex(const std::string& text) {
   std::uint64_t value = 0;
@@ -45,7 +54,9 @@ std::string Record::serialize() const {
                     {"protected", protect},
                     {"healthy", healthy},
                     {"ranks", std::move(ranks)},
-                    {"packs", std::move(needed)}});
+                    {"packs", std::move(needed)},
+                    {"shared", shared},
+                    {"layout", layout}});
 }
 
 Record Record::parse(std::string_view text, std::string_view label) {
@@ -69,6 +80,8 @@ Record Record::parse(std::string_view text, std::string_view label) {
     for (const Value& rank : json.at("ranks").as_list())
       record.manifests.push_back(rank.at("manifest").as_string());
     if (record.manifests.empty()) fail(ErrorCode::corrupt, "it lists no rank");
+    record.shared = json.at("shared").as_string();
+    record.layout = json.at("layout");
     for (const Value& pack : json.at("packs").as_list()) {
       const std::string& name = pack.at("name").as_string();
       if (!pack_owner(name)) fail(ErrorCode::corrupt, in_quotes(name), " is not the name of a pack");
@@ -76,6 +89,18 @@ Record Record::parse(std::string_view text, std::string_view label) {
     }
   });
   return record;
+}
+
+std::string given_up_marker() { return seal_json({{"given_up", true}}); }
+
+Record Record::summary() const {
+  Record summary = *this;
+  summary.manifests = {checksum_of(manifests)};
+  summary.layout = {};
+  std::set<std::optional<CheckpointId>> owners;
+  std::erase_if(summary.packs,
+                [&owners](const auto& pack) { return !owners.insert(pack_owner(pack.first)).second; });
+  return summary;
 }
 
 CheckpointInfo Record::info(const std::string& root, const Marks& marks) const {
@@ -101,7 +126,7 @@ CheckpointInfo Record::info(const std::string& root, const Marks& marks) const {
           .temporary = temporary && !marks.regular,
           .pinned = marks.pinned,
           .healthy = healthy,
-          .checksum = manifests.front()};
+          .checksum = checksum_of(manifests)};
 }
 
 }  // namespace ckptd

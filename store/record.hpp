@@ -33,6 +33,12 @@ struct Record {
   bool healthy = true;
   std::vector<std::string> manifests;          // each rank's checksum
   std::map<std::string, std::uint64_t> packs;  // all that it needs, with their sizes
+  // Only with several ranks: the checksum of shared.manifest, and what store/layout.hpp makes.
+  std::string shared;
+  Value layout;
+
+  // Has all that `info` needs, and is small at any number of ranks.
+  [[nodiscard]] Record summary() const;
 
   [[nodiscard]] std::string serialize() const;
   // Throws CorruptCheckpoint, naming `label`.
@@ -40,6 +46,9 @@ struct Record {
 
   [[nodiscard]] CheckpointInfo info(const std::string& root, const Marks& marks) const;
 };
+
+// Takes the record's name when a checkpoint is given up.
+std::string given_up_marker();
 
 std::uint64_t parse_hex(const std::string& text);
 // Throws Error unless the value is an integer from 0 to `limit`.

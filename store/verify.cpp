@@ -44,9 +44,9 @@ class Verifier {
     Damage damage;
     std::set<std::string> packs;
     try {
-      for (std::uint32_t rank = 0; rank < record.manifests.size(); ++rank) {
-        check(read_manifest(disk_, record, rank), damage, packs);
-      }
+      const ManifestReader manifests(disk_, record);
+      for (std::uint32_t rank = 0; rank < record.manifests.size(); ++rank)
+        check(manifests.read(rank), damage, packs);
     } catch (const CorruptCheckpoint& error) {
       damage.faults.insert(error.what());
     }

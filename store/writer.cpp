@@ -32,6 +32,7 @@ struct Job {
   Disk& disk;
   const Snapshot& snapshot;
   const Parent* parent;
+  const HashSet& borrowed;
   NewPacks& packs;
   const WriteOptions& options;
   Pacer& pacer;
@@ -62,11 +63,15 @@ class Worker {
   void store(std::size_t index) {
     const ChunkPlace& place = job_.places[index];
     const Array& array = job_.snapshot.description.arrays[place.array];
-    const auto data = job_.snapshot.data.subspan(array.slot_offset + place.offset, place.size_bytes);
+    const auto data = bytes_at(place);
     Chunk& chunk = job_.chunks[index];
     chunk.piece.hash = hash_of(data);
     job_.nonfinite[index] = simd::has_nonfinite(array.dtype, data) ? 1 : 0;
 
+    if (job_.borrowed.contains(chunk.piece.hash)) {
+      chunk.piece.encoding = Encoding::borrowed;
+      return;
+    }
     const Chunk* twin = job_.parent != nullptr ? job_.parent->with_hash(chunk.piece.hash) : nullptr;
     if (twin != nullptr && job_.parent->usable(*twin)) {
       chunk = *twin;
@@ -86,7 +91,17 @@ class Worker {
         return out_.append(lane, *coded, false, chunk.piece);
       }
     }
-    out_.append(lane, data, true, chunk.piece);
+    out_.append(lane, data, !job_.snapshot.fetch, chunk.piece);
+  }
+
+  std::span<const std::byte> bytes_at(const ChunkPlace& place) {
+    const Snapshot& snapshot = job_.snapshot;
+    if (!snapshot.fetch)
+      return snapshot.data.subspan(snapshot.description.arrays[place.array].slot_offset + place.offset,
+                                   place.size_bytes);
+    fetched_.resize(place.size_bytes);
+    snapshot.fetch(place.array, place.offset, fetched_);
+    return fetched_;
   }
 
   bool has_time_to_code() {
@@ -136,6 +151,7 @@ class Worker {
   Job& job_;
   Codec codec_;
   IoBuffer base_buffer_;
+  std::vector<std::byte> fetched_;
   PackWriter out_;
   int streak_ = 0;
   double waste_credit_ = 0;
@@ -158,12 +174,12 @@ void adopt_packs(const Job& job, Manifest& manifest) {
 
 }  // namespace
 
-Manifest write_chunks(Disk& disk, const Snapshot& snapshot, const Parent* parent, NewPacks& packs,
-                      const WriteOptions& options, Pacer& pacer) {
-  Job job{disk, snapshot, parent, packs, options, pacer};
+Manifest write_chunks(Disk& disk, const Snapshot& snapshot, const Parent* parent, const HashSet& borrowed,
+                      NewPacks& packs, const WriteOptions& options, Pacer& pacer) {
+  Job job{disk, snapshot, parent, borrowed, packs, options, pacer};
   if (parent != nullptr) job.parent_files.emplace(disk, parent->manifest().packs);
   const unsigned threads = options.threads > 0 ? options.threads : std::clamp(usable_cores() / 4, 2U, 4U);
-  run_parallel(std::min<std::uint64_t>(threads, 1 + snapshot.data.size() / (4 * kChunkBytes)),
+  run_parallel(std::min<std::uint64_t>(threads, 1 + snapshot.header.data_bytes / (4 * kChunkBytes)),
                [&job](unsigned) {
                  try {
                    Worker(job).run();

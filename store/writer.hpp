@@ -32,8 +32,9 @@ class Pacer {
 };
 
 // Hashes, codes and writes a snapshot's chunks, syncs their packs, and returns the manifest that names them.
-// `parent` may be null. Throws DamagedPack when one of its chunks turns out to be unreadable.
-Manifest write_chunks(Disk& disk, const Snapshot& snapshot, const Parent* parent, NewPacks& packs,
-                      const WriteOptions& options, Pacer& pacer);
+// It leaves the `borrowed` chunks to other ranks. `parent` may be null. Throws DamagedPack when one of its
+// chunks turns out to be unreadable.
+Manifest write_chunks(Disk& disk, const Snapshot& snapshot, const Parent* parent, const HashSet& borrowed,
+                      NewPacks& packs, const WriteOptions& options, Pacer& pacer);
 
 }  // namespace ckptd

@@ -3,5 +3,6 @@ ckptd_library(ckptd_config config.cpp units.cpp)
 target_link_libraries(ckptd_config PUBLIC ckptd_common PRIVATE tomlplusplus::tomlplusplus)
 
 ckptd_library(ckptd_core
-  disk_share.cpp interval.cpp log.cpp node.cpp persister.cpp ring.cpp run.cpp tenure.cpp)
+  calls.cpp disk_share.cpp interval.cpp joint_queue.cpp joint_write.cpp
+  log.cpp node.cpp persister.cpp ring.cpp run.cpp tenure.cpp)
 target_link_libraries(ckptd_core PUBLIC ckptd_config ckptd_store PRIVATE spdlog::spdlog)

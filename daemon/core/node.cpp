@@ -11,12 +11,14 @@ namespace {
 
 // Each write has its own buffers, so this bounds the daemon's memory. An emergency gets one more.
 constexpr std::size_t kConcurrentWrites = 3;
+using Until = Persister::Until;
+
 constexpr std::uint64_t kSlotUnit = 64 * kKiB;
 
 // A ring belongs to a run's UUID and directory, so that a deleted or copied run never inherits one.
 std::uint64_t ring_key(const Opening& opening) {
-  return HashBits()(
-      hash_of(cat(opening.file.uuid, ':', opening.directory.device, ':', opening.directory.inode)));
+  return HashBits()(hash_of(cat(opening.file.uuid, ':', opening.directory.device, ':',
+                                opening.directory.inode, ':', opening.request.rank)));
 }
 
 std::string directory_name(const std::string& path) {
@@ -105,7 +107,8 @@ void Node::dispatch(protocol::Message message, const Reply& reply) {
     return reply(Done{});
   }
   if (const auto* flush = std::get_if<Flush>(&body))
-    return run->persister.when_settled(flush->sequence, flush->tidy, answer(reply));
+    return run->persister.when_settled(flush->sequence, flush->tidy ? Until::tidy : Until::durable,
+                                       answer(reply));
   if (const auto* begin = std::get_if<Begin>(&body)) return run->begin(*begin, reply);
   if (const auto* damaged = std::get_if<Damaged>(&body)) return run->record_damage(*damaged, reply);
   if (const auto* close = std::get_if<Close>(&body)) return run->close(*close, reply);
@@ -119,11 +122,9 @@ void Node::open(protocol::Open request, std::vector<Fd> fds, const Reply& reply)
   if (owns_run(*reply.peer) || opening_.contains(reply.peer.get())) {
     fail(ErrorCode::invalid_argument, "this connection already has a run");
   }
-  if (request.world_size != 1 || request.rank != 0) {
-    fail(ErrorCode::invalid_argument, "this is rank ", request.rank, " of ", request.world_size,
-         ", and this release saves one rank per run. Give each rank that saves its own directory, with rank "
-         "0 and world_size 1");
-  }
+  if (request.rank >= request.world_size || request.world_size > limits::kRanks ||
+      request.join.has_value() != (request.rank > 0))
+    fail(ErrorCode::invalid_argument, "there is no rank ", request.rank, " in a job of ", request.world_size);
   if (request.run_id.size() > limits::kKeyBytes || request.path.size() > limits::kKeyBytes) {
     fail(ErrorCode::invalid_argument, "the run's id or path is longer than ", limits::kKeyBytes, " bytes");
   }
@@ -210,7 +211,16 @@ void Node::reserve(Run& run, std::uint64_t need_bytes) {
   // Some room spares a state that grows a little the cost of new slots.
   const std::uint64_t roomy = round_up(need_bytes + need_bytes / 32 + kSlotUnit, kSlotUnit);
   const bool reusable = current >= need_bytes && current <= 2 * roomy;
+  // Spare slots must leave room for the job's other ranks on this node, which will ask for about as much.
+  std::uint64_t asking = 1;
+  std::uint64_t taken = 0;
+  for (const auto& [key, other] : runs_) {
+    if (other.get() == &run || other->is_idle()) continue;
+    const bool sibling = other->directory() == run.directory() && other->ring.granted_slots() == 0;
+    sibling ? ++asking : taken += other->ring.charge();
+  }
   for (std::uint32_t slots = run.persister.target.config.slots; slots >= 2; --slots) {
+    if (slots > 2 && asking > 1 && taken + asking * slots * roomy > budget_bytes_) continue;
     if (try_grant(run, slots, reusable ? current : roomy) || try_grant(run, slots, tight)) return;
   }
   refuse_reservation(run, tight);
@@ -246,7 +256,8 @@ void Node::persist(const std::vector<Run*>& runs, Cause cause, const Persister::
     if (failure) tally->failure = failure;
     if (--tally->left == 0) outcome(tally->failure);
   };
-  for (Run* run : runs) run->persister.when_settled(run->persist_newest(cause), false, count);
+  const Until until = cause == Cause::daemon_stopping ? Until::delivered : Until::durable;
+  for (Run* run : runs) run->persister.when_settled(run->persist_newest(cause), until, count);
   count(std::nullopt);
 }
 
@@ -288,7 +299,7 @@ void Node::advance() {
   for (const auto& [key, run] : runs_) {
     if (stopping_ && !newest_at_stop_.contains(run.get()))
       newest_at_stop_[run.get()] = run->persist_newest(Cause::daemon_stopping);
-    run->advance();
+    run->advance(stopping_);
     progress += run->persister.progress();
     if (run->is_idle() && services_.now_s() - run->idle_since_s() > config_.daemon.ring_lifetime_s)
       run->ring.shrink(false);
@@ -308,7 +319,7 @@ bool Node::may_exit() const {
            const Run& run = *item.second;
            const bool given_up = forced_ && run.persister.failure();
            return newest_at_stop_.contains(&run) && !run.is_working() &&
-                  (given_up || !run.persister.owes(owed_limit(run)));
+                  (given_up || !run.persister.owes(owed_limit(run), Until::delivered));
          });
 }
 

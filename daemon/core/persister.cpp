@@ -5,6 +5,7 @@
 
 #include "daemon/core/log.hpp"
 #include "store/files.hpp"
+#include "store/part.hpp"
 
 namespace ckptd {
 namespace {
@@ -15,7 +16,8 @@ constexpr double kLongestRetry_s = 30;
 // Retention that fails leaves too much behind, which must not fail the commit that came before it.
 void delete_carefully(const Persister::Target& target, const std::function<void()>& work) {
   try {
-    if (!target.disk->is_deleted() && !is_superseded(*target.disk, target.attempt)) work();
+    if (target.rank == 0 && !target.disk->is_deleted() && !is_superseded(*target.disk, target.attempt))
+      work();
   } catch (const Error& error) {
     log::warning(target.label, ": retention stopped: ", error.what());
   }
@@ -31,13 +33,34 @@ struct Persister::Result {
   bool healthy = true;
   bool hopeless = false;  // no retry can help
   bool unreadable = false;
+  // For a snapshot of one rank among several.
+  std::shared_ptr<JointWrite> joint;
+  JointWrite::Situation situation;
+  Fate fate = Fate::committed;
+
+  void set(const Entry& entry) {
+    record = entry.record.summary().serialize();
+    written_bytes = entry.record.written_bytes;
+    regular = !entry.temporary();
+    healthy = entry.record.healthy;
+  }
 };
 
-bool Persister::owes(std::uint64_t up_to_sequence) const {
+bool Persister::owes(std::uint64_t up_to_sequence, Until until) const {
   const auto views = ring_.snapshots();
   return std::any_of(views.begin(), views.end(), [&](const SlotView& view) {
-    return view.state.owed && view.state.sequence <= up_to_sequence;
+    return view.state.owed && view.state.sequence <= up_to_sequence &&
+           !(until == Until::delivered && joint.is_left_to_others(view.state.sequence));
   });
+}
+
+std::set<std::uint32_t> Persister::joint_attempts() const {
+  std::set<std::uint32_t> attempts;
+  for (const auto& [slot, state] : ring_.snapshots()) {
+    const auto header = state.owed ? slot->header(state.sequence) : std::nullopt;
+    if (header && header->world_size > 1) attempts.insert(header->id.attempt);
+  }
+  return attempts;
 }
 
 bool Persister::is_urgent() const {
@@ -48,10 +71,21 @@ bool Persister::is_urgent() const {
 
 std::optional<SlotView> Persister::next() const {
   if (is_writing() || !target.archive || services_.now_s() < retry_at_s_) return std::nullopt;
+  // Offers go first, since the other ranks wait for them. Of snapshots that can replace each other, the
+  // newest does.
+  std::optional<std::pair<std::tuple<bool, bool, std::uint64_t>, SlotView>> first;
   for (const SlotView& view : ring_.snapshots()) {
-    if (view.state.owed) return view;
+    const SlotState& state = view.state;
+    const JointQueue::Item* item = joint.find(state.sequence);
+    if (!state.owed || (item != nullptr && !item->ready)) continue;
+    const auto header = view.slot->header(state.sequence);
+    const bool is_joint = header && header->world_size > 1;
+    const bool replaceable = is_joint && is_replaceable(state.cause) && !state.protect;
+    const std::tuple order(!is_joint || item != nullptr, replaceable,
+                           replaceable ? ~state.sequence : state.sequence);
+    if (!first || order < first->first) first.emplace(order, view);
   }
-  return std::nullopt;
+  return first ? std::optional(first->second) : std::nullopt;
 }
 
 void Persister::start(const SlotView& snapshot) {
@@ -70,13 +104,21 @@ void Persister::start(const SlotView& snapshot) {
       failures_in_a_row_ == 0;  // on a nearly full disk a guess may take the last room
   const auto result = std::make_shared<Result>();
   const auto slot = snapshot.slot;
+  if (const auto header = slot->header(terms.sequence); header && header->world_size > 1) {
+    result->joint = joint.begin_turn(terms.sequence, target.disk, *header).write;
+    result->situation = joint.situation(terms);
+  }
   services_.background(
       [job, slot, terms, result, turn = turn_.get()] { write(job, *slot, terms, *turn, *result); },
       [this, slot, terms, result](const std::exception_ptr& error) {
         turn_->set_urgent(false);
-        tidy_up();
+        if (target.rank == 0 && result->fate != Fate::open) {
+          tidy_up();
+        } else {
+          turn_.reset();
+        }
         error ? on_failed(*slot, terms, *result, protocol::failure_from(error))
-              : on_committed(*slot, terms, *result);
+              : on_written(*slot, terms, *result);
         advance();
       });
 }
@@ -99,33 +141,86 @@ void Persister::write(const Target& target, const Slot& slot, const SlotState& t
   if (result.hopeless)
     fail(ErrorCode::not_found, "the run in ", in_quotes(target.disk->root()), " was deleted");
 
+  if (result.joint) return write_jointly(target, snapshot, turn, result);
+  result.hopeless = snapshot.header.world_size > 1;
+  if (result.hopeless) fail(ErrorCode::corrupt, "a snapshot in shared memory was overwritten");
   auto access = target.archive->lock(target.config.client.timeout_s);
-  const Entry& entry = access.commit(snapshot, terms.cause, terms.protect, target.config.write, turn);
-  result.record = entry.record.serialize();
-  result.written_bytes = entry.record.written_bytes;
-  result.regular = !entry.temporary();
-  result.healthy = entry.record.healthy;
+  result.set(access.commit(snapshot, terms.cause, terms.protect, target.config.write, turn));
   // This is quick, and keeps the history that the trainer sees in step with what it is told. The space is
   // freed later.
   delete_carefully(target, [&] { access.remove(access.plan(target.config.retention)); });
 }
 
+void Persister::write_jointly(const Target& target, const Snapshot& snapshot, Turn& turn, Result& result) {
+  const auto lock = [&target] { return target.archive->lock(target.config.client.timeout_s); };
+  result.fate = result.joint->advance(result.situation, snapshot, target.config.write, turn, lock);
+  if (result.fate == Fate::given_up) delete_carefully(target, [&] { lock().note_given_up(); });
+  if (result.fate != Fate::committed) return;
+  auto record = read_record(*target.disk, snapshot.header.id);
+  if (!record) {
+    result.fate = Fate::removed;
+    return;
+  }
+  Entry entry{std::move(*record), {}};
+  raise_terms(*target.disk, entry, result.situation.terms);
+  result.set(entry);
+  delete_carefully(target, [&] {
+    auto access = lock();
+    access.remove(access.plan(target.config.retention));
+  });
+}
+
+void Persister::on_written(Slot& slot, const SlotState& terms, const Result& result) {
+  failure_.reset();
+  failures_in_a_row_ = 0;
+  if (result.fate == Fate::given_up) return on_given_up(slot, terms, result);
+  if (result.fate != Fate::open) return on_committed(slot, terms, result);
+  slot.update([](SlotState& state) { return std::exchange(state.held, false); });
+  joint.end_turn(terms.sequence, services_.now_s() - last_turn_at_s_);
+}
+
+void Persister::on_given_up(Slot& slot, const SlotState& terms, const Result& result) {
+  const CheckpointId& id = result.header->id;
+  const auto situation = joint.situation(terms);
+  const bool last_resort =
+      is_emergency(terms.cause) && !terms.tentative && !situation.newer_pending && !situation.newer_durable;
+  const std::string what =
+      cat("step ", id.step, " of ", target.label, " was given up, since ", result.joint->why_given_up());
+  const bool missed = is_regular(terms.cause) || last_resort;
+  // A new trainer is not blamed for what the last one lost.
+  if (missed && id.attempt >= target.first_attempt) {
+    failure_ = {ErrorCode::not_found, what};
+    tell_(protocol::WriteFailed{terms.sequence, *failure_});
+    for (const Waiter& waiter : std::exchange(waiters_, {})) waiter.outcome(failure_);
+  }
+  missed ? log::warning(what) : log::info(what);
+  joint.erase(terms.sequence);
+  slot.update([&](SlotState& state) {
+    state.held = state.owed = state.urgent = false;
+    state.cause = Cause::none;
+    return state.holds(terms.sequence);
+  });
+}
+
 void Persister::on_committed(Slot& slot, const SlotState& terms, const Result& result) {
   // The word goes out first, so that whoever sees the debt gone and then asks has already been told.
-  tell_(protocol::Committed{terms.sequence, result.record, result.regular});
+  if (result.fate == Fate::committed)
+    tell_(protocol::Committed{terms.sequence, result.record, result.regular});
   slot.update([&](SlotState& state) {
     if (!state.holds(terms.sequence)) return false;
     state.held = false;
     state.durable = true;
+    state.tentative = false;
     state.owed = state.cause != terms.cause || state.protect != terms.protect;
     return true;
   });
-  failure_.reset();
-  failures_in_a_row_ = 0;
+  const double earlier_turns_s = result.joint ? joint.find(terms.sequence)->busy_s : 0;
+  joint.erase(terms.sequence);
   if (!durable || durable->id < result.header->id) durable = result.header;
   if (terms.durable) return;
-  const double took_s = services_.now_s() - last_turn_at_s_;
+  const double took_s = earlier_turns_s + services_.now_s() - last_turn_at_s_;
   write_s_ = smoothed(write_s_, took_s);
+  if (target.rank != 0) return;
   log::info(target.label, ": step ", result.header->id.step, " is durable, since ", detail_of(terms.cause),
             ": wrote ", format_bytes(result.written_bytes), " in ", format_seconds(took_s),
             result.healthy ? "" : ". It is unhealthy");
@@ -139,6 +234,7 @@ void Persister::on_failed(Slot& slot, const SlotState& terms, const Result& resu
     if (result.unreadable && state.holds(terms.sequence)) state = {.phase = Phase::empty};
     return true;
   });
+  if (result.hopeless) joint.erase(terms.sequence);
   // One more try comes at once and unannounced: a failed sync, or leftovers that filled the disk, need no
   // more.
   if (++failures_in_a_row_ == 1 && !result.hopeless)
@@ -167,7 +263,7 @@ void Persister::tidy_up() {
 void Persister::advance() {
   if (turn_) turn_->set_urgent(is_urgent());
   for (Waiter& waiter : std::exchange(waiters_, {})) {
-    if (owes(waiter.sequence) || (waiter.tidy && is_writing() && !owes())) {
+    if (owes(waiter.sequence, waiter.until) || (waiter.until == Until::tidy && is_writing() && !owes())) {
       waiters_.push_back(std::move(waiter));
     } else {
       waiter.outcome(std::nullopt);
@@ -175,14 +271,14 @@ void Persister::advance() {
   }
 }
 
-void Persister::when_settled(std::uint64_t sequence, bool tidy, Outcome outcome) {
+void Persister::when_settled(std::uint64_t sequence, Until until, Outcome outcome) {
   if (waiters_.size() == kMostWaiters) {  // a caller that polls leaves its timed-out requests behind
     const Waiter oldest = std::move(waiters_.front());
     waiters_.erase(waiters_.begin());
     oldest.outcome(protocol::Failure{ErrorCode::busy, "too many calls wait for this run's disk"});
   }
   if (owes(sequence)) retry_at_s_ = 0;
-  waiters_.push_back({sequence, tidy, std::move(outcome)});
+  waiters_.push_back({sequence, until, std::move(outcome)});
   advance();
 }
 

@@ -5,14 +5,16 @@
 #include <optional>
 #include <vector>
 
+#include <set>
 #include "daemon/core/config.hpp"
 #include "daemon/core/disk_share.hpp"
+#include "daemon/core/joint_queue.hpp"
 #include "daemon/core/ring.hpp"
 #include "store/archive.hpp"
 
 namespace ckptd {
 
-// Writes one run's owed snapshots, oldest first, and applies retention after each. It retries until they are
+// Writes one rank's owed snapshots, oldest first, and applies retention after each. It retries until they are
 // durable.
 class Persister {
  public:
@@ -23,26 +25,35 @@ class Persister {
     std::uint32_t attempt =
         0;  // the newest that this daemon began; once that is superseded, nothing is deleted
     std::string label;
+    std::uint32_t rank = 0;
+    std::uint32_t first_attempt = 0;  // of the newest trainer
+  };
+  enum class Until : std::uint8_t {
+    durable,
+    tidy,       // retention is over too
+    delivered,  // or left to the other ranks
   };
   using Outcome = std::function<void(const std::optional<protocol::Failure>&)>;
 
   // `tell` gets the Committed and WriteFailed events.
   Persister(const Services& services, DiskShare& share, Ring& ring, std::function<void(protocol::Body)> tell)
-      : services_(services), share_(share), ring_(ring), tell_(std::move(tell)) {}
+      : joint(services, ring), services_(services), share_(share), ring_(ring), tell_(std::move(tell)) {}
 
   Target target;
+  JointQueue joint;
 
   // The next snapshot to write, unless a write is under way or a failure is being waited out.
   [[nodiscard]] std::optional<SlotView> next() const;
   void start(const SlotView& snapshot);
   // Looks at the ring again, to follow its urgency and to answer those who wait.
   void advance();
-  // Calls back once nothing up to `sequence` is owed, or with the next failure. With `tidy`, retention is
-  // over too.
-  void when_settled(std::uint64_t sequence, bool tidy, Outcome outcome);
+  // Calls back once nothing up to `sequence` is owed, or with the next failure.
+  void when_settled(std::uint64_t sequence, Until until, Outcome outcome);
 
   [[nodiscard]] bool is_writing() const { return turn_ != nullptr; }
-  [[nodiscard]] bool owes(std::uint64_t up_to_sequence = UINT64_MAX) const;
+  [[nodiscard]] bool owes(std::uint64_t up_to_sequence = UINT64_MAX, Until until = Until::durable) const;
+  // Those of the owed snapshots that other ranks have a part in.
+  [[nodiscard]] std::set<std::uint32_t> joint_attempts() const;
   [[nodiscard]] bool is_urgent() const;
   [[nodiscard]] const std::optional<protocol::Failure>& failure() const { return failure_; }
   [[nodiscard]] std::uint64_t progress() const { return progress_; }
@@ -55,11 +66,14 @@ class Persister {
   struct Result;
   struct Waiter {
     std::uint64_t sequence;
-    bool tidy;
+    Until until;
     Outcome outcome;
   };
   static void write(const Target& target, const Slot& slot, const SlotState& terms, Turn& turn,
                     Result& result);
+  static void write_jointly(const Target& target, const Snapshot& snapshot, Turn& turn, Result& result);
+  void on_written(Slot& slot, const SlotState& terms, const Result& result);
+  void on_given_up(Slot& slot, const SlotState& terms, const Result& result);
   void on_committed(Slot& slot, const SlotState& terms, const Result& result);
   void on_failed(Slot& slot, const SlotState& terms, const Result& result, const protocol::Failure& failure);
   void tidy_up();

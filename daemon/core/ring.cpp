@@ -62,8 +62,10 @@ void Ring::retire(const std::function<bool(const Slot&)>& unwanted, bool keep_ne
     if (!unwanted(*slot)) continue;
     // The state is read before the floor. A snapshot published in between then fails the swap.
     const SlotState state = slot->state();
-    const auto floor = keep_newest ? newest() : std::nullopt;
-    if (state.busy() || (floor && floor->slot == slot) || !slot->exchange(state, {})) continue;
+    const auto kept = keep_newest ? essential() : std::vector<SlotView>();
+    const bool is_kept =
+        std::any_of(kept.begin(), kept.end(), [&](const auto& view) { return view.slot == slot; });
+    if (state.busy() || is_kept || !slot->exchange(state, {})) continue;
     slots_.erase(slots_.begin() + static_cast<std::ptrdiff_t>(i));
     strand_.push([slot] { slot->memory().discard_pages(); }, {});
     any = true;

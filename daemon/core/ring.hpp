@@ -19,6 +19,8 @@ class Ring {
 
   [[nodiscard]] std::vector<SlotView> snapshots() const { return ready_slots(slots_); }
   [[nodiscard]] std::optional<SlotView> newest() const;
+  // What a restart may need.
+  [[nodiscard]] std::vector<SlotView> essential() const { return floor_and_above(slots_); }
   [[nodiscard]] std::vector<Fd> descriptors() const;
   [[nodiscard]] std::size_t size() const { return slots_.size(); }
   [[nodiscard]] std::uint32_t granted_slots() const { return granted_slots_; }

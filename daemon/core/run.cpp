@@ -27,6 +27,7 @@ Run::Run(const Services& services, DiskShare& share, std::uint64_t ring_key, Dir
       persister(services, share, ring, [this](protocol::Body event) { tell(std::move(event)); }),
       services_(services),
       directory_(directory),
+      calls_(services, ring),
       strand_(services) {}
 
 void Run::tell(protocol::Body event) {
@@ -53,15 +54,14 @@ void Run::attach(Opening opening, const Reply& reply) {
   auto tenure = std::make_shared<Tenure>(shared->disk, shared->request, shared->config.retention);
   auto claim = std::make_shared<Claim>();
   const auto ending = crashed_ ? Attempt::State::crashed : Attempt::State::closed;
-  const auto work = [shared, tenure, claim, previous = tenure_, ending, same_trainer,
-                     snapshots = ring.snapshots(), wall_s = services_.wall_s] {
-    // This daemon writes on for the earlier attempt, so the new one need not wait for that.
-    if (previous) previous->renew(same_trainer ? Attempt::State::closed : ending, wall_s());
+  const auto work = [shared, tenure, claim, previous = tenure_, ending, snapshots = ring.snapshots(),
+                     wall_s = services_.wall_s] {
+    if (previous) tenure->succeed(*previous, ending, wall_s());
     claim->retry = tenure->claim(wall_s());
     if (claim->retry) return;
     claim->attempt = tenure->attempt();
     claim->changed_settings = tenure->changed_settings();
-    claim->exposure = read_exposure(*shared->disk, claim->attempt.number);
+    if (shared->request.rank == 0) claim->exposure = read_exposure(*shared->disk, claim->attempt.number);
     if (const auto record = newest_record(*shared->disk))
       claim->durable = {.id = record->id, .time = record->time};
     // If the user has taken the newest snapshot out of the history, none of the ring may come back.
@@ -83,6 +83,7 @@ void Run::attach(Opening opening, const Reply& reply) {
   control_.reset();
   tenure_ = std::move(tenure);
   lease_state_ = Attempt::State::live;
+  lease_is_stale_ = world_size_ > 1;
   renewed_at_s_ = detached_at_s_ = services_.now_s();
   crashed_ = false;
 }
@@ -93,8 +94,15 @@ void Run::on_claimed(Opening& opening, const Claim& claim, const Reply& reply) {
   // Until it begins to save, a new attempt's retention does not apply: it may have opened the run only to
   // read.
   const std::uint32_t deleter = claim.attempt.number - (opening.request.resume ? 0 : 1);
-  persister.target = {opening.disk, std::make_shared<Archive>(opening.disk), opening.config, deleter,
-                      cat("run ", in_quotes(id_))};
+  const protocol::Open& request = opening.request;
+  world_size_ = request.world_size;
+  persister.target = {opening.disk,
+                      std::make_shared<Archive>(opening.disk, true),
+                      opening.config,
+                      deleter,
+                      cat("run ", in_quotes(id_), world_size_ > 1 ? cat(" (rank ", request.rank, ")") : ""),
+                      request.rank,
+                      request.resume ? persister.target.first_attempt : claim.attempt.number};
   if (claim.durable) persister.durable = claim.durable;
   for (const SlotView& view : claim.stale) Ring::forget(view);
   ring.adopt(std::move(opening.slots));
@@ -122,13 +130,19 @@ void Run::on_claimed(Opening& opening, const Claim& claim, const Reply& reply) {
 }
 
 std::uint64_t Run::persist_newest(Cause cause) {
-  // The trainer may publish twice between the look and the claim.
+  // The trainer may publish between the look and the claim. With several ranks, the others hear only of what
+  // is owed by then.
+  std::uint64_t newest = 0;
   for (int tries = 0; tries < 100; ++tries) {
-    const auto newest = ring.newest();
-    if (!newest) break;
-    if (newest->slot->owe(newest->state.sequence, cause)) return newest->state.sequence;
+    const auto snapshots = ring.essential();
+    if (snapshots.empty() || snapshots.back().state.sequence == newest) break;
+    for (const auto& [slot, state] : snapshots) {
+      if (slot->owe(state.sequence, cause)) newest = state.sequence;
+    }
+    if (newest != 0 && world_size_ == 1) break;
   }
-  return 0;
+  if (cause == Cause::daemon_stopping) persister.joint.leaving_up_to = newest;
+  return newest;
 }
 
 void Run::detach(bool crashed) {
@@ -153,7 +167,11 @@ void Run::begin(const protocol::Begin& request, const Reply& reply) {
       },
       [this, attempt, reply](const std::exception_ptr& error) {
         if (error) return reply.done_or(error);
-        if (owner_ == reply.peer) attempt_ = *attempt;
+        if (owner_ == reply.peer && attempt_ != *attempt) {
+          attempt_ = *attempt;
+          lease_is_stale_ = true;
+          if (is_open()) control_page(*control_).skipped_below_step = 0;
+        }
         persister.target.attempt = std::max(persister.target.attempt, attempt->number);
         reply(protocol::Begun{*attempt});
       });
@@ -181,13 +199,27 @@ void Run::record_damage(const protocol::Damaged& request, const Reply& reply) {
 void Run::renew_lease() {
   if (!tenure_) return;
   auto state = crashed_ ? Attempt::State::crashed : Attempt::State::closed;
-  if ((persister.owes() && !persister.failure()) || persister.is_writing()) state = Attempt::State::draining;
+  // A failing disk must not keep the next job out, unless other ranks still count on this one.
+  const auto debts = persister.joint_attempts();
+  if ((persister.owes() && !persister.failure()) || persister.is_writing() || !debts.empty())
+    state = Attempt::State::draining;
   if (owner_) state = Attempt::State::live;
   const double now_s = services_.now_s();
-  if (state == lease_state_ && (now_s - renewed_at_s_ < kLeaseRenewal_s || strand_.size() > 0)) return;
+  // The other ranks' calls time out unless they see this one's progress.
+  const double period_s = debts.empty()
+                              ? kLeaseRenewal_s
+                              : std::min(kLeaseRenewal_s, persister.target.config.client.timeout_s / 4);
+  const bool repaid = std::any_of(lease_debts_.begin(), lease_debts_.end(), [&](auto attempt) {
+    return attempt != attempt_.number && !debts.contains(attempt);
+  });
+  const bool due = now_s - renewed_at_s_ >= period_s || repaid || lease_is_stale_;
+  if (state == lease_state_ && (!due || strand_.size() > 0)) return;
   lease_state_ = state;
+  lease_debts_ = debts;
+  lease_is_stale_ = false;
   renewed_at_s_ = now_s;
-  strand_.push([tenure = tenure_, state, wall_s = services_.wall_s] { tenure->renew(state, wall_s()); },
+  strand_.push([tenure = tenure_, state, debts, progress = progress_,
+                wall_s = services_.wall_s] { tenure->renew(state, debts, progress, wall_s()); },
                [this, owner = owner_](const std::exception_ptr& error) {
                  if (!error) return;
                  const protocol::Failure failure = protocol::failure_from(error);
@@ -197,7 +229,24 @@ void Run::renew_lease() {
   if (state >= Attempt::State::closed) tenure_.reset();
 }
 
+bool Run::is_past(const CheckpointId& id) const {
+  if (!is_open() || id.attempt != attempt_.number) return true;
+  const auto newest = ring.newest();
+  const auto header = newest ? newest->slot->header(newest->state.sequence) : std::nullopt;
+  return (header && header->id > id) ||
+         (id.repeat == 0 && id.step < control_page(*control_).skipped_below_step);
+}
+
+void Run::listen_for_calls() {
+  auto attempts = persister.joint_attempts();
+  if (is_open() && world_size_ > 1) attempts.insert(attempt_.number);
+  // While a trainer connects, it is not known what that holds or will capture.
+  calls_.poll(persister.target.disk, persister.target.rank, attempts,
+              [this](const CheckpointId& id) { return is_owned() == is_open() && is_past(id); });
+}
+
 std::optional<double> Run::interval_s() const {
+  if (persister.target.rank != 0) return std::nullopt;
   Observations seen{1e-6 * static_cast<double>(control_page(*control_).stall_us), persister.write_s(),
                     exposure_};
   if (seen.write_s == 0) seen.write_s = static_cast<double>(ring.slot_bytes()) / kAssumedBytesPerSecond;
@@ -224,23 +273,29 @@ void Run::check_timer() {
   control_page(*control_).wants_snapshot = due && !fresh ? 1 : 0;
 }
 
-void Run::advance() {
+void Run::advance(bool exiting) {
   if (is_open()) {
     ring.advance();
     check_timer();
   }
+  if (!exiting) listen_for_calls();
+  persister.joint.live_attempt = is_open() ? attempt_.number : 0;
+  persister.joint.look(exiting);
   persister.advance();
   renew_lease();
 }
 
 void Run::publish_progress(std::uint64_t others) {
-  if (is_open())
-    control_page(*control_).progress =
-        ring.progress() + persister.progress() + (persister.next() ? others : 0);
+  const std::uint64_t own = ring.progress() + persister.progress() + (persister.next() ? others : 0);
+  const std::uint64_t all = own + persister.joint.progress();
+  // Only rank 0 passes on the others' progress, or two waiting ranks would keep each other going.
+  progress_ = persister.target.rank == 0 ? all : own;
+  if (is_open()) control_page(*control_).progress = all;
 }
 
 bool Run::is_working() const {
-  return strand_.size() > 0 || ring.is_working() || persister.is_writing() || (tenure_ && !owner_);
+  return strand_.size() > 0 || ring.is_working() || persister.is_writing() || persister.joint.is_looking() ||
+         calls_.is_working() || (tenure_ && !owner_ && !persister.owes());
 }
 
 Value Run::next_persist() const {
@@ -286,6 +341,8 @@ Value Run::status() const {
                            : "closed"},
       {"trainer_pid", is_owned() ? Value(trainer_.pid) : Value()},
       {"attempt", attempt_.number},
+      {"rank", persister.target.rank},
+      {"world_size", world_size_},
       {"captured_step", captured ? Value(captured->id.step) : Value()},
       {"durable_step", durable ? Value(durable->id.step) : Value()},
       {"steps_at_risk", at_risk ? captured->id.step - (counts_from_durable ? durable->id.step : 0) : 0},

@@ -3,6 +3,7 @@
 #include <memory>
 #include <optional>
 
+#include "daemon/core/calls.hpp"
 #include "daemon/core/persister.hpp"
 #include "daemon/core/tenure.hpp"
 
@@ -18,7 +19,8 @@ struct Opening {
   DirectoryId directory;
 };
 
-// One run as this daemon serves it: its ring, the trainer that owns it if any, and its way to the disk.
+// One rank of a run as this daemon serves it: its ring, the trainer that owns it if any, and its way to the
+// disk.
 class Run {
  public:
   Run(const Services& services, DiskShare& share, std::uint64_t ring_key, DirectoryId directory);
@@ -29,12 +31,12 @@ class Run {
   void begin(const protocol::Begin& request, const Reply& reply);
   void close(const protocol::Close& request, const Reply& reply);
   void record_damage(const protocol::Damaged& request, const Reply& reply);
-  // Owes the newest snapshot and returns its sequence number, or 0.
+  // Owes the floor and all above it, and returns the newest one's sequence number, or 0.
   std::uint64_t persist_newest(Cause cause);
   void announce_ring(const std::string& error = {});
 
   // Does whatever the clock and the ring now call for, except starting a write.
-  void advance();
+  void advance(bool exiting);
   // `others` changes while other runs' writes advance; it counts as progress while this one waits its turn.
   void publish_progress(std::uint64_t others);
   [[nodiscard]] Value status() const;
@@ -58,6 +60,8 @@ class Run {
   void on_claimed(Opening& opening, const Claim& claim, const Reply& reply);
   void push(Work work, Completion completion);
   void renew_lease();
+  void listen_for_calls();
+  [[nodiscard]] bool is_past(const CheckpointId& id) const;
   void check_timer();
   [[nodiscard]] std::optional<double> interval_s() const;
   [[nodiscard]] Value next_persist() const;
@@ -69,9 +73,13 @@ class Run {
   std::shared_ptr<Peer> owner_;
   ProcessId trainer_;
   protocol::AttemptKey attempt_;
+  std::uint32_t world_size_ = 1;
   std::optional<SharedMemory> control_;
   std::shared_ptr<Tenure> tenure_;  // used on the strand only
   Attempt::State lease_state_ = Attempt::State::closed;
+  std::set<std::uint32_t> lease_debts_;  // the joint attempts that were owed at the last renewal
+  bool lease_is_stale_ = false;
+  std::uint64_t progress_ = 0;
   bool crashed_ = false;
   double renewed_at_s_ = 0;
   double attached_at_s_ = 0;
@@ -79,6 +87,7 @@ class Run {
   double timer_start_s_ = 0;
   std::uint64_t timer_sequence_ = 0;
   Exposure exposure_;
+  CallListener calls_;
   Strand strand_;
 };
 

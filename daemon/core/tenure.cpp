@@ -11,46 +11,86 @@ void refuse_held_run(const std::string& path, const ProcessId& holder) {
        ". Stop that job or choose another directory. To read beside it, use `load`");
 }
 
+void Tenure::succeed(Tenure& previous, Attempt::State ending, double now) {
+  earlier_ = std::exchange(previous.earlier_, {});
+  auto lease = std::exchange(previous.lease_, std::nullopt);
+  const bool resumed = lease && request_.resume && request_.resume->number == lease->attempt().number;
+  if (!resumed) retire(std::move(lease), ending, now);
+}
+
+void Tenure::retire(std::optional<Lease> lease, Attempt::State ending, double now) {
+  if (!lease || disk_->is_deleted()) return;
+  const Attempt attempt = lease->attempt();
+  if (attempt.world_size == 1) return lease->renew(ending, now);
+  earlier_.emplace(attempt.number, std::move(*lease)).first->second.renew(Attempt::State::draining, now);
+}
+
 std::optional<protocol::Retry> Tenure::claim(double now) {
   if (request_.resume) {
     // The last daemon may have begun this trainer's next attempt, and died before it could say so.
     protocol::AttemptKey key = *request_.resume;
-    if (const auto next = Attempt::read(*disk_, key.number + 1);
+    if (const auto next = Attempt::read(*disk_, key.number + 1, request_.rank);
         next && !next->ended() && next->trainer.fields() == request_.process.fields()) {
       key = {next->number, next->nonce};
     }
-    lease_ = Lease::resume(disk_, key.number, key.nonce, now);
+    lease_ = Lease::resume(disk_, key.number, key.nonce, request_.rank, now);
+    return std::nullopt;
+  }
+  if (request_.join) {
+    lease_ = Lease::join(disk_, new_attempt(*request_.join, std::nullopt, now));
     return std::nullopt;
   }
   const std::uint32_t newest = newest_attempt(*disk_);
-  if (const auto last = Attempt::read(*disk_, newest)) {
-    const Holder holder = holder_of(*disk_, *last, now, request_.process);
-    const bool renewed_since = request_.seen_renewal != 0 && request_.seen_renewal != last->renewed;
-    if (holder == Holder::trainer || (holder == Holder::elsewhere && renewed_since)) {
-      refuse_held_run(request_.path, last->trainer);
-    }
-    if (holder == Holder::elsewhere)
-      return protocol::Retry{cat(last->trainer.describe(), " holds its lease"), last->renewed};
-    if (holder == Holder::daemon) {
-      return protocol::Retry{cat("another daemon is still writing for ", last->trainer.describe()),
-                             last->renewed};
-    }
-  }
+  if (auto retry = check_free(newest, now)) return retry;
   if (!start_attempt(newest + 1, std::nullopt, now)) return protocol::Retry{"another job is opening it"};
   return std::nullopt;
 }
 
+std::optional<protocol::Retry> Tenure::check_free(std::uint32_t newest, double now) {
+  // This daemon writes on for that attempt, and a restore can wait for it.
+  if (earlier_.contains(newest)) return std::nullopt;
+  const auto last = held_lease(*disk_, newest, now, request_.process);
+  if (!last) return std::nullopt;
+  const Holder holder = holder_of(*disk_, *last, now, request_.process);
+  const auto [seen_rank, seen_renewed] = request_.seen;
+  const bool renewed_since = seen_renewed != 0 && seen_rank == last->rank && seen_renewed != last->renewed;
+  if (holder == Holder::trainer || (holder == Holder::elsewhere && renewed_since))
+    refuse_held_run(request_.path, last->trainer);
+  const std::string who = last->trainer.describe();
+  return protocol::Retry{holder == Holder::elsewhere ? cat(who, " holds its lease")
+                                                     : cat("another daemon is still writing for ", who),
+                         {last->rank, last->renewed}};
+}
+
+Attempt Tenure::new_attempt(const protocol::AttemptKey& key, const std::optional<CheckpointId>& parent,
+                            double now) const {
+  return {key.number,
+          key.nonce,
+          parent,
+          request_.process,
+          disk_->identity().inode,
+          now,
+          now,
+          Attempt::State::live,
+          request_.rank,
+          request_.world_size};
+}
+
 bool Tenure::start_attempt(std::uint32_t number, const std::optional<CheckpointId>& parent, double now) {
-  auto next = Lease::begin(
-      disk_, {number, random_u64(), parent, request_.process, disk_->identity().inode, now, now});
+  auto next = Lease::begin(disk_, new_attempt({number, random_u64()}, parent, now));
   if (!next) return false;
-  auto previous = std::exchange(lease_, std::move(next));
-  if (previous) previous->renew(Attempt::State::closed, now);
+  retire(std::exchange(lease_, std::move(next)), Attempt::State::closed, now);
   return true;
 }
 
 void Tenure::begin(const protocol::Begin& request, double now) {
   const std::uint32_t number = attempt().number;
+  if (request_.rank != 0) {
+    if (!request.join || request.join->number == number) return;
+    retire(std::exchange(lease_, Lease::join(disk_, new_attempt(*request.join, request.parent, now))),
+           Attempt::State::closed, now);
+    return;
+  }
   if (request.after_attempt == number) {
     if (!start_attempt(number + 1, request.parent, now)) {
       fail(ErrorCode::busy, "another job has taken over the run in ", in_quotes(request_.path));
@@ -67,18 +107,24 @@ void Tenure::begin(const protocol::Begin& request, double now) {
   });
 }
 
-void Tenure::renew(Attempt::State state, double now) {
-  if (!lease_) return;
+void Tenure::renew(Attempt::State state, const std::set<std::uint32_t>& owed_attempts, std::uint64_t progress,
+                   double now) {
   // An attempt that ends lets go of its lock, whether or not the disk takes the news.
   std::optional<Lease> ending =
       state >= Attempt::State::closed ? std::exchange(lease_, std::nullopt) : std::nullopt;
-  Lease& lease = ending ? *ending : *lease_;
-  if (disk_->is_deleted()) return;
-  if (state == Attempt::State::live && is_superseded(*disk_, lease.attempt().number)) {
-    fail(ErrorCode::busy, "another job has taken over the run in ", in_quotes(request_.path),
-         ". This one can save no more");
+  std::vector<Lease> drained;
+  for (auto lease = earlier_.begin(); lease != earlier_.end();) {
+    const auto current = lease++;
+    if (!owed_attempts.contains(current->first))
+      drained.push_back(std::move(earlier_.extract(current).mapped()));
   }
-  lease.renew(state, now);
+  if (disk_->is_deleted()) return;
+  for (Lease& lease : drained) lease.renew(Attempt::State::closed, now);
+  for (auto& [number, lease] : earlier_) lease.renew(Attempt::State::draining, now, progress);
+  if (ending) ending->renew(state, now);
+  if (!lease_) return;
+  if (state == Attempt::State::live) check_not_taken_over(*disk_, lease_->attempt());
+  lease_->renew(state, now, progress);
 }
 
 void Tenure::finish(const CheckpointId& last) {
@@ -102,7 +148,8 @@ protocol::AttemptKey Tenure::attempt() const {
 std::vector<std::string> Tenure::changed_settings() const {
   const Value settings = from_json(request_.settings);
   const auto run = RunFile::read(*disk_);
-  if (!run || settings.is(Value::Kind::none) || run->settings.is(Value::Kind::none)) return {};
+  if (request_.rank != 0 || !run || settings.is(Value::Kind::none) || run->settings.is(Value::Kind::none))
+    return {};
   constexpr std::size_t kShown = 100;
   auto differences = json_differences(run->settings, settings);
   differences.resize(std::min(differences.size(), kShown));

@@ -14,6 +14,7 @@
 #include "ckptd/error.hpp"
 #include "ckptd/export.h"
 #include "ckptd/info.hpp"
+#include "ckptd/shards.hpp"
 #include "ckptd/value.hpp"
 
 namespace ckptd {
@@ -34,7 +35,9 @@ struct Options {
   std::optional<std::uint32_t> rank;  // these two default to the launcher's
   std::optional<std::uint32_t> world_size;
   std::function<void(const std::string&)> on_warning;  // by default a line on standard error
-  std::function<void()> on_wait;  // runs every 50 ms while a call waits, and may throw to interrupt it
+  std::function<void()> on_wait;   // runs every 50 ms while a call waits, and may throw to interrupt it
+  AllReduceMax all_reduce_max;     // needed when there are several ranks
+  std::optional<DeviceMesh> mesh;  // recorded with each checkpoint
 };
 
 struct SaveOptions {
@@ -54,6 +57,10 @@ struct RestoreOptions {
   std::function<Tensor(const Value& like)> allocate;
   // Sees the tree before any tensor is read or anything is changed, and may throw to refuse it.
   std::function<void(const Value& tree)> check;
+  // For `load`: whose per-rank values to take. Both default to the launcher's. A rank alone names one of the
+  // job that saved.
+  std::optional<std::uint32_t> rank;
+  std::optional<std::uint32_t> world_size;
 };
 
 enum class Source : std::uint8_t { memory, disk };
@@ -84,18 +91,14 @@ class CKPTD_API RunHistory {
   std::filesystem::path directory_;
 };
 
-struct DeviceMesh {
-  std::vector<std::string> axis_names;
-  std::vector<std::int64_t> axis_sizes;
-};
-
 using TensorFunction = std::function<Tensor(const Tensor&)>;
 
 struct RunOutput {
   Value state;
   std::optional<DeviceMesh> mesh;
   RunHistory history;
-  // By each tensor's path: from this rank's part to the whole, and back. On one rank they are the identity.
+  // By each tensor's path: from this rank's part to the whole, which all ranks call together, and back. For a
+  // tensor that is no shard they are the identity.
   std::map<std::string, TensorFunction> gather_fns;
   std::map<std::string, TensorFunction> shard_fns;
   std::string last_save_file_name;
@@ -138,6 +141,7 @@ class CKPTD_API Loan {
 };
 
 // An open run. Threads may share it; a forked child may only destroy it, which releases nothing.
+// All ranks open, save, restore, ask `should_checkpoint` and finish together, with the same steps.
 class CKPTD_API Checkpointer {
  public:
   // Starts a daemon if none runs. Opening a run again in one process closes the older handle.

@@ -41,6 +41,10 @@ typedef struct ckptd_options {
   uint32_t world_size; /* 0: both come from the launcher */
   void (*on_warning)(const char* message, void* context);
   void* context;
+  /* Several ranks need these two, which work as MPI_Iallreduce with MPI_MAX in place, and MPI_Test. The first
+   * returns a request. The second returns 1 once that is done, 0 before, and -1 if it failed. */
+  void* (*all_reduce_max)(int64_t* values, size_t count, void* context);
+  int (*is_done)(void* request, void* context);
 } ckptd_options;
 
 typedef struct ckptd_save_options {
@@ -77,6 +81,8 @@ typedef struct ckptd_tensor {
   const int64_t* strides; /* in bytes; null means row-major */
   void* data;
   int on_cuda;
+  const int64_t* full_shape; /* these two are null unless it is a box of a larger tensor */
+  const int64_t* offset;
 } ckptd_tensor;
 
 /* Valid until this thread's next failing call. */
@@ -92,6 +98,8 @@ CKPTD_API ckptd_status ckptd_state_set_real(ckptd_state* state, const char* path
 CKPTD_API ckptd_status ckptd_state_set_string(ckptd_state* state, const char* path, const char* value);
 CKPTD_API ckptd_status ckptd_state_set_bytes(ckptd_state* state, const char* path, const void* data,
                                              size_t size);
+/* Says that the value at `path` belongs to this rank alone. */
+CKPTD_API ckptd_status ckptd_state_mark_per_rank(ckptd_state* state, const char* path);
 /* The pointers that these give are valid until the state changes. */
 CKPTD_API ckptd_status ckptd_state_get_tensor(const ckptd_state* state, const char* path,
                                               ckptd_tensor* tensor);

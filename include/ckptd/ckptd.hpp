@@ -3,3 +3,4 @@
 #include "ckptd/checkpoint_data.hpp"
 #include "ckptd/checkpointer.hpp"
 #include "ckptd/collection.hpp"
+#include "ckptd/shards.hpp"

@@ -56,6 +56,8 @@ struct CKPTD_API Tensor {
   bool requires_grad = false;
   bool writable = true;         // when false, a restore replaces the tensor instead of filling it
   std::shared_ptr<void> owner;  // keeps `data` alive; null for borrowed memory
+  Shape full_shape;             // these two are empty unless it is a `shard` of a larger tensor
+  Shape offset;
 
   // Borrows row-major host memory.
   static Tensor view(void* data, DType dtype, Shape shape);

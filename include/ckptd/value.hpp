@@ -68,6 +68,10 @@ class CKPTD_API Value {
   [[nodiscard]] const std::string& tag() const noexcept { return tag_; }
   void set_tag(std::string tag) { tag_ = std::move(tag); }
 
+  // See `per_rank`.
+  [[nodiscard]] bool is_per_rank() const noexcept { return per_rank_; }
+  void set_per_rank(bool per_rank) noexcept { per_rank_ = per_rank; }
+
  private:
   Value(std::in_place_t, bool overflowed, std::int64_t value);
 
@@ -75,6 +79,7 @@ class CKPTD_API Value {
                std::shared_ptr<const Tensor>>
       data_;
   std::string tag_;
+  bool per_rank_ = false;
 };
 
 }  // namespace ckptd

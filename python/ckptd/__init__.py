@@ -6,9 +6,10 @@ from ckptd._errors import CorruptCheckpoint, Error, StateMismatch
 from ckptd._graph import Graph
 from ckptd._history import CheckpointInfo, RunHistory
 from ckptd._native import VERSION
-from ckptd._output import DeviceMesh, RunOutput
+from ckptd._output import RunOutput
 from ckptd._restore import Restored, load
 from ckptd._rng import Rng
+from ckptd._shards import DeviceMesh, DistributedCheckpoint, PerRank, Shard, even_split
 from ckptd._torch import Trainable
 from ckptd._values import register
 
@@ -20,16 +21,20 @@ __all__ = [
     "Collection",
     "CorruptCheckpoint",
     "DeviceMesh",
+    "DistributedCheckpoint",
     "Error",
     "Graph",
+    "PerRank",
     "Restored",
     "Rng",
     "RunHistory",
     "RunOutput",
     "Save",
+    "Shard",
     "StateMismatch",
     "Suite",
     "Trainable",
+    "even_split",
     "load",
     "register",
 ]

@@ -1,22 +1,16 @@
-"""NumPy's and JAX's arrays and scalars."""
+"""NumPy's arrays and scalars."""
 
 import ast
 import importlib
-import warnings
 from typing import Any
 
 from ckptd._errors import Error
-from ckptd._nodes import Node, Staged, UnstorableError, dtype_number, imported
+from ckptd._nodes import Node, UnstorableError, dtype_number, imported
 
 
 def is_numpy(value: object) -> bool:
     numpy = imported("numpy")
     return numpy is not None and isinstance(value, numpy.ndarray)
-
-
-def is_jax(value: object) -> bool:
-    jax = imported("jax")
-    return jax is not None and isinstance(value, jax.Array | jax.ShapeDtypeStruct)
 
 
 def numpy_dtype(name: str) -> Any:
@@ -47,6 +41,12 @@ def _dtype_from(description: str) -> Any:
     if dtype.hasobject:
         raise Error("the checkpoint holds a NumPy dtype with objects, which ckptd never writes")
     return dtype
+
+
+def plain(array: Any) -> Any:
+    if hasattr(array, "mask"):
+        raise UnstorableError("a masked array would lose its mask. Store its data and mask apart")
+    return imported("numpy").asarray(array)
 
 
 def pack_numpy(value: Any) -> object | None:
@@ -99,50 +99,3 @@ def refill(target: Any, value: Any) -> bool:
         return False
     target[...] = value
     return True
-
-
-def pack_jax(array: Any, target: bool) -> object:
-    import numpy as np
-
-    jax = imported("jax")
-    if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
-        return (
-            None
-            if target
-            else Node("value:jax.key", [str(jax.random.key_impl(array)), jax.random.key_data(array)])
-        )
-    if dtype_number(array.dtype) < 0:
-        return None if target else Node("value:jax.array", [np.asarray(array)])
-    if target:  # it cannot be filled, and may have been donated, so only its shape and dtype count
-        return Staged("jax", np.broadcast_to(np.empty((), array.dtype), array.shape), "cpu")
-    if not isinstance(array, jax.Array) or not array.is_fully_addressable or array.is_deleted():
-        raise UnstorableError("this process does not hold all of the JAX array's data")
-    return Staged("jax", np.asarray(array), next(iter(array.devices())).platform)
-
-
-def unpack_jax(kind: str, parts: Any) -> Any:
-    import jax
-
-    return jax.random.wrap_key_data(parts[1], impl=parts[0]) if kind == "key" else to_jax(parts[0], None)
-
-
-def to_jax(array: Any, place: Any) -> Any:
-    """`place` is a sharding, a platform's name or None."""
-    import jax
-
-    if not is_numpy(array) and not is_jax(array):
-        array = jax.numpy.from_dlpack(array.detach())
-    if is_numpy(array) and jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
-        raise Error(f"JAX would round this {array.dtype} array. Set jax_enable_x64, as when it was saved")
-    if isinstance(place, str):
-        try:
-            place = None if place == jax.default_backend() else jax.devices(place)[0]
-        except RuntimeError:
-            warnings.warn(f"JAX has no {place!r} device here, so its default one is used", stacklevel=1)
-            place = None
-    return jax.device_put(array, place)
-
-
-def jax_placement(target: Any) -> Any:
-    """An array that was never pinned to a device must stay free to follow its computation."""
-    return target.sharding if getattr(target, "committed", True) else None

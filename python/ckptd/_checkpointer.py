@@ -11,7 +11,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any
 
-from ckptd import _native
+from ckptd import _group, _native
 from ckptd._arguments import to_json, to_toml, whole_number
 from ckptd._errors import Error, with_warnings
 from ckptd._history import CheckpointInfo, PathLike, RunHistory, info_from
@@ -19,6 +19,7 @@ from ckptd._metrics import Reading
 from ckptd._output import RunOutput
 from ckptd._pack import Packer
 from ckptd._restore import Request, Restored, Step
+from ckptd._shards import DeviceMesh
 
 
 @functools.cache
@@ -32,9 +33,9 @@ def _daemon_program() -> bytes:
     return next((os.fsencode(path) for path in paths if os.access(path, os.X_OK)), b"")
 
 
-def _close_and_warn(client: _native.Client) -> None:
+def _close_and_warn(client: _native.Client, alone: bool = False) -> None:
     try:
-        with_warnings(client.close)
+        with_warnings(client.close, alone)
     except Error as error:
         warnings.warn(f"closing the run failed: {error}", stacklevel=3)
 
@@ -77,10 +78,12 @@ class Checkpointer:
         fresh: bool = False,
         rank: int | None = None,
         world_size: int | None = None,
+        group: Any = None,
         allow_pickle: bool = False,
     ) -> None:
         if not isinstance(config, str | os.PathLike | Mapping | None):
             raise Error(f"config must be a TOML file's path or a dict, not a {type(config).__qualname__}")
+        self._place = _group.join(rank, world_size, group)
         self._client = with_warnings(
             _native.open,
             os.fsencode(directory),
@@ -89,13 +92,14 @@ class Checkpointer:
             "" if run_id is None else str(run_id),
             to_json(settings, "settings", lenient=True),
             bool(fresh),
-            None if rank is None else whole_number(rank, "rank", 2**32),
-            None if world_size is None else whole_number(world_size, "world_size", 2**32),
+            self._place.rank,
+            self._place.world_size,
+            self._place.reduce,
             _daemon_program(),
         )
         self._history = RunHistory(directory)
         self._allow_pickle = allow_pickle
-        self._packer = Packer(allow_pickle=allow_pickle, target=False)
+        self._mesh: DeviceMesh | None = None
         self._late: deque[tuple[int, Reading]] = deque(maxlen=64)
         weakref.finalize(self, _close_and_warn, self._client)
 
@@ -117,12 +121,16 @@ class Checkpointer:
         self._observe_arrivals()
         late = reading.late if reading.has_late else None
         described = to_json(metadata, "metadata")
-        native = self._client.save(
-            step, state, self._packer, reading.known, late, described, bool(persist), False
-        )
+        packer = self._packer(state)
+        native = self._client.save(step, state, packer, reading.known, late, described, bool(persist), False)
+        self._mesh = packer.mesh
         if late and native.skipped:
             self._late.append((step, reading))
         return Save(native)
+
+    def _packer(self, state: Any) -> Packer:
+        among_ranks = self._place.reduce is not None
+        return Packer(state, allow_pickle=self._allow_pickle, target=False, among_ranks=among_ranks)
 
     def restore(
         self, into: Any = None, *, step: Step = None, keys: Iterable[str] | None = None, strict: bool = True
@@ -133,7 +141,7 @@ class Checkpointer:
         "healthy". `keys` lists path prefixes such as "model/lm_head". If keys, shapes or dtypes differ, it
         raises StateMismatch before anything is changed; with `strict=False` it warns and loads the rest.
         """
-        request = Request(into, step, keys, strict, self._allow_pickle)
+        request = Request(into, step, keys, strict, self._allow_pickle, self._place)
         result = with_warnings(self._client.restore, request)
         self._late.clear()
         return request.complete(result) if result else None
@@ -164,18 +172,26 @@ class Checkpointer:
 
     def close(self) -> None:
         """Makes the newest snapshot durable, and raises any background error not raised yet."""
-        with_warnings(self._client.close)
+        with_warnings(self._client.close, False)
 
     def finish(self, step: int | None = None, state: Any = None) -> RunOutput:
         """Persists the final state, or else the newest snapshot, closes the run and marks it finished."""
         if (step is None) != (state is None):
             raise Error("finish takes both the final step and the final state, or neither")
         if step is not None:
-            self._client.save(whole_number(step, "step"), state, self._packer, {}, None, "null", True, True)
+            packer = self._packer(state)
+            self._client.save(whole_number(step, "step"), state, packer, {}, None, "null", True, True)
+            self._mesh = packer.mesh
         path = Path(os.fsdecode(with_warnings(self._client.finish)[1]))
-        return RunOutput(
-            history=self._history, checkpoint_path=path, state=state, allow_pickle=self._allow_pickle
+        output = RunOutput(
+            history=self._history,
+            checkpoint_path=path,
+            state=state,
+            mesh=self._mesh,
+            allow_pickle=self._allow_pickle,
         )
+        output._client = self._client
+        return output
 
     def __enter__(self) -> "Checkpointer":
         return self
@@ -184,6 +200,6 @@ class Checkpointer:
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         if error is None or (isinstance(error, SystemExit) and not error.code):
-            with_warnings(self._client.close)
+            with_warnings(self._client.close, False)
         else:
-            _close_and_warn(self._client)  # a second error must not hide the first
+            _close_and_warn(self._client, alone=True)  # a second error must not hide the first

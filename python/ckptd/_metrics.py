@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ckptd import _arrays, _torch
+from ckptd import _jax, _torch
 from ckptd._errors import Error
 from ckptd._nodes import imported
 
@@ -61,7 +61,7 @@ class Reading:
                 event.record(stream)
                 self._queries.append(event.query)
                 self._waits.append(event.synchronize)
-        elif _arrays.is_jax(value) and not value.is_ready():
+        elif _jax.is_array(value) and not value.is_ready():
             value = value.copy()  # the next step may donate it
             self._queries.append(value.is_ready)
             self._waits.append(value.block_until_ready)

@@ -6,7 +6,10 @@ from typing import Any
 
 from ckptd import _native
 
-# These three steer a restore, and never reach a file.
+SHARDS = "shards"
+PER_RANK = "ckptd.per_rank"  # sets its payload's flag
+# These steer a restore, and never reach a file.
+LIKE = "ckptd.like"
 OPEN = "ckptd.open"
 EXACT = "ckptd.exact"
 SKIPPED = "ckptd.skipped"
@@ -30,6 +33,8 @@ class Staged:
     array: Any
     device: str
     requires_grad: bool = False
+    full_shape: tuple[int, ...] = ()  # these two are empty unless it is a box
+    offset: tuple[int, ...] = ()
 
 
 @dataclass(slots=True)
@@ -40,6 +45,8 @@ class Loaded:
     array: Any
     device: str
     requires_grad: bool
+    full_shape: tuple[int, ...]
+    offset: tuple[int, ...]
 
 
 class UnstorableError(Exception):

@@ -7,33 +7,67 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ckptd import _arrays, _pack, _torch
+from ckptd import _arrays, _dtensor, _jax, _native, _pack, _torch
 from ckptd._errors import Error
 from ckptd._history import RunHistory
+from ckptd._nodes import imported
 from ckptd._restore import load
+from ckptd._shards import DeviceMesh, PerRank, Shard, slices
 
 TensorFunctions = Mapping[str, Callable[[Any], Any]]
-
-
-@dataclasses.dataclass(frozen=True)
-class DeviceMesh:
-    axis_names: tuple[str, ...]
-    axis_sizes: tuple[int, ...]
 
 
 def _identity(tensor: Any) -> Any:
     return tensor
 
 
-def _tensor_paths(value: Any, path: str) -> Iterator[str]:
-    if _torch.is_a(value, "Tensor") or _arrays.is_numpy(value) or _arrays.is_jax(value):
-        yield path
+def _tensors(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+    value = value.value if isinstance(value, PerRank) else value
+    if (
+        _torch.is_a(value, "Tensor")
+        or _arrays.is_numpy(value)
+        or _jax.is_array(value)
+        or isinstance(value, Shard)
+    ):
+        yield path, value
         return
     if _pack.is_stateful(value):
-        value = value.state_dict()
-    entries = enumerate(value) if type(value) in (list, tuple) else (_pack.entries_of(value) or {}).items()
-    for key, item in entries:
-        yield from _tensor_paths(item, f"{path}/{key}" if path else str(key))
+        value = _torch.unwrapped(value).state_dict()
+    for key, item in _pack.children_of(value):
+        yield from _tensors(item, f"{path}/{key}" if path else str(key))
+
+
+def _gather_shard(client: _native.Client | None, model: Shard, part: Any) -> Any:
+    if client is None:
+        raise Error("only the RunOutput that `finish` returned can reach the other ranks")
+    local = part.local if isinstance(part, Shard) else part
+    if _torch.is_a(local, "Tensor"):
+        on_host, whole = local.cpu(), local.new_empty(model.global_shape, device="cpu")
+    else:
+        numpy = imported("numpy")
+        on_host, whole = numpy.asarray(local), numpy.empty(model.global_shape, local.dtype)
+    packer = _pack.Packer(None, allow_pickle=False, target=False)
+    client.gather([Shard(on_host, model.global_shape, model.offset), whole], packer)
+    return whole
+
+
+def _cut(model: Any, whole: Any) -> Any:
+    """This rank's part of `whole`, in the form that `model` has."""
+    if _dtensor.is_dtensor(model):
+        return _dtensor.like(model, _cut(_dtensor.local_part(model), whole))
+    if not isinstance(model, Shard):
+        return _jax.put_like(model, whole) if _jax.is_array(model) else whole
+    if tuple(whole.shape) != model.global_shape:
+        raise Error(f"the whole tensor has the shape {model.global_shape}, not {tuple(whole.shape)}")
+    return whole[slices(model.offset, model.local.shape)]
+
+
+def _is_split(tensor: Any) -> bool:
+    return (
+        isinstance(tensor, Shard)
+        or _dtensor.is_dtensor(tensor)
+        or (_jax.is_array(tensor) and _jax.is_split(tensor))
+    )
 
 
 class RunOutput:
@@ -66,6 +100,7 @@ class RunOutput:
         self.mesh = mesh
         self.last_save_file_name = last_save_file_name or self.checkpoint_path.name
         self._allow_pickle = allow_pickle
+        self._client: _native.Client | None = None
         given = {"state": state, "gather_fns": gather_fns, "shard_fns": shard_fns}
         vars(self).update((name, value) for name, value in given.items() if value is not None)
 
@@ -78,17 +113,29 @@ class RunOutput:
 
     @functools.cached_property
     def gather_fns(self) -> TensorFunctions:
-        """By each tensor's path, from this rank's part to the whole. On one rank that is the identity."""
-        return dict.fromkeys(_tensor_paths(self.state, ""), _identity)
+        """By each tensor's path, from this rank's part to the whole. All ranks call one together."""
+        return {path: self._gather_fn(tensor) for path, tensor in _tensors(self.state, "")}
+
+    def _gather_fn(self, tensor: Any) -> Callable[[Any], Any]:
+        if isinstance(tensor, Shard):
+            return functools.partial(_gather_shard, self._client, tensor)
+        if not _is_split(tensor):
+            return _identity
+        return _jax.gather if _jax.is_array(tensor) else lambda part: part.full_tensor()
 
     @functools.cached_property
     def shard_fns(self) -> TensorFunctions:
         """By each tensor's path, from the whole to this rank's part."""
-        return dict.fromkeys(_tensor_paths(self.state, ""), _identity)
+        return {
+            path: functools.partial(_cut, tensor) if _is_split(tensor) else _identity
+            for path, tensor in _tensors(self.state, "")
+        }
 
     def replace(self, **changes: Any) -> "RunOutput":
         fields = {name: value for name, value in vars(self).items() if name in self._FIELDS}
-        return RunOutput(**{**fields, "allow_pickle": self._allow_pickle, **changes})
+        output = RunOutput(**{**fields, "allow_pickle": self._allow_pickle, **changes})
+        output._client = self._client
+        return output
 
     def to_dict(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._FIELDS}

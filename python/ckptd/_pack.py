@@ -1,13 +1,16 @@
 """Translates the objects that the native converter does not know into those that it does."""
 
 import dataclasses
+import functools
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ckptd import _arrays, _graph, _rng, _torch, _values
-from ckptd._nodes import OPEN, Node, class_name
+from ckptd import _arrays, _dtensor, _graph, _jax, _optimizers, _rng, _torch, _values
+from ckptd._nodes import OPEN, PER_RANK, Node, Staged, UnstorableError, class_name
+from ckptd._shards import DeviceMesh, PerRank, Shard
 
+_MODULE_DEPTH = 8  # how deep in a state its modules are looked for
 FACTORIES: dict[str, Any] = {cls.__name__: cls for cls in (list, dict, set, int, float, str)}
 
 
@@ -43,21 +46,44 @@ def entries_of(value: Any) -> Mapping[Any, Any] | None:
     return stored_fields(value) if is_dataclass(value) else None
 
 
-class Packer:
-    """With `target`, it describes where a restore should put things, not what to save."""
+def children_of(value: Any) -> Iterable[tuple[Any, Any]]:
+    return enumerate(value) if type(value) in (list, tuple) else (entries_of(value) or {}).items()
 
-    def __init__(self, *, allow_pickle: bool, target: bool) -> None:
+
+def _find_names(value: Any, prefix: str, depth: int, names: dict[int, str]) -> None:
+    if is_module(value):
+        for identity, name in _torch.parameter_names(value, prefix).items():
+            names.setdefault(identity, name)
+    elif depth > 0:
+        for key, item in children_of(value):
+            if not isinstance(item, int | float | str) and not hasattr(item, "dtype"):
+                _find_names(item, f"{prefix}{key}.", depth - 1, names)
+
+
+class Packer:
+    """Serves one state. With `target`, it describes where a restore should put things, not what to save."""
+
+    def __init__(self, root: Any, *, allow_pickle: bool, target: bool, among_ranks: bool = False) -> None:
+        self._root = root
         self._allow_pickle = allow_pickle
         self._target = target
+        self._among_ranks = among_ranks
+        self.mesh: DeviceMesh | None = None
+        """That with the most axes."""
+        self.dtensors: dict[int, Any] = {}
+        """Those of a target, by the id of the array that stands in for each."""
 
     def __call__(self, value: Any, is_key: bool) -> object:
         target = self._target and not is_key
         if not _values.is_registered(value):
             if _torch.is_a(value, "Tensor"):
-                return _torch.pack_tensor(value, target)
-            if _arrays.is_jax(value):
-                return _arrays.pack_jax(value, target)
-            packed = _pack_object(value, target) or _pack_container(value)
+                return self._pack_tensor(value)
+            if _jax.is_array(value):
+                self._note_mesh(_jax.mesh_of(value))
+                return _jax.pack(value, target)
+            if isinstance(value, Shard):
+                return self._pack_shard(value)
+            packed = self._pack_object(value, target) or _pack_container(value)
             if packed is not None:
                 return packed.payload if packed.tag == "" else packed
         if target and not _arrays.is_numpy(value):
@@ -67,23 +93,61 @@ class Packer:
             return _values.pack_pickled(value, self._allow_pickle)
         return None if target and isinstance(whole, Node) else whole
 
+    @functools.cached_property
+    def _names(self) -> dict[int, str]:
+        """Of the parameters of the state's modules, by id."""
+        names: dict[int, str] = {}
+        _find_names(self._root, "", _MODULE_DEPTH, names)
+        return names
 
-def _pack_object(value: Any, target: bool) -> Node | None:
-    if isinstance(value, _graph.Graph):
-        return _graph.pack(value)
-    if _rng.is_generator(value):
-        return Node(OPEN, None) if target else Node("generator", _rng.pack(value))
-    if not is_stateful(value):
-        return None
-    is_optimizer = _torch.is_a(value, "optim.Optimizer")
-    if target:
-        if is_module(value):
-            return _torch.module_target(value)
-        return _torch.optimizer_target(value) if is_optimizer else Node(OPEN, value.state_dict())
-    state = value.state_dict()
-    if isinstance(value, _rng.Rng):
-        state = {name: Node("generator", record) for name, record in state.items()}
-    return Node(f"optimizer:{type(value).__name__}", dict(state)) if is_optimizer else Node("", state)
+    def _note_mesh(self, mesh: DeviceMesh | None) -> None:
+        if mesh is not None and len(mesh.axis_sizes) > len(self.mesh.axis_sizes if self.mesh else ()):
+            self.mesh = mesh
+
+    def _pack_tensor(self, tensor: Any) -> object:
+        if not _dtensor.is_dtensor(tensor):
+            return _torch.pack_tensor(tensor, self._target)
+        if self.mesh is None or tensor.device_mesh.ndim > len(self.mesh.axis_sizes):
+            self.mesh = _dtensor.mesh_of(tensor)
+        part = _dtensor.local_part(tensor)
+        staged = self._pack_shard(part) if isinstance(part, Shard) else self._stage(part)
+        staged.requires_grad = tensor.requires_grad
+        if self._target:
+            self.dtensors[id(staged.array)] = tensor
+        return staged
+
+    def _stage(self, array: Any) -> Staged:
+        if _arrays.is_numpy(array):
+            return Staged("numpy", _arrays.plain(array), "cpu")
+        staged = self(array, False) if _torch.is_a(array, "Tensor") or _jax.is_array(array) else None
+        if not isinstance(staged, Staged) or staged.full_shape:
+            raise UnstorableError("a shard must be a plain, dense array of PyTorch, NumPy or JAX")
+        return staged
+
+    def _pack_shard(self, shard: Shard) -> Staged:
+        staged = self._stage(shard.local)
+        staged.full_shape, staged.offset = shard.global_shape, shard.offset
+        return staged
+
+    def _pack_object(self, value: Any, target: bool) -> Node | None:
+        if isinstance(value, PerRank):
+            return Node(PER_RANK, value.value)
+        if isinstance(value, _graph.Graph):
+            return _graph.pack(value)
+        if _rng.is_generator(value):
+            return Node(OPEN, None) if target else Node("generator", _rng.pack(value))
+        if not is_stateful(value):
+            return None
+        if _torch.is_a(value, "optim.Optimizer"):
+            if target:
+                return _optimizers.target(value, self._names, self._pack_tensor)
+            return _optimizers.pack(value, self._names, self._among_ranks)
+        if target:
+            return _torch.module_target(value) if is_module(value) else Node(OPEN, value.state_dict())
+        state = _torch.unwrapped(value).state_dict()
+        if isinstance(value, _rng.Rng):
+            return Node(PER_RANK, {name: Node("generator", record) for name, record in state.items()})
+        return Node("", state)
 
 
 def _pack_container(value: Any) -> Node | None:

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from ckptd import _native
 from ckptd._arguments import whole_number
 from ckptd._errors import Error, with_warnings
+from ckptd._group import Place, place_of_reader
 from ckptd._history import CheckpointInfo, PathLike, info_from
 from ckptd._pack import Packer
 from ckptd._unpack import Unpacker
@@ -30,16 +31,23 @@ class Request:
     """The native code reads these attributes, and calls `translate`, `check` and `allocate`."""
 
     def __init__(
-        self, into: Any, step: Step, keys: Iterable[str] | None, strict: bool, allow_pickle: bool
+        self,
+        into: Any,
+        step: Step,
+        keys: Iterable[str] | None,
+        strict: bool,
+        allow_pickle: bool,
+        place: Place,
     ) -> None:
+        self.rank, self.world_size = place.rank, place.world_size
         self.into = into
         self.step = _native_step(step)
         self.keys = [keys] if isinstance(keys, str) else list(keys or ())
         if (keys is not None and not self.keys) or not all(isinstance(key, str) for key in self.keys):
             raise Error(f"keys must list one or more paths, such as ['model'], not {keys!r}")
         self.strict = bool(strict)
-        self.translate = Packer(allow_pickle=allow_pickle, target=True)
-        self._unpacker = Unpacker(allow_pickle=allow_pickle)
+        self.translate = Packer(into, allow_pickle=allow_pickle, target=True)
+        self._unpacker = Unpacker(self.translate.dtensors, allow_pickle=allow_pickle)
         self.check, self.allocate = self._unpacker.check, self._unpacker.allocate
 
     def complete(
@@ -69,10 +77,13 @@ def load(
     keys: Iterable[str] | None = None,
     strict: bool = True,
     allow_pickle: bool = False,
+    rank: int | None = None,
+    world_size: int | None = None,
 ) -> Restored:
     """Like `Checkpointer.restore`, from disk alone: no daemon, read-only, and safe beside a live job.
 
-    Raises when nothing is there.
+    Raises when nothing is there. It calls no other rank, and a new tree has each sharded tensor whole. `rank`
+    says whose per-rank values to take; by default they are this process's, if its job has the saved size.
     """
-    request = Request(into, step, keys, strict, allow_pickle)
+    request = Request(into, step, keys, strict, allow_pickle, place_of_reader(rank, world_size))
     return request.complete(with_warnings(_native.load, os.fsencode(directory), request))

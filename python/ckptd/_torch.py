@@ -1,4 +1,4 @@
-"""PyTorch's tensors, modules and optimizers."""
+"""PyTorch's tensors and modules."""
 
 import warnings
 from collections import OrderedDict
@@ -25,7 +25,7 @@ class Trainable:
         torch = imported("torch")
         return {
             name: value.detach() if isinstance(value, torch.Tensor) else value
-            for name, value in self.module.state_dict(keep_vars=True).items()
+            for name, value in unwrapped(self.module).state_dict(keep_vars=True).items()
             if not isinstance(value, torch.nn.Parameter) or value.requires_grad
         }
 
@@ -41,6 +41,27 @@ def is_a(value: object, name: str) -> bool:
     for part in name.split("."):
         cls = getattr(cls, part)
     return isinstance(value, cls)
+
+
+def unwrapped(value: Any) -> Any:
+    """Without the wrappers of DDP and torch.compile, whose prefixes would tie the keys to one way of running."""
+    while is_a(value, "nn.Module"):
+        if is_a(value, "nn.parallel.DistributedDataParallel") or is_a(value, "nn.DataParallel"):
+            value = value.module
+        elif type(value).__name__ == "OptimizedModule":
+            value = value._orig_mod
+        else:
+            break
+    return value
+
+
+def parameter_names(module: Any, prefix: str) -> dict[int, str]:
+    """By each parameter's id."""
+    module = unwrapped(module.module if isinstance(module, Trainable) else module)
+    return {
+        id(parameter): prefix + name.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", "")
+        for name, parameter in module.named_parameters()
+    }
 
 
 def pack_tensor(tensor: Any, target: bool) -> object:
@@ -126,23 +147,13 @@ def pack_value(value: Any) -> Node | None:
 
 def module_target(module: Any) -> Node:
     """Every key must match, but extra state may take any form."""
-    state = module.state_dict()
+    state = unwrapped(module).state_dict()
     return Node(EXACT, {k: Node(OPEN, v) if k.endswith("_extra_state") else v for k, v in state.items()})
-
-
-def optimizer_target(optimizer: Any) -> Node:
-    """The groups must match in number and size. All else comes from the checkpoint."""
-    state = dict(optimizer.state_dict())
-    if "param_groups" in state:
-        groups = [
-            Node(OPEN, {**group, "params": Node(EXACT, group["params"])}) for group in state["param_groups"]
-        ]
-        state["param_groups"] = Node(EXACT, groups)
-    return Node(OPEN, state)
 
 
 def load_module(module: Any, state: dict[str, Any]) -> None:
     """The keys were checked before. Tensors that were filled in place are not copied again."""
+    module = unwrapped(module)
     current = module.state_dict()
     complete: Any = OrderedDict(current)
     complete._metadata = getattr(current, "_metadata", None)
@@ -152,19 +163,8 @@ def load_module(module: Any, state: dict[str, Any]) -> None:
     module.load_state_dict(complete, strict=False)
 
 
-def load_optimizer(optimizer: Any, state: dict[str, Any]) -> None:
-    optimizer.load_state_dict(state)
-    # PyTorch casts the state to its parameter's dtype, which would round float32 moments of bfloat16 weights.
-    for saved_group, group in zip(state.get("param_groups", ()), optimizer.param_groups, strict=False):
-        for key, parameter in zip(saved_group["params"], group["params"], strict=False):
-            for name, saved in state.get("state", {}).get(key, {}).items():
-                loaded = optimizer.state.get(parameter, {}).get(name)
-                if is_a(saved, "Tensor") and is_a(loaded, "Tensor") and loaded.dtype != saved.dtype:
-                    optimizer.state[parameter][name] = saved.to(loaded.device)
-
-
 def _is_broadcast(tensor: Any) -> bool:
-    if tensor.layout != imported("torch").strided:
+    if tensor.layout != imported("torch").strided or tensor.numel() == 0:
         return False
     return any(stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
 

@@ -8,8 +8,9 @@ from collections import Counter, OrderedDict, defaultdict, namedtuple
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
-from ckptd import _arrays, _graph, _pack, _rng, _torch, _values
-from ckptd._nodes import SKIPPED, Loaded, Node, find_class, imported
+from ckptd import _arrays, _graph, _jax, _optimizers, _pack, _rng, _torch, _values
+from ckptd._nodes import SHARDS, SKIPPED, Loaded, Node, find_class, imported
+from ckptd._shards import PerRank, Shard
 
 _ABSENT: Any = object()
 
@@ -75,7 +76,8 @@ def _wrap(tag: str, payload: Any) -> Any:
 class Unpacker:
     """Serves one restore."""
 
-    def __init__(self, *, allow_pickle: bool) -> None:
+    def __init__(self, dtensors: Mapping[int, Any], *, allow_pickle: bool) -> None:
+        self._dtensors = dtensors
         self._allow_pickle = allow_pickle
         self._made: dict[int, Any] = {}  # the arrays that `allocate` made, by id
         self._finished: dict[tuple[int, str, bool], Any] = {}
@@ -106,6 +108,8 @@ class Unpacker:
             return node
         if node.tag == SKIPPED:
             return current()
+        if node.tag.startswith("optimizer:") and isinstance(node.payload, tuple):
+            return self.build(tuple(pair for pair in node.payload if pair[0] != _optimizers.NAMES), current)
         payload = self.build(node.payload, current)
         if node.tag.startswith("value:"):
             return _values.decoder(node.tag, self._allow_pickle)(payload)
@@ -117,12 +121,20 @@ class Unpacker:
         return self.build(node, lambda: _part(parent(), key))
 
     def _finish(self, loaded: Loaded) -> Any:
+        if (dtensor := self._dtensors.get(id(loaded.array))) is not None:
+            if loaded.array.device != dtensor._local_tensor.device:  # the native code cannot reach its device
+                _torch.refill(dtensor._local_tensor, loaded.array)
+            return dtensor
+        array = self._finish_array(loaded)
+        return Shard(array, loaded.full_shape, loaded.offset) if loaded.full_shape else array
+
+    def _finish_array(self, loaded: Loaded) -> Any:
         if id(loaded.array) not in self._made:
             return loaded.array
         key = (id(loaded.array), loaded.tag, loaded.requires_grad)
         if key not in self._finished:
             if loaded.tag == "jax":
-                self._finished[key] = _arrays.to_jax(loaded.array, loaded.device)
+                self._finished[key] = _jax.put(loaded.array, loaded.device)
             else:
                 self._finished[key] = (
                     loaded.array if _arrays.is_numpy(loaded.array) else _torch.finish(loaded)
@@ -135,32 +147,46 @@ class Unpacker:
             return target
         if target is _ABSENT or _values.is_registered(target):
             return self.build(node)
-        if _arrays.is_jax(target) and (
-            isinstance(node, Loaded) or getattr(node, "tag", "").startswith("value:jax")
-        ):
-            array = node.array if isinstance(node, Loaded) else self.build(node)
-            return _arrays.to_jax(array, _arrays.jax_placement(target))
+        if isinstance(target, PerRank):
+            target.value = self.fill(target.value, node)
+            return target
+        if isinstance(target, Shard) and isinstance(node, Loaded):
+            target.local = self.fill(target.local, dataclasses.replace(node, full_shape=(), offset=()))
+            return target
+        if _jax.is_array(target) and (array := self._fill_jax(target, node)) is not None:
+            return array
         if isinstance(target, _graph.Graph):
             return target  # its nodes were compared, and its weights filled
         if _rng.is_generator(target):
             _rng.load(target, self.build(node))
             return target
         if _pack.is_stateful(target):
-            return self._load_into(target, self.build(node, functools.cache(target.state_dict)))
+            return self._load_into(
+                target, self.build(node, functools.cache(_torch.unwrapped(target).state_dict))
+            )
         filled = self._fill_container(target, node)
         if filled is not _ABSENT:
             return filled
         value = self.build(node)
-        if _torch.is_a(target, "Tensor") and _torch.refill(target, value):
+        if value is target or (_torch.is_a(target, "Tensor") and _torch.refill(target, value)):
             return target
         return target if _arrays.is_numpy(target) and _arrays.refill(target, value) else value
+
+    def _fill_jax(self, target: Any, node: Any) -> Any:
+        if isinstance(node, Loaded):
+            return _jax.put_like(target, node.array)
+        tag = getattr(node, "tag", "")
+        key_kind, data = node.payload if tag == "value:jax.key" else (None, node)
+        if getattr(data, "tag", "") == SHARDS:
+            return _jax.from_shards(target, data.payload, key_kind)
+        return _jax.put_like(target, self.build(node)) if tag.startswith("value:jax") else None
 
     @staticmethod
     def _load_into(target: Any, state: Any) -> Any:
         if _torch.is_a(target, "nn.Module"):
             _torch.load_module(target, state)
         elif _torch.is_a(target, "optim.Optimizer"):
-            _torch.load_optimizer(target, state)
+            _optimizers.load(target, state)
         else:
             target.load_state_dict(state)
         return target

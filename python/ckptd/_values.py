@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from ckptd import _arrays, _torch
+from ckptd import _arrays, _jax, _torch
 from ckptd._errors import Error
 from ckptd._nodes import Node, UnstorableError, class_name, find_class
 
@@ -27,7 +27,7 @@ _BUILT_IN: dict[type, tuple[str, Callable[[Any], Any], Callable[[Any], Any]]] = 
     pathlib.PosixPath: ("path", str, pathlib.Path),
 }
 _BUILT_IN_DECODERS = {name: decode for name, _, decode in _BUILT_IN.values()}
-_FRAMEWORKS = {"torch": _torch.unpack_value, "numpy": _arrays.unpack_numpy, "jax": _arrays.unpack_jax}
+_FRAMEWORKS = {"torch": _torch.unpack_value, "numpy": _arrays.unpack_numpy, "jax": _jax.unpack}
 
 
 def register(

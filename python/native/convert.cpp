@@ -1,5 +1,6 @@
 #include "python/native/convert.hpp"
 
+#include "ckptd/shards.hpp"
 #include "common/fail.hpp"
 #include "common/limits.hpp"
 #include "common/tree.hpp"
@@ -8,6 +9,8 @@ namespace ckptd::python {
 namespace {
 
 using Kind = Value::Kind;
+
+constexpr std::string_view kPerRankTag = "ckptd.per_rank";
 
 nb::object checked(PyObject* result) {
   if (result == nullptr) throw nb::python_error();
@@ -50,6 +53,12 @@ Shape shape_of(const nb::object& tuple, std::int64_t scale) {
     shape[i] = scale * PyLong_AsLongLong(PyTuple_GetItem(tuple.ptr(), static_cast<Py_ssize_t>(i)));
   if (PyErr_Occurred() != nullptr) throw nb::python_error();
   return shape;
+}
+
+nb::tuple tuple_of(const Shape& shape) {
+  nb::list sizes;
+  for (const std::int64_t size : shape) sizes.append(size);
+  return nb::tuple(sizes);
 }
 
 // Only a framework that is already imported can have made a tensor.
@@ -95,7 +104,8 @@ nb::object export_node(const Value& value, nb::handle node_type, nb::handle load
     case Kind::tensor: {
       const Tensor& tensor = value.as_tensor();
       return loaded_type(from_utf8(value.tag()), nb::handle(static_cast<PyObject*>(tensor.owner.get())),
-                         from_utf8(tensor.device), tensor.requires_grad);
+                         from_utf8(tensor.device), tensor.requires_grad, tuple_of(tensor.full_shape),
+                         tuple_of(tensor.offset));
     }
   }
   return value.tag().empty() ? out : node_type(from_utf8(value.tag()), out);
@@ -198,12 +208,23 @@ Value Importer::translated(nb::handle object, std::size_t depth, bool is_key) {
     }
     find_frameworks();
   }
-  if (simpler.type().is(node_type_))
-    return tagged(to_utf8(simpler.attr("tag")), node(simpler.attr("payload"), depth, is_key));
+  if (simpler.type().is(node_type_)) {
+    const std::string tag = to_utf8(simpler.attr("tag"));
+    // A marked value may be marked again, so it counts as a level.
+    if (tag == kPerRankTag) return per_rank(node(simpler.attr("payload"), depth + 1, is_key));
+    return tagged(tag, node(simpler.attr("payload"), depth, is_key));
+  }
   if (!simpler.type().is(staged_type_)) return node(simpler, depth + 1, is_key);
   Tensor staged = tensor(simpler.attr("array"));
   staged.device = to_utf8(simpler.attr("device"));
   staged.requires_grad = nb::cast<bool>(simpler.attr("requires_grad"));
+  if (Shape full_shape = shape_of(simpler.attr("full_shape"), 1); !full_shape.empty()) {
+    try {
+      staged = shard(std::move(staged), std::move(full_shape), shape_of(simpler.attr("offset"), 1));
+    } catch (const Error& error) {
+      refuse(error.what());
+    }
+  }
   return tagged(to_utf8(simpler.attr("tag")), std::move(staged));
 }
 

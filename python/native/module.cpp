@@ -18,6 +18,7 @@
 #include "libclient/client.hpp"
 #include "libclient/sweep.hpp"
 #include "python/native/convert.hpp"
+#include "python/native/ranks.hpp"
 
 namespace ckptd::python {
 namespace {
@@ -70,6 +71,8 @@ class Restore {
     }
     for (const nb::handle key : request.attr("keys")) options_.keys.push_back(to_utf8(key));
     options_.strict = nb::cast<bool>(request.attr("strict"));
+    options_.rank = nb::cast<std::optional<std::uint32_t>>(request.attr("rank"));
+    options_.world_size = nb::cast<std::optional<std::uint32_t>>(request.attr("world_size"));
     options_.allocate = [this](const Value& like) { return allocate(like); };
     options_.check = [this](const Value& tree) { check(tree); };
     if (const nb::object into = request.attr("into"); !into.is_none()) into_ = importer_.tree(into);
@@ -127,7 +130,8 @@ class Restore {
 std::shared_ptr<Client> open(const nb::bytes& directory, const nb::bytes& config_file,
                              const std::string& config, const nb::str& run_id, const std::string& settings,
                              bool fresh, std::optional<std::uint32_t> rank,
-                             std::optional<std::uint32_t> world_size, const nb::bytes& program) {
+                             std::optional<std::uint32_t> world_size, const nb::object& reduce,
+                             const nb::bytes& program) {
   const Options options{text_of(config_file),
                         config,
                         to_utf8(run_id),
@@ -136,13 +140,14 @@ std::shared_ptr<Client> open(const nb::bytes& directory, const nb::bytes& config
                         rank,
                         world_size,
                         collect_warning,
-                        run_signal_handlers};
+                        run_signal_handlers,
+                        reducer_of(reduce)};
   return without_gil([&, path = text_of(directory), daemon = text_of(program)] {
     return Client::open(path, options, daemon);
   });
 }
 
-Save save(Client& client, std::int64_t step, nb::handle state, const nb::object& translate, Metrics metrics,
+Save save(Client& client, std::int64_t step, nb::handle state, const nb::object& packer, Metrics metrics,
           const nb::object& late_metrics, const std::string& metadata, bool persist, bool is_final) {
   Client::Extras extras{.began_at_s = monotonic_seconds(), .is_final = is_final};
   if (!late_metrics.is_none()) {
@@ -152,8 +157,9 @@ Save save(Client& client, std::int64_t step, nb::handle state, const nb::object&
     };
   }
   const SaveOptions options{std::move(metrics), parse_json(metadata, "metadata"), persist};
-  Importer importer(translate);
+  Importer importer(packer);
   const Value tree = importer.tree(state);
+  extras.mesh = mesh_of(packer.attr("mesh"));
   return without_gil([&] { return client.save(step, tree, options, extras); });
 }
 
@@ -183,7 +189,7 @@ void bind_client(nb::module_& module) {
           },
           "timeout"_a.none());
   nb::class_<Client>(module, "Client")
-      .def("save", save, "step"_a, "state"_a.none(), "translate"_a, "metrics"_a, "late_metrics"_a.none(),
+      .def("save", save, "step"_a, "state"_a.none(), "packer"_a, "metrics"_a, "late_metrics"_a.none(),
            "metadata"_a, "persist"_a, "is_final"_a)
       .def("restore",
            [](Client& self, const nb::object& request) {
@@ -197,10 +203,16 @@ void bind_client(nb::module_& module) {
           "flush", [](Client& self, std::optional<double> timeout) { self.flush(timeout_of(timeout)); },
           "timeout"_a.none(), Released())
       .def(
-          "close", [](Client& self) { self.close(); }, Released())
+          "close", [](Client& self, bool alone) { self.close(alone); }, Released())
+      .def("gather",
+           [](Client& self, nb::handle shard_and_whole, const nb::object& packer) {
+             Importer importer(packer);
+             const List tensors = importer.tree(shard_and_whole).as_list();
+             without_gil([&] { self.group().gather(tensors.at(0).as_tensor(), tensors.at(1).as_tensor()); });
+           })
       .def("finish", [](Client& self) { return export_info(without_gil([&] { return self.finish(); })); });
   module.def("open", open, "directory"_a, "config_file"_a, "config"_a, "run_id"_a, "settings"_a, "fresh"_a,
-             "rank"_a.none(), "world_size"_a.none(), "program"_a);
+             "rank"_a.none(), "world_size"_a.none(), "reduce"_a.none(), "program"_a);
 }
 
 void bind_runs(nb::module_& module) {
@@ -240,6 +252,7 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
   nb::register_exception_translator(translate_error);
   bind_client(module);
   bind_runs(module);
+  bind_layouts(module);
   module.def("take_warnings", [] {
     nb::list messages;
     for (const std::string& message : std::exchange(pending_warnings, {}))

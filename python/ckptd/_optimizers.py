@@ -1,0 +1,93 @@
+"""PyTorch's optimizers. libclient/optimizers.hpp says how their parameters are matched."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ckptd import _dtensor
+from ckptd._errors import Error
+from ckptd._nodes import EXACT, LIKE, OPEN, Node
+from ckptd._shards import Shard
+from ckptd._torch import is_a
+
+NAMES = "parameter_names"
+
+
+def _keyed_parameters(optimizer: Any, state: Mapping[str, Any]) -> list[tuple[Any, Any]]:
+    return [
+        pair
+        for saved, group in zip(state.get("param_groups", ()), optimizer.param_groups, strict=False)
+        for pair in zip(saved["params"], group["params"], strict=False)
+    ]
+
+
+def _names(optimizer: Any, state: Mapping[str, Any], known: Mapping[int, str]) -> dict[Any, str]:
+    """By key. Empty unless every parameter has a name of its own."""
+    parameters = _keyed_parameters(optimizer, state)
+    names = {key: known[id(parameter)] for key, parameter in parameters if id(parameter) in known}
+    complete = len(set(names.values())) == len(parameters) and "state" in state
+    return names if complete and names.keys() >= state["state"].keys() else {}
+
+
+def pack(optimizer: Any, known: Mapping[int, str], by_name: bool) -> Node:
+    state = dict(optimizer.state_dict())
+    names = _names(optimizer, state, known)
+    if names and by_name:
+        state["state"] = {names[key]: value for key, value in state["state"].items()}
+        state["param_groups"] = [
+            {
+                **{k: v for k, v in group.items() if k != "param_names"},
+                "params": [names[key] for key in group["params"]],
+            }
+            for group in state["param_groups"]
+        ]
+    elif names:
+        state[NAMES] = list(names.values())
+    return Node(f"optimizer:{type(optimizer).__name__}", state)
+
+
+def target(optimizer: Any, known: Mapping[int, str], stage: Callable[[Any], Any]) -> Node:
+    """The groups must match in number and size. All else comes from the checkpoint."""
+    state = dict(optimizer.state_dict())
+    if names := _names(optimizer, state, known):
+        state[NAMES] = list(names.values())
+    if "state" in state:
+        state["state"] = dict(state["state"])
+        for key, parameter in _keyed_parameters(optimizer, state):
+            if not state["state"].get(key) and (_dtensor.is_dtensor(parameter) or parameter.is_cuda):
+                state["state"][key] = Node(LIKE, stage(parameter))
+    if "param_groups" in state:
+        groups = [
+            Node(OPEN, {**group, "params": Node(EXACT, group["params"])}) for group in state["param_groups"]
+        ]
+        state["param_groups"] = Node(EXACT, groups)
+    return Node(OPEN, state)
+
+
+def _split_as(parameter: Any, name: str, value: Any) -> Any:
+    if isinstance(value, Shard):
+        if not _dtensor.is_dtensor(parameter) or value.global_shape != parameter.shape:
+            raise Error(
+                f"the optimizer's {name!r} is sharded, but not as its parameter is. "
+                "Step the optimizer once before restoring, so that it has a place for it"
+            )
+        return _dtensor.like(parameter, value.local)
+    plain = is_a(value, "Tensor") and not _dtensor.is_dtensor(value) and name != "step"
+    replicated = plain and _dtensor.is_dtensor(parameter) and value.shape == parameter._local_tensor.shape
+    return _dtensor.like(parameter, value) if replicated else value
+
+
+def load(optimizer: Any, state: dict[str, Any]) -> None:
+    entries = [
+        (parameter, entry)
+        for key, parameter in _keyed_parameters(optimizer, state)
+        if isinstance(entry := state.get("state", {}).get(key), dict)
+    ]
+    for parameter, entry in entries:
+        entry.update({name: _split_as(parameter, name, value) for name, value in entry.items()})
+    optimizer.load_state_dict(state)
+    # PyTorch casts the state to its parameter's dtype, which would round float32 moments of bfloat16 weights.
+    for parameter, entry in entries:
+        for name, saved in entry.items():
+            loaded = optimizer.state.get(parameter, {}).get(name)
+            if is_a(saved, "Tensor") and is_a(loaded, "Tensor") and loaded.dtype != saved.dtype:
+                optimizer.state[parameter][name] = saved.to(loaded.device)
