@@ -28,7 +28,7 @@ bool take_dash(std::string_view& text) {
 constexpr std::array<std::pair<std::string_view, std::string_view>, kCauseCount> kCauses{{
     {"", ""},
     {"scheduled", "the step was on the schedule"},
-    {"demanded", "the trainer asked for it"},
+    {"demanded", "it was asked for"},
     {"closing", "the run was closed"},
     {"timed", "the interval had passed"},
     {"emergency", "the trainer died"},

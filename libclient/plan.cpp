@@ -116,8 +116,8 @@ void cut(Value& saved, const Value& like) {
 
 class Planner {
  public:
-  Planner(Plan& plan, const RestoreOptions& options, bool in_place, bool among_ranks)
-      : plan_(plan), in_place_(in_place), among_ranks_(among_ranks) {
+  Planner(Plan& plan, const Assembly& saved, const RestoreOptions& options, bool in_place, bool among_ranks)
+      : plan_(plan), saved_(saved), in_place_(in_place), among_ranks_(among_ranks) {
     for (const std::string& key : options.keys) keys_.emplace_back(trimmed(key), false);
   }
 
@@ -324,7 +324,10 @@ class Planner {
         wanted.target = nullptr;
         return;
       }
-      if (earlier->second.first != array) {
+      // Formats that know no ties store a tied weight twice.
+      const bool has_digests = !saved_.parts()[0].data;
+      if (earlier->second.first != array &&
+          !(has_digests && saved_.digest(earlier->second.first) == saved_.digest(array))) {
         plan_.differences.push_back(cat(path_label(wanted.path), " is tied to ",
                                         path_label(earlier->second.second->path),
                                         " in the state but not in the checkpoint"));
@@ -339,6 +342,7 @@ class Planner {
   inline static const List kNoItems;
 
   Plan& plan_;
+  const Assembly& saved_;
   bool in_place_;
   bool among_ranks_;
   std::vector<std::pair<std::string, bool>> keys_;  // with whether the checkpoint has it
@@ -349,10 +353,10 @@ class Planner {
 
 }  // namespace
 
-std::unique_ptr<Plan> plan_restore(Value saved, const Value* into, const RestoreOptions& options,
+std::unique_ptr<Plan> plan_restore(Assembly& saved, const Value* into, const RestoreOptions& options,
                                    bool among_ranks) {
-  auto plan = std::make_unique<Plan>(Plan{std::move(saved)});
-  Planner(*plan, options, into != nullptr, among_ranks).run(into);
+  auto plan = std::make_unique<Plan>(Plan{std::move(saved.merged.tree)});
+  Planner(*plan, saved, options, into != nullptr, among_ranks).run(into);
   return plan;
 }
 

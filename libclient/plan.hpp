@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "ckptd/checkpointer.hpp"
-#include "libclient/copy.hpp"
+#include "libclient/assembly.hpp"
 
 namespace ckptd {
 
@@ -18,13 +18,14 @@ struct Plan {
   std::vector<std::string> unclaimed;  // see `among_ranks`
 };
 
-// Decides where each tensor of a decoded tree goes, and changes nothing. `into` may be null.
+// Decides where each tensor of the saved tree goes. It takes that tree, and changes nothing else. `into` may
+// be null.
 //
 // Tensors, and the containers that lead to them, must match. Any other value of `into` is simply replaced.
 // The tags kOpen and kExact on `into` override this. A shard in `into` gets its box of the saved tensor.
 // With `among_ranks`, what only the checkpoint has may be another rank's, so it is `unclaimed`, not a
 // difference.
-std::unique_ptr<Plan> plan_restore(Value saved, const Value* into, const RestoreOptions& options,
+std::unique_ptr<Plan> plan_restore(Assembly& saved, const Value* into, const RestoreOptions& options,
                                    bool among_ranks);
 
 void allocate_homeless(Plan& plan, const RestoreOptions& options);

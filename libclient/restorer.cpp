@@ -223,7 +223,7 @@ class Restorer {
 
   void plan(bool among_ranks) {
     Assembly& assembly = route_->assembly;
-    route_->plan = plan_restore(std::move(assembly.merged.tree), into_, options_, among_ranks);
+    route_->plan = plan_restore(assembly, into_, options_, among_ranks);
     for (const Fill& fill : route_->plan->fills) assembly.check(fill.array, box_of(fill.target));
     for (const Value* node : route_->plan->homeless)
       assembly.check(placeholder_of(node->as_tensor()).array, box_of(node->as_tensor()));
@@ -330,10 +330,12 @@ class Restorer {
     warn_of(assembly.merged.substituted,
             job + ", and these differed between its ranks, so the lowest rank's are used: ", "");
     const bool same_layout = assembly.parts().size() == 1 && first.header.world_size == group_.size();
+    const std::uint64_t slot_bytes =
+        same_layout ? first.header.data_bytes + encode(first.description).size() : 0;
     return {{std::move(plan->state), id.step, slot ? Source::memory : Source::disk, std::move(info),
              std::move(plan->differences)},
             id,
-            same_layout ? first.header.data_bytes + encode(first.description).size() : 0};
+            slot_bytes};
   }
 
   // Throws unless finding nothing means that the run is new.

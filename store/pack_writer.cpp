@@ -41,7 +41,9 @@ NewPacks::Space NewPacks::reserve(Lane lane, std::uint64_t size_bytes) {
   if (!current || round_up(packs_[*current].pack.size_bytes, kBlockBytes) + size_bytes > max_file_bytes_) {
     if (current) packs_[*current].full = true;
     const std::string name = pack_name(header_.id, header_.rank, token_, packs_.size());
-    packs_.push_back({{name}, disk_.create(paths::pack(name), true)});
+    // Apart, since GCC 12 destroys a nested aggregate twice when an initializer after it throws.
+    auto file = disk_.create(paths::pack(name), true);
+    packs_.push_back({{name}, std::move(file)});
     ++open_files_;
     current = packs_.size() - 1;
   }

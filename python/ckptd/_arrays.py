@@ -60,11 +60,9 @@ def pack_numpy(value: Any) -> object | None:
         return Node("value:numpy.dtype", _describe(value))
     if not isinstance(value, numpy.ndarray):
         return None
-    if hasattr(value, "mask"):
-        raise UnstorableError("a masked array would lose its mask. Store its data and mask apart")
+    array: object = plain(value)
     if dtype_number(value.dtype) >= 0:
-        plain: object = numpy.asarray(value)
-        return plain
+        return array
     return Node("value:numpy.array", [_describe(value.dtype), list(value.shape), value.tobytes()])
 
 

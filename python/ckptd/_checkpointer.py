@@ -66,6 +66,9 @@ class Checkpointer:
     ones warns. `fresh` allows saving into a run that holds checkpoints without restoring first.
     `allow_pickle` pickles the values that ckptd does not know, and unpickles them, which runs code from the
     checkpoint.
+
+    All ranks of a job open, save, restore, ask `should_checkpoint` and finish together. `group` is the
+    torch.distributed process group that does, if that is not all of them.
     """
 
     def __init__(

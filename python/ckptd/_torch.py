@@ -44,7 +44,7 @@ def is_a(value: object, name: str) -> bool:
 
 
 def unwrapped(value: Any) -> Any:
-    """Without the wrappers of DDP and torch.compile, whose prefixes would tie the keys to one way of running."""
+    """Without the wrappers of DDP and torch.compile, whose prefixes would tie the keys to a layout."""
     while is_a(value, "nn.Module"):
         if is_a(value, "nn.parallel.DistributedDataParallel") or is_a(value, "nn.DataParallel"):
             value = value.module

@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import pytest
+from ranks import Job
 from trainers import Trainer
 
 BIN = Path(sys.executable).parent
@@ -121,3 +122,17 @@ def start_trainer(run, socket):
         trainer.kill()
         trainer.process.stdin.close()
         trainer.process.stdout.close()
+
+
+@pytest.fixture
+def start_job(run, socket, tmp_path):
+    """Starts a script on several ranks. See `ranks.Job`."""
+    started = []
+
+    def start(size, script, run=run, **options):
+        started.append(Job(tmp_path / f"job-{len(started)}", run, size, script, **options))
+        return started[-1]
+
+    yield start
+    for job in started:
+        job.kill()
