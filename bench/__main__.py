@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from bench import auto, differential, history, policy, small, speed
+from bench import auto, differential, history, policy, ranks, small, speed
 from bench.harness import Bench
 from bench.report import Report
 
@@ -20,6 +20,7 @@ PARTS = {
     "auto": auto.run,
     "capped": auto.run_capped,
     "policy": policy.run,
+    "ranks": ranks.run,
 }
 
 

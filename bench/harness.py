@@ -1,6 +1,8 @@
 """What every benchmark shares: its directories, and fair timing."""
 
 import os
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -11,6 +13,8 @@ import torch
 from bench.report import Report
 from bench.training import State
 
+ROOT = Path(__file__).parent.parent
+
 # Does one trial, with any preparation that it needs, and returns the seconds that count.
 Trial = Callable[[], float]
 
@@ -20,6 +24,14 @@ class Bench:
     scratch: Path  # empty at the start, removed at the end
     cache: Path  # trained states, kept from run to run
     report: Report
+
+
+def built_program(name: str) -> Path:
+    if directory := os.environ.get("CKPTD_BUILD_DIR"):
+        return Path(directory).resolve() / "bin" / name
+    for arguments in (["--preset", "release"], ["--build", "--preset", "release", "--target", name]):
+        subprocess.run(["cmake", *arguments], cwd=ROOT, check=True, stdout=sys.stderr)
+    return ROOT / "build" / "release" / "bin" / name
 
 
 def timed(action: Callable[[], object]) -> float:

@@ -2,16 +2,11 @@
 
 import json
 import math
-import os
 import subprocess
-import sys
-from pathlib import Path
 from typing import Any
 
-from bench.harness import Bench
+from bench.harness import ROOT, Bench, built_program
 
-ROOT = Path(__file__).parent.parent
-PROGRAM = "ckptd_policy_simulation"
 BEST = "best fixed"
 WITHIN = 1.1
 
@@ -31,7 +26,9 @@ Json = dict[str, Any]
 
 
 def run(bench: Bench) -> None:
-    result = json.loads(subprocess.run([_program()], check=True, stdout=subprocess.PIPE).stdout)
+    result = json.loads(
+        subprocess.run([built_program("ckptd_policy_simulation")], check=True, stdout=subprocess.PIPE).stdout
+    )
     bench.report.note(
         f"Jobs of {_duration(result['job_s'])} that start with no history, with at least "
         f"{result['least_failures']:,} exponential failures per MTBF. A step takes {result['step_s']:g} s "
@@ -55,14 +52,6 @@ def run(bench: Bench) -> None:
         worst = max(row["auto"] for row in ratios.values())
         bench.report.at_most(f"auto over the best fixed interval at worst, {write}", worst, WITHIN)
     (ROOT / "docs" / "policy.svg").write_text(_plot(result["scenarios"]))
-
-
-def _program() -> Path:
-    if directory := os.environ.get("CKPTD_BUILD_DIR"):
-        return Path(directory).resolve() / "bin" / PROGRAM
-    for arguments in (["--preset", "release"], ["--build", "--preset", "release", "--target", PROGRAM]):
-        subprocess.run(["cmake", *arguments], cwd=ROOT, check=True, stdout=sys.stderr)
-    return ROOT / "build" / "release" / "bin" / PROGRAM
 
 
 def _duration(seconds: float) -> str:

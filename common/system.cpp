@@ -25,6 +25,8 @@ double wall_seconds() {
   return std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
 }
 
+void sleep_seconds(double seconds) { std::this_thread::sleep_for(std::chrono::duration<double>(seconds)); }
+
 std::uint64_t random_u64() {
   std::uint64_t value = 0;
   while (::getrandom(&value, sizeof value, 0) != sizeof value) {

@@ -11,6 +11,7 @@ namespace ckptd {
 
 double monotonic_seconds();
 double wall_seconds();
+void sleep_seconds(double seconds);
 std::uint64_t random_u64();
 
 // The cores that this process may run on.

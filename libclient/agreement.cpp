@@ -24,13 +24,6 @@ void confirm(const SlotView& view) {
   });
 }
 
-template <class T>
-T take(std::optional<T>& optional) {
-  T value = std::move(*optional);
-  optional.reset();
-  return value;
-}
-
 }  // namespace
 
 Agreement::Agreement(const Group& group, Session& session) : group_(group), session_(session) {
@@ -83,12 +76,14 @@ std::optional<std::int64_t> Agreement::proposed_step() const {
 std::optional<Agreement::Verdict> Agreement::settle() {
   if (!proposal_) return std::nullopt;
   const Group::Values values = group_.finish(proposal_->round);
-  const Proposal proposal = take(proposal_);
+  // The proposal stays open, since such ranks must save no more.
   if (values[0] != -values[1] || values[2] != -values[3]) {
     fail(ErrorCode::invalid_argument, "the ranks are out of step: in one call they saved steps from ",
          -values[1], " to ", values[0],
          ". Every rank must make the same calls to `save`, with the same steps");
   }
+  const Proposal proposal = std::move(*proposal_);
+  proposal_.reset();
   const auto field = [&values](std::size_t snapshot, Field which) {
     return values[kIdValues + snapshot * kFields + which];
   };

@@ -47,7 +47,7 @@ Group::Values Group::finish(Round& round, double limit_s) const {
     std::this_thread::sleep_for(pause);
   }
   round.is_done_ = nullptr;
-  return std::move(*round.values_);
+  return *round.values_;
 }
 
 Group::Values Group::max(Values values) const {

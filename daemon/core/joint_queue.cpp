@@ -1,7 +1,6 @@
 #include "daemon/core/joint_queue.hpp"
 
 #include <algorithm>
-#include <thread>
 
 namespace ckptd {
 namespace {
@@ -83,8 +82,8 @@ void JointQueue::look(bool exiting) {
   if (looks->empty()) return;
   looking_ = true;
   services_.background(
-      [looks, pause_s] {
-        std::this_thread::sleep_for(std::chrono::duration<double>(pause_s));
+      [looks, pause_s, sleep_s = services_.sleep_s] {
+        sleep_s(pause_s);
         for (Look& look : *looks) look.ready = look.write->is_ready(look.situation);
       },
       [this, looks](const std::exception_ptr&) {

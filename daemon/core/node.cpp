@@ -330,7 +330,7 @@ bool Node::is_idle() const {
 
 bool Node::has_unwritten() const {
   return std::any_of(runs_.begin(), runs_.end(), [](const auto& item) {
-    return !item.second->is_owned() && item.second->persister.owes();
+    return !item.second->is_owned() && item.second->persister.owes(UINT64_MAX, Until::delivered);
   });
 }
 

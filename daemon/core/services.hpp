@@ -9,6 +9,7 @@
 #include <string>
 
 #include "common/protocol.hpp"
+#include "common/system.hpp"
 #include "store/disk.hpp"
 
 namespace ckptd {
@@ -23,6 +24,7 @@ struct Services {
   std::function<double()> wall_s;  // also called by background work, as is the next
   std::function<std::shared_ptr<Disk>(Fd, std::string, const DiskOptions&)> open_disk;
   std::function<std::uint64_t()> available_memory_bytes;
+  std::function<void(double)> sleep_s = sleep_seconds;  // for background work
 };
 
 // The other end of a connection.

@@ -87,14 +87,15 @@ def test_replicas_are_written_once_by_all_and_what_differs_goes_back_to_its_rank
     state.update(seen=10 * rank, own=ckptd.PerRank([rank]))
     with ckptd.Checkpointer(run, config={"storage": {"compression": "off"}}) as checkpointer:
         checkpointer.save(1, state, persist=True).wait()
-        state["weights"] += 1
-        checkpointer.save(2, state, persist=True).wait()
+        for step in (2, 3):
+            state["weights"] += 1
+            checkpointer.save(step, state, persist=True).wait()
     ckptd.load(run, into)
     assert all(np.array_equal(into[key], state[key]) for key in ("frozen", "weights", "mean", "seen"))
     assert into["own"] == state["own"]
     """
     start_job(4, script).wait()
-    first, second = history(run)
+    first, second, _ = history(run)
     assert first.raw_bytes == 12 * MIB + 4 * 24
     assert 12 * MIB < first.written_bytes < 12.1 * MIB and 8 * MIB < second.written_bytes < 8.1 * MIB
     shares = [
@@ -108,7 +109,7 @@ def test_replicas_are_written_once_by_all_and_what_differs_goes_back_to_its_rank
         caught[1].message
     )
     assert ckptd.load(run, rank=2, keys=["own", "seen"]).state == {"seen": 20, "own": [2]}
-    ckpt("rm", run, 1)
+    ckpt("rm", run, 1, 2)
     ckpt("verify", run)
     assert pack_bytes(run) < 12.1 * MIB
 
@@ -122,6 +123,7 @@ def test_when_one_rank_dies_and_the_others_hang_the_newest_common_step_is_commit
     die() if rank == 1 else wait_for_kill()
     """
     job = start_job(3, sharded(script))
+    all_waiting(job, [0, 2])
     wait_until(lambda: steps_in(run)[-1:] == [5])
     assert history(run)[-1].reason == "emergency"
     assert_whole(run, 5, 3)
@@ -275,13 +277,14 @@ def test_one_rank_s_mistake_is_an_error_on_all(start_job, tmp_path):
         ckptd.Checkpointer(run / "a", config={"ring": {"slots": 3 - 3 * rank}})
     with pytest.raises(ckptd.Error, match="Leave out rank and world_size"):
         ckptd.Checkpointer(run / "a", world_size=3)
-    with ckptd.Checkpointer(run / "b") as checkpointer:
+    with pytest.warns(UserWarning, match="out of step"), ckptd.Checkpointer(run / "b") as checkpointer:
         checkpointer.save(1, state_at(1))
         with pytest.raises(ckptd.StateMismatch, match="extra"):
             checkpointer.restore({**state_at(0), **({"extra": np.ones(1)} if rank else {})})
         checkpointer.save(2 + rank, state_at(2))
         with pytest.raises(ckptd.Error, match="out of step.* from 2 to 3"):
             checkpointer.save(4, state_at(4))
+    assert checkpointer.latest().step == 1
     alone = ckptd.Checkpointer(run / f"alone-{rank}", world_size=1).finish(1, {"rank": rank})
     assert ckptd.DistributedCheckpoint.open(alone.checkpoint_path).num_ranks == 1
     """

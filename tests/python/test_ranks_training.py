@@ -47,7 +47,9 @@ def train(start_job):
         job = start_job(
             size, TRAIN, launcher=launcher, layout=layout, kill_at=kill_at, config=config, steps=steps, **more
         )
-        return job.wait(succeeds=kill_at is None)
+        reports = job.wait(succeeds=kill_at is None)
+        assert str(kill_at or steps) in reports[1].get("losses", ()), job.log.read_text()
+        return reports
 
     return start
 
@@ -84,7 +86,7 @@ def test_fsdp_is_killed_resumes_from_memory_and_loads_on_fewer_ranks(train, unbr
 
 @pytest.fixture
 def nodes(socket):
-    return [socket, socket.with_name("second.sock")]
+    return [socket.with_name("first.sock"), socket.with_name("second.sock")]
 
 
 def test_two_nodes_share_a_run(train, unbroken, start_job, start_daemon, nodes, run):
