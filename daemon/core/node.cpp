@@ -17,8 +17,9 @@ constexpr std::uint64_t kSlotUnit = 64 * kKiB;
 
 // A ring belongs to a run's UUID and directory, so that a deleted or copied run never inherits one.
 std::uint64_t ring_key(const Opening& opening) {
-  return HashBits()(hash_of(cat(opening.file.uuid, ':', opening.directory.device, ':',
-                                opening.directory.inode, ':', opening.request.rank)));
+  const std::uint64_t run = HashBits()(
+      hash_of(cat(opening.file.uuid, ':', opening.directory.device, ':', opening.directory.inode)));
+  return run / limits::kRanks * limits::kRanks + opening.request.rank;  // a run's ranks are served in order
 }
 
 std::string directory_name(const std::string& path) {
@@ -279,16 +280,16 @@ std::uint64_t Node::owed_limit(const Run& run) const {
 
 void Node::start_writes() {
   std::size_t writing = 0;
-  std::vector<std::tuple<bool, double, Run*>> waiting;
+  std::vector<std::tuple<bool, double, std::uint64_t, Run*>> waiting;
   for (const auto& [key, run] : runs_) {
     writing += run->persister.is_writing() ? 1 : 0;
     if (run->persister.next() && run->persister.owes(owed_limit(*run)) &&
         !(forced_ && run->persister.failure())) {
-      waiting.emplace_back(!run->persister.is_urgent(), run->persister.last_turn_at_s(), run.get());
+      waiting.emplace_back(!run->persister.is_urgent(), run->persister.last_turn_at_s(), key, run.get());
     }
   }
   std::sort(waiting.begin(), waiting.end());
-  for (const auto& [ordinary, last_turn_at_s, run] : waiting) {
+  for (const auto& [ordinary, last_turn_at_s, key, run] : waiting) {
     if (writing++ >= kConcurrentWrites + (ordinary ? 0 : 1)) break;
     if (const auto snapshot = run->persister.next()) run->persister.start(*snapshot);
   }

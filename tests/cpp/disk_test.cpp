@@ -5,6 +5,7 @@
 #include <set>
 
 #include "common/fail.hpp"
+#include "common/limits.hpp"
 #include "common/tree.hpp"
 #include "store/files.hpp"
 #include "store/transfers.hpp"

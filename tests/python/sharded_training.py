@@ -52,6 +52,7 @@ def build(layout, seed=0):
         "model": model,
         "optimizer": optimizer,
         "rng": ckptd.Rng(),
+        "ballast": ckptd.PerRank(b""),
         "position": ckptd.PerRank(1000 * stream),
     }
 

@@ -174,10 +174,10 @@ def test_a_save_that_is_refused_leaves_the_snapshot_before_it(run, bystander):
     assert steps_in(run) == [1]
 
 
-def test_a_job_of_several_ranks_is_refused_before_it_can_mix_their_states(run, monkeypatch):
+def test_ranks_that_cannot_reach_each_other_are_refused_before_they_mix_their_states(run, monkeypatch):
     monkeypatch.setenv("RANK", "1")
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(ckptd.Error, match="rank 1 of 2"):
         ckptd.Checkpointer(run)
-    assert history(run) == []
+    assert not run.exists()
     assert persist_steps(run, [1], rank=0, world_size=1)[0].step == 1

@@ -306,13 +306,6 @@ def test_an_exception_on_one_rank_runs_no_collective_and_keeps_the_last_step(sta
     assert_whole(run, 2, 2)
 
 
-def test_a_rank_without_a_process_group_is_told_what_to_do(run, monkeypatch):
-    monkeypatch.setenv("RANK", "1")
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    with pytest.raises(ckptd.Error, match="rank 1 of 2.*initialise torch.distributed"):
-        ckptd.Checkpointer(run)
-
-
 def test_a_shard_outside_its_tensor_is_refused_by_its_path(run):
     with ckptd.Checkpointer(run) as checkpointer:
         with pytest.raises(ckptd.Error, match=r'"a/w".*does not lie within'):

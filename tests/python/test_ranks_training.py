@@ -11,6 +11,7 @@ STEPS = 12
 TRAIN = """
 from sharded_training import *
 state = build(layout)
+state["ballast"].value = np.random.default_rng(rank).bytes(600_000)  # keeps a slow disk busy
 with ckptd.Checkpointer(run, config=config) as checkpointer:
     resumed = checkpointer.restore(state)
     report(resumed=resumed and [resumed.step, resumed.source])
@@ -104,7 +105,7 @@ def test_a_node_with_a_slow_disk_skips_and_all_ranks_resume_alike(
     train, unbroken, start_job, start_daemon, nodes, run
 ):
     start_daemon(socket=nodes[0])
-    start_daemon('ring.slots = 2\nstorage.max_write_rate = "8KiB/s"', socket=nodes[1])
+    start_daemon('ring.slots = 2\nstorage.max_write_rate = "100KiB/s"', socket=nodes[1])
     config = {"policy": {"schedule": [{"every": 3, "until": 3}, {"every": 1000}]}}
     killed = train(kill_at=7, sockets=nodes, config=config)
     assert [report["skips"] > 0 for report in killed] == [False, False, True, True]
@@ -136,7 +137,7 @@ def test_a_replaced_node_reads_from_disk_and_the_other_from_memory(
 
 
 def test_a_job_that_shrinks_right_after_a_kill_gets_the_last_step(train, start_job):
-    train(kill_at=5, config={"storage": {"max_write_rate": "8KiB/s"}}, launcher="torchrun, forked")
+    train(kill_at=5, config={"storage": {"max_write_rate": "100KiB/s"}}, launcher="torchrun, forked")
     assert [report["step"] for report in start_job(2, LOAD, layout="fsdp").wait()] == [5, 5]
 
 
@@ -149,7 +150,7 @@ def test_each_layout_loads_on_another_and_in_one_process(train, start_job, run, 
         expected["digests"]
     ] * size
     state = build("plain", seed=1)
-    with pytest.warns(UserWarning, match='per-rank values are not restored: "rng", "position"'):
+    with pytest.warns(UserWarning, match='per-rank values are not restored: "rng", "ballast", "position"'):
         ckptd.load(run, state)
     assert digests(state) == expected["digests"]
     layout = ckptd.DistributedCheckpoint.open(run)

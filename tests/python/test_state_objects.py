@@ -158,7 +158,7 @@ def test_a_mismatch_lists_every_difference_and_changes_nothing(run):
         '"model/lm_head.bias" is in the checkpoint but not in the state',
         '"model/lm_head.weight" is float32(2, 8) in the checkpoint but float64(2, 8) in the state',
         '"new" is in the state but not in the checkpoint',
-        '"optimizer/param_groups/0/params" has 6 items in the checkpoint but 5 in the state',
+        '"optimizer/model.lm_head.bias" is in the checkpoint but not in the state',
     ]
     assert_same(other.state_dict(), before)
     assert (into["fine"].tolist(), into["n"]) == ([0, 0], 0)

@@ -117,8 +117,9 @@ void Cluster::power_on() {
 }
 
 void Cluster::start_daemon(std::size_t node) {
-  daemons_[node] = std::make_unique<Daemon>(Daemon{volume.start_process(listings_lag_)});
+  daemons_[node] = std::make_unique<Daemon>();
   Daemon& daemon = *daemons_[node];
+  daemon.process = volume.start_process(listings_lag_);
   Services services;
   services.background = [&daemon](Work work, Completion completion) {
     daemon.queue.emplace_back(std::move(work), std::move(completion));
