@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "exchange/options.hpp"
 #include "store/archive.hpp"
 
 namespace ckptd::cli {
@@ -24,11 +25,15 @@ struct Arguments {
   std::string file;
   std::vector<std::string> command;
   double retry_s = 120;
+  exchange::ExportOptions exporting;
+  exchange::ImportOptions importing;
 };
 
 int config(const Arguments& arguments);
 int diff(const Arguments& arguments);
 int doctor(const Arguments& arguments);
+int export_files(const Arguments& arguments);
+int import_files(const Arguments& arguments);
 int ls(const Arguments& arguments);
 int persist(const Arguments& arguments);
 int pin(const Arguments& arguments);

@@ -42,6 +42,8 @@ class CommandLine {
                  "--help`\n");
     });
     add_run_verbs();
+    add_export();
+    add_import();
     add_daemon_verbs();
     add_setup_verbs();
   }
@@ -124,6 +126,78 @@ class CommandLine {
     verb({"runs", "List the runs below a directory", {"sweeps/"}}, runs)
         ->add_option("DIRECTORY", arguments_.directory)
         ->required();
+  }
+
+  template <class Target>
+  static void add_number(CLI::App* command, const char* flag, Target& target, std::int64_t least,
+                         std::int64_t most, const char* help) {
+    command
+        ->add_option_function<std::int64_t>(
+            flag, [&target](std::int64_t number) { target = number; }, help)
+        ->check(CLI::Range(least, most).description(""))
+        ->type_name("N");
+  }
+
+  void add_export() {
+    auto& options = arguments_.exporting;
+    CLI::App* command = run_verb(
+        {"export",
+         "Write a checkpoint's tensors as safetensors files",
+         {"runs/gpt2 gpt2-hf --config config.json", "runs/gpt2 ema.safetensors --step best --keys ema",
+          "runs/gpt2 by-rank --keys model --ranks 8"}},
+        export_files);
+    command->add_option("OUTPUT", options.output, "A file that ends in .safetensors, or a folder")
+        ->required();
+    command
+        ->add_option_function<std::string>(
+            "--step", [this](const std::string& name) { arguments_.checkpoints = {name}; },
+            "Which one (default: latest)")
+        ->type_name("CHECKPOINT");
+    command->add_option("--keys", options.keys, "Only this part of the state; may be repeated")
+        ->allow_extra_args(false)
+        ->type_name("PATH");
+    command->add_option("--format", options.format, "By default, by OUTPUT's name and --ranks")
+        ->check(CLI::IsMember({exchange::kSafetensors, exchange::kHuggingFace, exchange::kFerrotorch}));
+    command->add_option("--config", options.config_file, "Put this beside the weights as config.json")
+        ->type_name("FILE");
+    const auto set_shard_size = [&options](const std::string& text) {
+      const auto bytes = parse_bytes(text);
+      if (!bytes || *bytes < 1)
+        throw CLI::ValidationError("--max-shard-size", R"(must be a size such as "2GB")");
+      options.max_shard_bytes = static_cast<std::uint64_t>(std::min(*bytes, 0x1p62));
+    };
+    command
+        ->add_option_function<std::string>("--max-shard-size", set_shard_size,
+                                           "For huggingface (default: 5GB)")
+        ->type_name("SIZE");
+    add_number(command, "--ranks", options.ranks, 1, exchange::kMostRanks,
+               "For ferrotorch (default: the checkpoint's)");
+    add_number(command, "--shard-dim", options.shard_dim, 0, limits::kDimensions - 1,
+               "For ferrotorch (default: 0)");
+    add_number(command, "--from-rank", options.from_rank, 0, INT32_MAX,
+               "Whose values to take where ranks have their own");
+    command->add_flag("--untie", options.untie, "Write a tied tensor under each of its names");
+    command->add_flag("--overwrite", options.overwrite, "Replace an older export");
+  }
+
+  void add_import() {
+    auto& options = arguments_.importing;
+    CLI::App* command =
+        run_verb({"import",
+                  "Make safetensors files a run's newest checkpoint",
+                  {"runs/tuned gpt2-hf", "runs/tuned ema.safetensors --step 5000 --under ema"}},
+                 import_files);
+    command->add_option("SOURCE", arguments_.file, "A safetensors file, an index, or their folder")
+        ->required();
+    add_number(command, "--step", options.step, 0, INT64_MAX, "The checkpoint's step (default: 0)");
+    command
+        ->add_option_function<std::string>(
+            "--under", [&options](const std::string& path) { options.under = path; },
+            "Its place in the state (default: model, for a state dict)")
+        ->type_name("PATH");
+    command->add_option("--tie", options.ties, "Tie a tensor to another; may be repeated")
+        ->allow_extra_args(false)
+        ->type_name("NEW=OLD");
   }
 
   void add_daemon_verbs() {

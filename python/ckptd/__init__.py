@@ -3,6 +3,7 @@
 from ckptd._checkpointer import Checkpointer, Save
 from ckptd._collection import Collection, Suite
 from ckptd._errors import CorruptCheckpoint, Error, StateMismatch
+from ckptd._exchange import export_checkpoint, import_checkpoint
 from ckptd._graph import Graph
 from ckptd._history import CheckpointInfo, RunHistory
 from ckptd._native import VERSION
@@ -35,6 +36,8 @@ __all__ = [
     "Suite",
     "Trainable",
     "even_split",
+    "export_checkpoint",
+    "import_checkpoint",
     "load",
     "register",
 ]

@@ -1,0 +1,40 @@
+#include "exchange/batch.hpp"
+
+#include "ckptd/shards.hpp"
+
+namespace ckptd::exchange {
+namespace {
+
+constexpr std::size_t kAlignment = 16;
+constexpr std::size_t kMostFills = 16384;
+
+}  // namespace
+
+Assembly open_whole(Disk& disk, const Record& record, std::optional<std::uint32_t> rank) {
+  const auto ranks = static_cast<std::uint32_t>(record.manifests.size());
+  return Assembly::open(disk, record, rank ? Viewer{.rank = *rank, .world_size = ranks} : Viewer{});
+}
+
+// Left uninitialised, so that a small checkpoint touches few pages.
+Batch::Batch(const Assembly& assembly) : assembly_(assembly), buffer_(new std::byte[kBytes]) {}
+
+bool Batch::has_room(std::uint64_t size_bytes) const {
+  return fills_.size() < kMostFills && used_bytes_ + size_bytes <= kBytes;
+}
+
+std::span<const std::byte> Batch::add(const Tensor& tensor, const Box& box) {
+  Tensor target = Tensor::view(buffer_.get() + used_bytes_, tensor.dtype, box.shape);
+  const std::span<const std::byte> bytes(buffer_.get() + used_bytes_, target.size_bytes());
+  used_bytes_ += round_up(bytes.size(), kAlignment);
+  if (box.shape != tensor.shape) target = shard(std::move(target), tensor.shape, box.offset);
+  fills_.push_back({placeholder_of(tensor).array, std::move(target)});
+  return bytes;
+}
+
+void Batch::read(const std::function<void()>& poll) {
+  if (!fills_.empty()) assembly_.read(fills_, poll);
+  fills_.clear();
+  used_bytes_ = 0;
+}
+
+}  // namespace ckptd::exchange

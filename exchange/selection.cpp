@@ -1,0 +1,181 @@
+#include "exchange/selection.hpp"
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "common/fail.hpp"
+#include "common/tree.hpp"
+#include "common/tree_codec.hpp"
+
+namespace ckptd::exchange {
+namespace {
+
+using Kind = Value::Kind;
+
+// A prefix ends at a slash, or at a dot as within a module's keys.
+bool lies_under(std::string_view path, std::string_view prefix) {
+  if (prefix.empty() || path == prefix) return true;
+  return path.starts_with(prefix) && (path[prefix.size()] == '/' || path[prefix.size()] == '.');
+}
+
+// The tensors within a graph or a sparse tensor mean nothing on their own.
+bool is_open(const Value& node) {
+  return is_container(node) && !node.tag().starts_with(tags::kOpaque) && node.tag() != tags::kGraph;
+}
+
+bool is_plain_tensor(const Value& node) {
+  return node.is(Kind::tensor) && !placeholder_of(node.as_tensor()).is_bytes &&
+         !node.tag().starts_with(tags::kOpaque);
+}
+
+std::string what_is(const Value& node) {
+  if (node.tag() == tags::kSkipped) return "each rank's own";
+  if (node.tag() == tags::kGraph) return "a graph";
+  if (node.tag().starts_with(tags::kOpaque)) return node.tag().substr(tags::kOpaque.size());
+  return std::string(kind_name(node.is(Kind::tensor) ? Kind::bytes : node.kind()));
+}
+
+template <class Visit>
+void for_each_child(const Value& node, Visit visit) {
+  if (node.is(Kind::dict)) {
+    for (const auto& [key, child] : node.as_dict()) visit(key, child);
+  } else {
+    for (std::size_t i = 0; i < node.as_list().size(); ++i) visit(Value(i), node.as_list()[i]);
+  }
+}
+
+std::vector<std::string> model_keys(const Value& state) {
+  if (const Value* model = state.find("model"); model != nullptr && is_open(*model)) return {"model"};
+  std::vector<std::string> parts;
+  if (!is_open(state)) return parts;
+  for_each_child(state, [&parts](const Value& key, const Value& child) {
+    if (is_open(child) && !value_text(key).ends_with("_extra_state")) parts.push_back(value_text(key));
+  });
+  if (parts.empty()) return parts;
+  fail(ErrorCode::invalid_argument,
+       "the state has no \"model\". Say which part is the model with --keys: ", join(parts, ", "),
+       ", or / for all of it");
+}
+
+class Selector {
+ public:
+  Selector(std::vector<std::string> keys, char separator) : keys_(std::move(keys)), separator_(separator) {
+    for (std::string& key : keys_) key.erase(key.find_last_not_of('/') + 1);
+    if (keys_.empty()) keys_.emplace_back();
+  }
+
+  Selection run(const Merged& merged) {
+    visit(merged.tree, "", true);
+    for (const std::string& key : keys_) {
+      if (!found_.contains(key))
+        fail(ErrorCode::not_found, "the checkpoint has nothing at ", in_quotes(key),
+             ". `ckpt show` lists its paths");
+    }
+    if (out_.tensors.empty()) {
+      fail(ErrorCode::not_found, "there is no tensor to export",
+           withheld_ ? " but those of single ranks. Choose a rank with --from-rank"
+                     : ". `ckpt show` lists the checkpoint's paths for --keys");
+    }
+    if (withheld_) out_.notes.emplace_back("--from-rank exports the values that are one rank's own");
+    const std::set<std::string> substituted(merged.substituted.begin(), merged.substituted.end());
+    std::vector<std::string> unlike;
+    for (const Selected& tensor : out_.tensors) {
+      if (substituted.contains(tensor.path)) unlike.push_back(tensor.path);
+    }
+    if (!unlike.empty()) {
+      out_.notes.push_back(
+          cat(path_label(unlike[0]), unlike.size() > 1 ? cat(" and ", unlike.size() - 1, " more") : "",
+              " differed between the ranks, so the lowest rank's was taken. Choose with --from-rank"));
+    }
+    return std::move(out_);
+  }
+
+ private:
+  // `above_names`: every key lies within this node, so that it is no part of any name.
+  void visit(const Value& node, const std::string& name, bool above_names) {
+    const bool withheld = node.tag() == tags::kSkipped;
+    bool inside = false;
+    bool leads_on = false;
+    for (const std::string& key : keys_) {
+      const bool below = path_.empty() || key.starts_with(path_ + '/');
+      if (lies_under(path_, key) || (below && withheld)) {
+        inside = true;
+        found_.insert(key);
+      }
+      leads_on = leads_on || below;
+    }
+    if (is_open(node) && (inside || leads_on)) return visit_children(node, name, above_names, inside);
+    if (!inside) return;
+    withheld_ = withheld_ || withheld;
+    if (is_plain_tensor(node)) {
+      out_.tensors.push_back({path_.empty() ? "tensor" : name, path_, node.as_tensor()});
+    } else {
+      out_.left_out.push_back({path_, what_is(node)});
+    }
+  }
+
+  void visit_children(const Value& node, const std::string& name, bool above_names, bool inside) {
+    const std::size_t tensors = out_.tensors.size();
+    const std::size_t left_out = out_.left_out.size();
+    for_each_child(node, [&](const Value& key, const Value& child) {
+      const PathScope scope(path_, key);
+      const bool holds_all = std::all_of(keys_.begin(), keys_.end(), [this](const std::string& wanted) {
+        return wanted == path_ || wanted.starts_with(path_ + '/');
+      });
+      visit(child, above_names ? value_text(key) : cat(name, separator_, value_text(key)),
+            above_names && holds_all);
+    });
+    // One line for a whole scheduler, not one for each of its numbers.
+    if (inside && out_.tensors.size() == tensors && out_.left_out.size() > left_out + 1) {
+      out_.left_out.resize(left_out);
+      out_.left_out.push_back({path_, what_is(node)});
+    }
+  }
+
+  std::vector<std::string> keys_;
+  char separator_;
+  std::string path_;
+  std::set<std::string> found_;
+  bool withheld_ = false;
+  Selection out_;
+};
+
+// torch.compile and activation checkpointing may wrap any submodule, and DDP the whole model.
+void unwrap(Selection& selection) {
+  auto& tensors = selection.tensors;
+  for (const std::string wrapper :
+       {"_orig_mod.", "_checkpoint_wrapped_module.", "_fsdp_wrapped_module.", "module."}) {
+    const bool anywhere = wrapper.starts_with('_');
+    const auto starts = [&wrapper](const Selected& tensor) { return tensor.name.starts_with(wrapper); };
+    if (!anywhere && !std::all_of(tensors.begin(), tensors.end(), starts)) continue;
+    bool dropped = false;
+    for (Selected& tensor : tensors) {
+      for (std::size_t at = 0; (at = ('.' + tensor.name).find('.' + wrapper)) != std::string::npos;) {
+        tensor.name.erase(at, wrapper.size());
+        dropped = true;
+        if (!anywhere) break;
+      }
+    }
+    if (dropped)
+      selection.notes.push_back(cat("the wrapper's ", in_quotes(wrapper), " was dropped from the names"));
+  }
+}
+
+}  // namespace
+
+Selection select_tensors(const Merged& merged, std::vector<std::string> keys, bool as_model) {
+  if (as_model && keys.empty()) keys = model_keys(merged.tree);
+  Selection selection = Selector(std::move(keys), as_model ? '.' : '/').run(merged);
+  if (as_model) unwrap(selection);
+  std::map<std::string_view, std::string_view> paths;
+  for (const Selected& tensor : selection.tensors) {
+    const auto [other, added] = paths.try_emplace(tensor.name, tensor.path);
+    if (added) continue;
+    fail(ErrorCode::invalid_argument, path_label(other->second), " and ", path_label(tensor.path),
+         " would both be called ", path_label(tensor.name), ". Export them apart, with --keys");
+  }
+  return selection;
+}
+
+}  // namespace ckptd::exchange
