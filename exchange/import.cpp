@@ -57,26 +57,25 @@ void add_tie(Source& source, const std::string& tie) {
 }
 
 // Turns names such as "model/fc.weight" into levels. A name stays whole where a shorter one is in its way.
-Dict nest(Dict flat) {
+Dict nest(const Dict& flat) {
   std::set<std::string> names;
   for (const auto& [name, tensor] : flat) names.insert(name.as_string());
   Dict out;
   std::map<std::string, std::size_t> levels;
-  for (auto& [key, tensor] : flat) {
+  for (const auto& [key, tensor] : flat) {
     const std::string& name = key.as_string();
     const std::size_t slash = name.find('/');
     const std::string head = name.substr(0, slash);
     if (slash == 0 || names.contains(head)) {
-      out.emplace_back(name, std::move(tensor));
+      out.emplace_back(name, tensor);
       continue;
     }
     check_path_depth(name);
     const auto [level, added] = levels.try_emplace(head, out.size());
     if (added) out.emplace_back(head, Dict{});
-    out[level->second].second.as_dict().emplace_back(name.substr(slash + 1), std::move(tensor));
+    out[level->second].second.as_dict().emplace_back(name.substr(slash + 1), tensor);
   }
-  for (const auto& [head, position] : levels)
-    out[position].second = nest(std::move(out[position].second.as_dict()));
+  for (const auto& [head, position] : levels) out[position].second = nest(out[position].second.as_dict());
   return out;
 }
 
@@ -87,7 +86,7 @@ std::string arrange(Source& source, const ImportOptions& options) {
     fail(ErrorCode::not_found, in_quotes(source.origin),
          " holds no tensors. Check that it is the right file");
   if (source.format == kSafetensors || source.format == kHuggingFace || source.format == kFerrotorch)
-    tree = parse_file(source.origin, [&tree] { return nest(std::move(tree.as_dict())); });
+    tree = parse_file(source.origin, [&tree] { return nest(tree.as_dict()); });
   for (const std::string& tie : options.ties) add_tie(source, tie);
   const bool is_state_dict =
       tree.is(Kind::dict) &&

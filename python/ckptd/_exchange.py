@@ -49,7 +49,7 @@ def _options(**values: object) -> list[str]:
         flag = "--" + name.replace("_", "-")
         for item in value if isinstance(value, list) else [value]:
             if item is not None and item is not False:
-                words += [flag] if item is True else [flag, str(item)]
+                words.append(flag if item is True else f"{flag}={item}")
     return words
 
 

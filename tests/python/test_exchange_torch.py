@@ -71,6 +71,7 @@ def test_values_and_views_come_back_as_they_were_saved(run, file, options):
         "empty": torch.ones(0, 2),
         "parameter": torch.nn.Parameter(torch.rand(2)),
     }
+    views["rows"].note = "an attribute changes how it is pickled"
     state = {
         "views": OrderedDict(views),
         "dtypes": every_dtype(),
