@@ -210,11 +210,11 @@ class CommandLine {
     verb({"stop", "Persist every run's newest snapshot, then stop the daemon", {""}}, stop)
         ->add_flag("--force", arguments_.force, "Even if a snapshot cannot be written");
 
-    CLI::App* running = plain_verb(
-        {"run",
-         "Run a command, pass signals on, and exit with its status once its last snapshot is durable",
-         {"-- python train.py", "--retry 10m -- torchrun --nproc-per-node 8 train.py"}},
-        run);
+    CLI::App* running =
+        plain_verb({"run",
+                    "Run a job, and exit with its status once its last snapshot is durable",
+                    {"-- python train.py", "--retry 10m -- torchrun --nproc-per-node 8 train.py"}},
+                   run);
     const auto set_retry = [this](const std::string& text) {
       const auto seconds = parse_seconds(text);
       if (!seconds)

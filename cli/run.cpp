@@ -51,14 +51,16 @@ class OwnRuns {
     if (!status) return check_disks();
     awaited_.clear();
     for (const Value& run : status->at("runs").as_list()) {
-      if (const Value& step = run.at("captured_step"); is_own(run) && step.is(Value::Kind::integer))
+      if (const Value& step = run.at("captured_step");
+          is_own(run) && !is_settled(run) && step.is(Value::Kind::integer))
         awaited_[run.at("path").as_string()] = step.as_int();
     }
     // One run's failing disk must not keep the others from being asked.
     std::exception_ptr failure;
     for (const auto& [path, step] : std::map(awaited_)) {
       try {
-        persist(path);
+        // Only the daemon can still reach a run that has moved.
+        admin::persist(::access(path.c_str(), F_OK) == 0 ? path : "");
         awaited_.erase(path);
       } catch (const Error&) {
         failure = std::current_exception();
@@ -81,13 +83,9 @@ class OwnRuns {
   }
 
  private:
-  static void persist(const std::string& path) {
-    try {
-      admin::persist(path);
-    } catch (const Error& error) {
-      if (error.code() != ErrorCode::not_found) throw;
-      admin::persist("");  // it has moved, and only the daemon can still reach it
-    }
+  static bool is_settled(const Value& run) {
+    constexpr auto kNone = Value::Kind::none;
+    return run.at("trainer_pid").is(kNone) && run.at("next_persist").is(kNone) && run.at("error").is(kNone);
   }
 
   // A daemon that went away has either finished, on a signal of its own, or died.

@@ -22,7 +22,10 @@ std::string next_persist(const Value& next) {
 }
 
 void print_run(const Value& run) {
-  print_line(cat("run ", in_quotes(cell(run.at("id"))), " in ", cell(run.at("path"))));
+  print_line(cat("run ", in_quotes(cell(run.at("id"))), " in ", cell(run.at("path")),
+                 run.at("world_size").as_int() > 1
+                     ? cat(", rank ", cell(run.at("rank")), " of ", cell(run.at("world_size")))
+                     : ""));
   std::vector<std::vector<std::string>> rows{
       {"", "state",
        cat(cell(run.at("state")), run.at("writing").as_bool() ? ", writing" : "", ", attempt ",
@@ -48,8 +51,8 @@ void print_daemon(const Value& daemon) {
   if (const std::string& job = daemon.at("dies_with").as_string(); !job.empty())
     print_line(
         cat("rings will not outlive ", job, ". Under `ckpt run`, the last snapshot reaches the disk first"));
-  if (const Value* error = daemon.find("config_error"); error != nullptr && !error->is(Kind::none))
-    print_line("the last reload failed, so the older config holds: " + cell(*error));
+  if (const Value& error = daemon.at("config_error"); !error.is(Kind::none))
+    print_line("the last reload failed, so the older config holds: " + cell(error));
   for (const Value& run : daemon.at("runs").as_list()) {
     print_line("");
     print_run(run);

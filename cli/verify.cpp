@@ -3,6 +3,7 @@
 #include <iostream>
 
 #include "cli/cli.hpp"
+#include "cli/progress.hpp"
 
 namespace ckptd::cli {
 namespace {
@@ -38,11 +39,17 @@ void print(const Verdict& verdict) {
   }
 }
 
+Verdict verify_with_progress(Disk& disk) {
+  Progress progress("verifying");
+  return verify_run(disk,
+                    [&progress](std::uint64_t done, std::uint64_t total) { progress.update(done, total); });
+}
+
 }  // namespace
 
 int verify(const Arguments& arguments) {
   const auto disk = open_run(arguments.directory);
-  const Verdict verdict = verify_run(*disk);
+  const Verdict verdict = verify_with_progress(*disk);
   try {
     for (const std::string& pack : verdict.damaged_packs) mark_damaged(*disk, pack);
   } catch (const Error& error) {

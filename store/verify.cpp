@@ -1,5 +1,6 @@
 #include "store/verify.hpp"
 
+#include <atomic>
 #include <mutex>
 
 #include "store/chunk_reader.hpp"
@@ -14,7 +15,7 @@ using PieceSet = std::map<std::string, std::set<std::uint64_t>>;
 
 class Verifier {
  public:
-  explicit Verifier(Disk& disk) : disk_(disk) {}
+  Verifier(Disk& disk, const VerifyProgress& on_progress) : disk_(disk), on_progress_(on_progress) {}
 
   Verdict run() {
     try {
@@ -25,8 +26,12 @@ class Verifier {
     const History history = History::read(disk_);
     for (const auto& [id, fault] : history.damaged) verdict_.damaged[id].faults = {fault};
     std::set<std::string> named;
+    for (const auto& [id, entry] : history.entries) total_bytes_ += entry.record.raw_bytes;
     for (const auto& [id, entry] : history.entries) {
+      const std::uint64_t after_bytes = done_bytes_ + entry.record.raw_bytes;
       check(entry.record);
+      done_bytes_ = after_bytes;  // shared chunks were not read again
+      report();
       for (const auto& [name, size] : entry.record.packs) named.insert(name);
     }
     for (const CheckpointId& id : history.unfinished) verdict_.leftovers.push_back(paths::checkpoint(id));
@@ -40,6 +45,10 @@ class Verifier {
   }
 
  private:
+  void report() const {
+    if (on_progress_) on_progress_(done_bytes_, total_bytes_);
+  }
+
   void check(const Record& record) {
     Damage damage;
     std::set<std::string> packs;
@@ -70,13 +79,16 @@ class Verifier {
                        const Piece& piece = manifest.chunks[index].piece;
                        return !offsets(sound_, piece).contains(piece.offset);
                      },
+                 .deliver = [this](const ChunkPlace&,
+                                   std::span<const std::byte> bytes) { done_bytes_ += bytes.size(); },
                  .on_damage =
                      [&](std::size_t index, const ChunkPlace& place, const DamagedPack& fault) {
                        const std::lock_guard lock(mutex);
                        failed.insert(index);
                        if (packs.insert(fault.pack()).second) damage.faults.insert(fault.what());
                        damage.tensors.insert(manifest.description.arrays[place.array].name);
-                     }});
+                     },
+                 .poll = [this] { report(); }});
     for (std::size_t index = 0; index < manifest.chunks.size(); ++index) {
       const Chunk& chunk = manifest.chunks[index];
       if (!failed.contains(index)) offsets(sound_, chunk.piece).insert(chunk.piece.offset);
@@ -87,6 +99,9 @@ class Verifier {
   }
 
   Disk& disk_;
+  const VerifyProgress& on_progress_;
+  std::atomic<std::uint64_t> done_bytes_ = 0;
+  std::uint64_t total_bytes_ = 0;
   Verdict verdict_;
   PieceSet sound_;
   PieceSet counted_;
@@ -94,6 +109,8 @@ class Verifier {
 
 }  // namespace
 
-Verdict verify_run(Disk& disk) { return Verifier(disk).run(); }
+Verdict verify_run(Disk& disk, const VerifyProgress& on_progress) {
+  return Verifier(disk, on_progress).run();
+}
 
 }  // namespace ckptd

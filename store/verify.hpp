@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <set>
 #include <string>
@@ -26,6 +27,8 @@ struct Verdict {
 };
 
 // Reads and checks every chunk of every checkpoint, each shared one once. It changes nothing.
-Verdict verify_run(Disk& disk);
+// `on_progress` gets the bytes of the checkpoints done and of all, on the calling thread.
+using VerifyProgress = std::function<void(std::uint64_t, std::uint64_t)>;
+Verdict verify_run(Disk& disk, const VerifyProgress& on_progress = {});
 
 }  // namespace ckptd

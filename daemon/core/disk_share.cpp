@@ -15,6 +15,17 @@ constexpr double kLead_s = 0.02;
 
 }  // namespace
 
+double RateCap::book(std::uint64_t size_bytes) {
+  const double rate = bytes_per_s_;
+  if (rate == 0) return 0;
+  double before_s = free_at_s_;
+  double after_s = 0;
+  do {
+    after_s = std::max(before_s, monotonic_seconds()) + static_cast<double>(size_bytes) / rate;
+  } while (!free_at_s_.compare_exchange_weak(before_s, after_s));
+  return after_s;
+}
+
 void Turn::set_urgent(bool urgent) {
   if (urgent_.exchange(urgent) == urgent) return;
   if (urgent) share_.emergency_progress_at_s = monotonic_seconds();
@@ -27,13 +38,7 @@ bool Turn::must_yield() const {
 }
 
 void Turn::before_write(std::uint64_t size_bytes) {
-  double start_s = 0;
-  if (max_bytes_per_s_ > 0) {
-    const std::lock_guard lock(mutex_);
-    free_at_s_ =
-        std::max(free_at_s_, monotonic_seconds()) + static_cast<double>(size_bytes) / max_bytes_per_s_;
-    start_s = free_at_s_ - kLead_s;
-  }
+  const double start_s = std::max(cap_.book(size_bytes), share_.cap.book(size_bytes)) - kLead_s;
   while (must_yield() || monotonic_seconds() < start_s) {
     std::this_thread::sleep_for(std::chrono::milliseconds(2));
     on_progress();
@@ -41,9 +46,7 @@ void Turn::before_write(std::uint64_t size_bytes) {
 }
 
 bool Turn::would_wait() {
-  if (max_bytes_per_s_ == 0) return false;
-  const std::lock_guard lock(mutex_);
-  return free_at_s_ - monotonic_seconds() > kLead_s / 4;
+  return std::max(cap_.free_at_s(), share_.cap.free_at_s()) - monotonic_seconds() > kLead_s / 4;
 }
 
 void Turn::on_progress() {

@@ -4,13 +4,12 @@
 #include <filesystem>
 
 #include "common/json.hpp"
+#include "common/system.hpp"
 #include "daemon/core/log.hpp"
 
 namespace ckptd {
 namespace {
 
-// Each write has its own buffers, so this bounds the daemon's memory. An emergency gets one more.
-constexpr std::size_t kConcurrentWrites = 3;
 using Until = Persister::Until;
 
 constexpr std::uint64_t kSlotUnit = 64 * kKiB;
@@ -35,14 +34,21 @@ Persister::Outcome answer(const Reply& reply) {
 
 }  // namespace
 
-Node::Node(Services services, Config config, std::uint64_t memory_bytes, Dict about)
-    : services_(std::move(services)),
-      config_(std::move(config)),
-      budget_bytes_(config_.daemon.memory_bytes),
-      about_(std::move(about)) {
-  if (budget_bytes_ == 0)
-    budget_bytes_ =
-        static_cast<std::uint64_t>(config_.daemon.memory_share * static_cast<double>(memory_bytes));
+Node::Node(Services services, Config config, std::uint64_t memory_bytes) : services_(std::move(services)) {
+  reconfigure(std::move(config), memory_bytes);
+}
+
+void Node::reconfigure(Config config, std::uint64_t memory_bytes) {
+  config_ = std::move(config);
+  memory_bytes_ = memory_bytes;
+  budget_bytes_ = config_.daemon.budget_bytes(memory_bytes);
+  share_.cap.set_rate(config_.daemon.max_write_rate);
+  for (const auto& [key, run] : runs_) {
+    Config& old = run->persister.target.config;
+    Config fresh = config_of_known(run->request());
+    std::tie(fresh.slots, fresh.client, fresh.disk) = std::tie(old.slots, old.client, old.disk);
+    old = std::move(fresh);
+  }
 }
 
 Run* Node::run_of(const Peer& peer) const {
@@ -133,6 +139,8 @@ void Node::open(protocol::Open request, std::vector<Fd> fds, const Reply& reply)
   auto opening = std::make_shared<Opening>(Opening{std::move(request), config_});
   apply_config(opening->config, opening->request.config_text, opening->request.config_name, ConfigScope::run);
   opening->config.disk.umask = opening->request.umask;
+  opening->directory_fd = std::make_shared<const Fd>(duplicate(fds[0].get()));
+  if (opening->request.has_pidfd) opening->pidfd = std::make_shared<const Fd>(duplicate(fds[1].get()));
   opening->disk = services_.open_disk(std::move(fds[0]), opening->request.path, opening->config.disk);
   reply.peer->watch(opening->request.process, opening->request.has_pidfd ? std::move(fds[1]) : Fd());
   opening->slots.assign(std::make_move_iterator(fds.begin() + static_cast<std::ptrdiff_t>(leading)),
@@ -152,6 +160,8 @@ void Node::open(protocol::Open request, std::vector<Fd> fds, const Reply& reply)
     opening_.erase(reply.peer.get());
     try {
       if (error) std::rethrow_exception(error);
+      if (recovering().contains(opening->directory))
+        return reply(protocol::Retry{"the daemon is recovering its ring"});
       const std::uint64_t key = ring_key(*opening);
       auto& run = runs_[key];
       if (!run) run = std::make_unique<Run>(services_, share_, key, opening->directory);
@@ -279,32 +289,61 @@ std::uint64_t Node::owed_limit(const Run& run) const {
 }
 
 void Node::start_writes() {
+  const auto paused = recovering();
   std::size_t writing = 0;
   std::vector<std::tuple<bool, double, std::uint64_t, Run*>> waiting;
   for (const auto& [key, run] : runs_) {
     writing += run->persister.is_writing() ? 1 : 0;
-    if (run->persister.next() && run->persister.owes(owed_limit(*run)) &&
-        !(forced_ && run->persister.failure())) {
+    if (run->persister.next() && !paused.contains(run->directory()) &&
+        run->persister.owes(owed_limit(*run)) && !(forced_ && run->persister.failure())) {
       waiting.emplace_back(!run->persister.is_urgent(), run->persister.last_turn_at_s(), key, run.get());
     }
   }
   std::sort(waiting.begin(), waiting.end());
   for (const auto& [ordinary, last_turn_at_s, key, run] : waiting) {
-    if (writing++ >= kConcurrentWrites + (ordinary ? 0 : 1)) break;
+    if (writing++ >= config_.daemon.concurrent_writes + (ordinary ? 0 : 1)) break;
     if (const auto snapshot = run->persister.next()) run->persister.start(*snapshot);
   }
 }
 
+// Memory that runs short takes one ring a second, the longest unused first.
+void Node::expire_rings() {
+  const double now_s = services_.now_s();
+  const auto expire = [](Run& run) {
+    run.persister.give_up_superseded();
+    if (run.is_idle()) run.ring.shrink(false);
+  };
+  std::vector<Run*> departed;
+  for (const auto& [key, run] : runs_) {
+    if (run->is_owned()) continue;
+    if (now_s - run->idle_since_s() > config_.daemon.ring_lifetime_s) expire(*run);
+    if (run->ring.size() > 0) departed.push_back(run.get());
+  }
+  if (departed.empty() || now_s - memory_checked_at_s_ < 1) return;
+  memory_checked_at_s_ = now_s;
+  const std::uint64_t available = services_.available_memory_bytes();
+  if (static_cast<double>(available) >= config_.daemon.min_free_share * static_cast<double>(memory_bytes_))
+    return;
+  std::sort(departed.begin(), departed.end(),
+            [](Run* a, Run* b) { return a->idle_since_s() < b->idle_since_s(); });
+  for (Run* run : departed) {
+    expire(*run);
+    if (run->ring.size() == 0)
+      return log::info(run->label(), ": freed its ring, since only ", format_bytes(available),
+                       " of memory is free");
+  }
+}
+
 void Node::advance() {
+  const auto paused = recovering();
   std::uint64_t progress = 0;
   for (const auto& [key, run] : runs_) {
     if (stopping_ && !newest_at_stop_.contains(run.get()))
       newest_at_stop_[run.get()] = run->persist_newest(Cause::daemon_stopping);
-    run->advance(stopping_);
+    if (!paused.contains(run->directory())) run->advance(stopping_);
     progress += run->persister.progress();
-    if (run->is_idle() && services_.now_s() - run->idle_since_s() > config_.daemon.ring_lifetime_s)
-      run->ring.shrink(false);
   }
+  expire_rings();
   start_writes();
   for (const auto& [key, run] : runs_) run->publish_progress(progress);
   std::erase_if(runs_, [this](const auto& item) {
@@ -342,9 +381,10 @@ Value Node::status() const {
     if (run->persister.target.disk) runs.push_back(run->status());
     progress += run->persister.progress();
   }
-  Value status = about_;
+  Value status = services_.about();
   status["memory_budget"] = budget_bytes_;
   status["memory_reserved"] = charged_bytes();
+  status["memory_available"] = services_.available_memory_bytes();
   status["progress"] = progress;
   status["runs"] = std::move(runs);
   return status;

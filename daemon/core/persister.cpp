@@ -23,12 +23,23 @@ void delete_carefully(const Persister::Target& target, const std::function<void(
   }
 }
 
+std::uint32_t newest_committed_attempt(Disk& disk) {
+  try {
+    const auto record = newest_record(disk);
+    return record ? record->id.attempt : 0;
+  } catch (const Error&) {
+    return 0;
+  }
+}
+
 }  // namespace
 
 struct Persister::Result {
   std::optional<SnapshotHeader> header;
   std::string record;
+  std::uint64_t raw_bytes = 0;
   std::uint64_t written_bytes = 0;
+  std::uint32_t committed_attempt = 0;  // after a failure
   bool regular = false;
   bool healthy = true;
   bool hopeless = false;  // no retry can help
@@ -40,6 +51,7 @@ struct Persister::Result {
 
   void set(const Entry& entry) {
     record = entry.record.summary().serialize();
+    raw_bytes = entry.record.raw_bytes;
     written_bytes = entry.record.written_bytes;
     regular = !entry.temporary();
     healthy = entry.record.healthy;
@@ -109,7 +121,14 @@ void Persister::start(const SlotView& snapshot) {
     result->situation = joint.situation(terms);
   }
   services_.background(
-      [job, slot, terms, result, turn = turn_.get()] { write(job, *slot, terms, *turn, *result); },
+      [job, slot, terms, result, turn = turn_.get()] {
+        try {
+          write(job, *slot, terms, *turn, *result);
+        } catch (const Error&) {
+          result->committed_attempt = newest_committed_attempt(*job.disk);
+          throw;
+        }
+      },
       [this, slot, terms, result](const std::exception_ptr& error) {
         turn_->set_urgent(false);
         if (target.rank == 0 && result->fate != Fate::open) {
@@ -221,6 +240,12 @@ void Persister::on_committed(Slot& slot, const SlotState& terms, const Result& r
   const double took_s = earlier_turns_s + services_.now_s() - last_turn_at_s_;
   write_s_ = smoothed(write_s_, took_s);
   if (target.rank != 0) return;
+  ++totals.writes;
+  totals.raw_bytes += result.raw_bytes;
+  totals.written_bytes += result.written_bytes;
+  totals.write_s += took_s;
+  if (took_s > 0) totals.last_bytes_per_s = static_cast<double>(result.written_bytes) / took_s;
+  if (result.fate == Fate::committed) on_commit(result.header->id);
   log::info(target.label, ": step ", result.header->id.step, " is durable, since ", detail_of(terms.cause),
             ": wrote ", format_bytes(result.written_bytes), " in ", format_seconds(took_s),
             result.healthy ? "" : ". It is unhealthy");
@@ -235,6 +260,8 @@ void Persister::on_failed(Slot& slot, const SlotState& terms, const Result& resu
     return true;
   });
   if (result.hopeless) joint.erase(terms.sequence);
+  ++totals.failures;
+  committed_attempt_ = result.committed_attempt;
   // One more try comes at once and unannounced: a failed sync, or leftovers that filled the disk, need no
   // more.
   if (++failures_in_a_row_ == 1 && !result.hopeless)
@@ -247,6 +274,19 @@ void Persister::on_failed(Slot& slot, const SlotState& terms, const Result& resu
   if (result.hopeless) failures_in_a_row_ = 0;
   retry_at_s_ = services_.now_s() + std::min(kLongestRetry_s, std::ldexp(0.125, failures_in_a_row_));
   for (const Waiter& waiter : std::exchange(waiters_, {})) waiter.outcome(failure_);
+}
+
+void Persister::give_up_superseded() {
+  if (!failure_ || is_writing()) return;
+  for (const SlotView& view : ring_.snapshots()) {
+    const auto header = view.slot->header(view.state.sequence);
+    if (!view.state.owed || !header || header->id.attempt >= committed_attempt_) continue;
+    log::warning(target.label, ": gave up step ", header->id.step, ", since attempt ", committed_attempt_,
+                 " has superseded it");
+    view.slot->update([](SlotState& state) { return std::exchange(state.owed, false); });
+    joint.erase(view.state.sequence);
+    for (const Waiter& waiter : std::exchange(waiters_, {})) waiter.outcome(failure_);
+  }
 }
 
 void Persister::tidy_up() {

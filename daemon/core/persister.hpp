@@ -41,6 +41,17 @@ class Persister {
 
   Target target;
   JointQueue joint;
+  std::function<void(const CheckpointId&)> on_commit;  // once for each checkpoint, on rank 0
+
+  // Rank 0 counts whole checkpoints; the others count only their failures.
+  struct Totals {
+    std::uint64_t writes = 0;
+    std::uint64_t failures = 0;
+    std::uint64_t raw_bytes = 0;
+    std::uint64_t written_bytes = 0;
+    double write_s = 0;
+    double last_bytes_per_s = 0;
+  } totals;
 
   // The next snapshot to write, unless a write is under way or a failure is being waited out.
   [[nodiscard]] std::optional<SlotView> next() const;
@@ -49,6 +60,8 @@ class Persister {
   void advance();
   // Calls back once nothing up to `sequence` is owed, or with the next failure.
   void when_settled(std::uint64_t sequence, Until until, Outcome outcome);
+  // Stops owing what cannot be written, if a later attempt has a checkpoint.
+  void give_up_superseded();
 
   [[nodiscard]] bool is_writing() const { return turn_ != nullptr; }
   [[nodiscard]] bool owes(std::uint64_t up_to_sequence = UINT64_MAX, Until until = Until::durable) const;
@@ -85,6 +98,7 @@ class Persister {
   std::unique_ptr<Turn> turn_;
   std::vector<Waiter> waiters_;
   std::optional<protocol::Failure> failure_;
+  std::uint32_t committed_attempt_ = 0;  // the newest on disk, as of the last failure
   int failures_in_a_row_ = 0;
   double retry_at_s_ = 0;
   double last_turn_at_s_ = 0;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "common/system.hpp"
+#include "daemon/core/commit.hpp"
 #include "daemon/core/log.hpp"
 
 namespace ckptd {
@@ -23,12 +24,22 @@ struct Run::Claim {
 };
 
 Run::Run(const Services& services, DiskShare& share, std::uint64_t ring_key, DirectoryId directory)
-    : ring(services, ring_key, [this](const std::string& error) { announce_ring(error); }),
+    : ring(services, ring_key,
+           [this](const std::string& error) {
+             keep_ring();
+             announce_ring(error);
+           }),
       persister(services, share, ring, [this](protocol::Body event) { tell(std::move(event)); }),
       services_(services),
       directory_(directory),
       calls_(services, ring),
-      strand_(services) {}
+      strand_(services) {
+  kept_.note = {.key = ring_key, .device = directory.device, .inode = directory.inode};
+  persister.on_commit = [this](const CheckpointId& id) {
+    services_.on_commit(
+        {kept_.directory, request().path, id_, id, request().umask, persister.target.config.hooks});
+  };
+}
 
 void Run::tell(protocol::Body event) {
   if (is_open()) owner_->send({0, std::move(event)});
@@ -47,7 +58,10 @@ void Run::push(Work work, Completion completion) {
 
 void Run::attach(Opening opening, const Reply& reply) {
   const bool same_trainer = opening.request.resume && opening.request.process.fields() == trainer_.fields();
-  if (owner_ && !same_trainer && !owner_->is_gone()) refuse_held_run(opening.request.path, trainer_);
+  // A process that opens the run anew has closed the handle for which a recovered run waits.
+  const bool reopens = owner_ == absent_.lock() && opening.request.process.fields() == trainer_.fields();
+  if (owner_ && !same_trainer && !reopens && !owner_->is_gone())
+    refuse_held_run(opening.request.path, trainer_);
   if (owner_ && !same_trainer) detach(true);
 
   auto shared = std::make_shared<Opening>(std::move(opening));
@@ -88,13 +102,9 @@ void Run::attach(Opening opening, const Reply& reply) {
   crashed_ = false;
 }
 
-void Run::on_claimed(Opening& opening, const Claim& claim, const Reply& reply) {
-  if (claim.retry) return reply(*claim.retry);
-  id_ = opening.request.run_id.empty() ? opening.file.id : opening.request.run_id;
-  // Until it begins to save, a new attempt's retention does not apply: it may have opened the run only to
-  // read.
-  const std::uint32_t deleter = claim.attempt.number - (opening.request.resume ? 0 : 1);
+void Run::aim(const Opening& opening, std::uint32_t deleter, std::uint32_t first_attempt) {
   const protocol::Open& request = opening.request;
+  id_ = request.run_id.empty() ? opening.file.id : request.run_id;
   world_size_ = request.world_size;
   persister.target = {opening.disk,
                       std::make_shared<Archive>(opening.disk, true),
@@ -102,18 +112,32 @@ void Run::on_claimed(Opening& opening, const Claim& claim, const Reply& reply) {
                       deleter,
                       cat("run ", in_quotes(id_), world_size_ > 1 ? cat(" (rank ", request.rank, ")") : ""),
                       request.rank,
-                      request.resume ? persister.target.first_attempt : claim.attempt.number};
+                      first_attempt};
+  kept_.note.request = request;
+  kept_.note.request.settings = "null";  // large, and of use to `begin` alone
+  kept_.directory = opening.directory_fd;
+  kept_.pidfd = opening.pidfd;
+}
+
+void Run::on_claimed(Opening& opening, const Claim& claim, const Reply& reply) {
+  if (claim.retry) return reply(*claim.retry);
+  // Until it begins to save, a new attempt's retention does not apply: it may have opened the run only to
+  // read.
+  const bool resumes = opening.request.resume.has_value();
+  attempt_ = claim.attempt;
+  aim(opening, attempt_.number - (resumes ? 0 : 1),
+      resumes ? persister.target.first_attempt : attempt_.number);
   if (claim.durable) persister.durable = claim.durable;
   for (const SlotView& view : claim.stale) Ring::forget(view);
   ring.adopt(std::move(opening.slots));
-  if (!opening.request.resume) ring.abandon_captures();
+  if (!resumes) ring.abandon_captures();
   if (owner_ !=
       reply.peer) {  // it died while it waited, and may have handed back the only copy of a snapshot
     persist_newest(Cause::trainer_died);
-    return;
+    return keep_ring();
   }
+  keep_ring();
   if (ring.granted_slots() > opening.config.slots) ring.grant(opening.config.slots, ring.slot_bytes());
-  attempt_ = claim.attempt;
   exposure_ = claim.exposure;
   attached_at_s_ = timer_start_s_ = services_.now_s();
   timer_sequence_ = 0;
@@ -155,6 +179,7 @@ void Run::detach(bool crashed) {
   persist_newest(Cause::trainer_died);
   // A crashed job will be back for its warm slots.
   if (!crashed) ring.shrink(true);
+  keep_ring();
   renew_lease();
 }
 
@@ -173,6 +198,7 @@ void Run::begin(const protocol::Begin& request, const Reply& reply) {
           if (is_open()) control_page(*control_).skipped_below_step = 0;
         }
         persister.target.attempt = std::max(persister.target.attempt, attempt->number);
+        keep_ring();
         reply(protocol::Begun{*attempt});
       });
 }
@@ -274,6 +300,7 @@ void Run::check_timer() {
 }
 
 void Run::advance(bool exiting) {
+  if (owner_ && owner_ == absent_.lock() && owner_->is_gone()) detach(true);
   if (is_open()) {
     ring.advance();
     check_timer();
@@ -353,6 +380,15 @@ Value Run::status() const {
       {"error", persister.failure() ? Value(persister.failure()->message) : Value()},
       {"captures", counter(&ControlPage::captures)},
       {"skips", counter(&ControlPage::skips)},
+      {"stall_seconds",
+       is_open() ? Value(1e-6 * static_cast<double>(control_page(*control_).stall_us)) : Value()},
+      {"durable_time", durable ? Value(durable->time) : Value()},
+      {"writes", persister.totals.writes},
+      {"write_failures", persister.totals.failures},
+      {"raw_bytes", persister.totals.raw_bytes},
+      {"written_bytes", persister.totals.written_bytes},
+      {"write_seconds", persister.totals.write_s},
+      {"write_rate", persister.totals.last_bytes_per_s},
       {"slots", ring.size()},
       {"ring_bytes", ring.resident_bytes()},
       {"io", persister.target.disk->describe_io()},

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "daemon/core/calls.hpp"
+#include "daemon/core/kept_ring.hpp"
 #include "daemon/core/persister.hpp"
 #include "daemon/core/tenure.hpp"
 
@@ -17,6 +18,8 @@ struct Opening {
   std::shared_ptr<Disk> disk;
   RunFile file;
   DirectoryId directory;
+  std::shared_ptr<const Fd> directory_fd;
+  std::shared_ptr<const Fd> pidfd;  // may be null
 };
 
 // One rank of a run as this daemon serves it: its ring, the trainer that owns it if any, and its way to the
@@ -26,6 +29,8 @@ class Run {
   Run(const Services& services, DiskShare& share, std::uint64_t ring_key, DirectoryId directory);
 
   void attach(Opening opening, const Reply& reply);
+  // Takes over from the last daemon. If it throws, no background work has begun.
+  void recover(KeptRing kept, const Config& config);
   // The trainer closed the run or is gone. Its newest snapshot is then owed.
   void detach(bool crashed);
   void begin(const protocol::Begin& request, const Reply& reply);
@@ -43,6 +48,10 @@ class Run {
 
   [[nodiscard]] bool is_owned() const { return owner_ != nullptr; }
   [[nodiscard]] bool is_owned_by(const Peer& peer) const { return owner_.get() == &peer; }
+  [[nodiscard]] bool is_recovering() const { return recovering_; }
+  [[nodiscard]] const protocol::Open& request() const {
+    return kept_.note.request;
+  }  // the last that succeeded
   [[nodiscard]] bool is_open() const { return control_.has_value(); }
   // Whether background work is under way, or the lease still has to be given up.
   [[nodiscard]] bool is_working() const;
@@ -58,6 +67,8 @@ class Run {
  private:
   struct Claim;
   void on_claimed(Opening& opening, const Claim& claim, const Reply& reply);
+  void aim(const Opening& opening, std::uint32_t deleter, std::uint32_t first_attempt);
+  void keep_ring();
   void push(Work work, Completion completion);
   void renew_lease();
   void listen_for_calls();
@@ -87,6 +98,9 @@ class Run {
   double timer_start_s_ = 0;
   std::uint64_t timer_sequence_ = 0;
   Exposure exposure_;
+  KeptRing kept_;  // without its slots
+  bool recovering_ = false;
+  std::weak_ptr<Peer> absent_;  // owns a recovered run until its trainer connects or dies
   CallListener calls_;
   Strand strand_;
 };

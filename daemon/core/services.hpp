@@ -8,6 +8,7 @@
 #include <memory>
 #include <string>
 
+#include "ckptd/value.hpp"
 #include "common/protocol.hpp"
 #include "common/system.hpp"
 #include "store/disk.hpp"
@@ -17,6 +18,9 @@ namespace ckptd {
 using Work = std::function<void()>;
 using Completion = std::function<void(const std::exception_ptr&)>;
 
+struct Commit;
+struct KeptRing;
+
 struct Services {
   // Runs the work on another thread, and then the completion on the core's.
   std::function<void(Work, Completion)> background;
@@ -24,6 +28,10 @@ struct Services {
   std::function<double()> wall_s;  // also called by background work, as is the next
   std::function<std::shared_ptr<Disk>(Fd, std::string, const DiskOptions&)> open_disk;
   std::function<std::uint64_t()> available_memory_bytes;
+  // Puts a ring where it outlives the daemon. Empty when there is no such place.
+  std::function<void(const KeptRing&)> keep_ring;
+  std::function<void(const Commit&)> on_commit = [](const Commit&) {};
+  std::function<Dict()> about = [] { return Dict(); };  // starts each status
   std::function<void(double)> sleep_s = sleep_seconds;  // for background work
 };
 

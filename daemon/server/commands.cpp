@@ -128,14 +128,14 @@ void execute(const Commit& commit, const std::atomic<double>& deadline_s) {
 
 }  // namespace
 
-void Commands::push(Commit commit) {
+void Commands::push(const Commit& commit) {
   if (commit.hooks.on_commit.empty()) return;
   std::deque<Commit>& queue = queues_[commit.path];
   if (queue.size() > kMostWaiting) {
     report(queue[1], "it was dropped, since checkpoints come faster than the command ends");
     queue.erase(queue.begin() + 1);
   }
-  queue.push_back(std::move(commit));
+  queue.push_back(commit);
   if (queue.size() == 1) start(queue.front());
 }
 

@@ -16,7 +16,7 @@ class Commands {
  public:
   explicit Commands(std::function<void(Work, Completion)> background) : background_(std::move(background)) {}
 
-  void push(Commit commit);
+  void push(const Commit& commit);
   // Whatever has not finished by then is killed, or never started.
   void finish_within(double seconds);
 

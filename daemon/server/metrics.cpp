@@ -26,9 +26,9 @@ constexpr std::array kOfRun{
     Series{"stall_seconds", "stall_seconds", "How long a save holds up the trainer, smoothed."},
     Series{"captures_total", "captures", "Snapshots taken."},
     Series{"skips_total", "skips", "Snapshots skipped because no slot was free."},
-    Series{"writes_total", "writes", "Snapshots written to disk."},
+    Series{"writes_total", "writes", "Checkpoints committed."},
     Series{"write_failures_total", "write_failures", "Writes that failed, retries included."},
-    Series{"raw_bytes_total", "raw_bytes", "The size of the snapshots that were written."},
+    Series{"raw_bytes_total", "raw_bytes", "The size of the states that were committed."},
     Series{"written_bytes_total", "written_bytes", "What they took on disk."},
     Series{"write_seconds_total", "write_seconds", "The time that their writes took."},
     Series{"write_rate_bytes_per_second", "write_rate", "The last write's bytes on disk, over its time."},
@@ -65,14 +65,13 @@ std::string prometheus_text(const Value& status, double wall_s) {
   // once.
   std::map<std::string, Value> runs;
   for (const Value& run : status.at("runs").as_list()) {
-    const Value* rank = run.find("rank");
-    Value& shown = runs[cat("{run=", label_value(run.at("id").as_string()),
-                            ",path=", label_value(run.at("path").as_string()), ",rank=\"",
-                            rank != nullptr ? rank->as_int() : 0, "\"}")];
+    Value& shown =
+        runs[cat("{run=", label_value(run.at("id").as_string()), ",path=",
+                 label_value(run.at("path").as_string()), ",rank=\"", run.at("rank").as_int(), "\"}")];
     if (!shown.is(Value::Kind::none) && run.at("state").as_string() != "running") continue;
     shown = run;
-    if (const Value* time = run.find("durable_time"); time != nullptr && !time->is(Value::Kind::none))
-      shown["durable_age"] = std::max(0.0, wall_s - time->as_real());
+    if (const Value& time = run.at("durable_time"); !time.is(Value::Kind::none))
+      shown["durable_age"] = std::max(0.0, wall_s - time.as_real());
   }
   for (const Series& metric : kOfRun) {
     text += heading(metric);
@@ -90,8 +89,8 @@ std::string status_line(const Value& status) {
     if (run.at("writing").as_bool()) writing.insert(run.at("path").as_string());
     if (!run.at("error").is(Value::Kind::none)) error = "; " + run.at("error").as_string();
   }
-  if (const Value* reload = status.find("config_error"); reload != nullptr && !reload->is(Value::Kind::none))
-    error += "; the last reload failed: " + reload->as_string();
+  if (const Value& reload = status.at("config_error"); !reload.is(Value::Kind::none))
+    error += "; the last reload failed: " + reload.as_string();
   return cat(running.size(), " running, ", writing.size(), " writing; rings hold ",
              format_bytes(status.at("memory_reserved").as_int()), " of ",
              format_bytes(status.at("memory_budget").as_int()), error);

@@ -18,6 +18,10 @@
 #include "common/system.hpp"
 #include "daemon/core/log.hpp"
 #include "daemon/core/node.hpp"
+#include "daemon/server/commands.hpp"
+#include "daemon/server/endpoint.hpp"
+#include "daemon/server/metrics.hpp"
+#include "daemon/server/ring_store.hpp"
 
 namespace ckptd {
 namespace {
@@ -29,6 +33,8 @@ using AsioError = boost::system::error_code;
 constexpr auto kTick = std::chrono::milliseconds(100);
 constexpr std::size_t kMostConnections = 1024;
 constexpr int kMessagesPerTurn = 32;
+// Trainers cannot open runs while the daemon stops, so on_commit commands get only this long.
+constexpr double kCommandGrace_s = 20;
 
 bool polls_as(int fd, short events) {
   pollfd entry{fd, events, 0};
@@ -154,25 +160,13 @@ class Server {
  public:
   Server(systemd::Inheritance inheritance, const Config& config, const ServerOptions& options)
       : options_(options),
-        idle_exit_s_(config.daemon.idle_exit_s),
         listener_(io_, inheritance.listener.release()),
-        node_({[this](Work work, Completion completion) {
-                 run_in_background(std::move(work), std::move(completion));
-               },
-               monotonic_seconds, wall_seconds,
-               [](Fd directory, std::string root, const DiskOptions& disk) {
-                 return open_disk(std::move(directory), std::move(root), disk);
-               },
-               [] { return read_memory_info().available_bytes; }},
-              config, read_memory_info().total_bytes,
-              {{"pid", ::getpid()},
-               {"version", CKPTD_VERSION},
-               {"socket", options.socket_path},
-               {"dies_with", options.activated ? "" : enclosing_job()},
-               {"descriptor_store", false},
-               {"commands", List()},
-               {"memory_available", read_memory_info().available_bytes}}) {
-    log::set_level(config.daemon.log_level);
+        heartbeat_(inheritance.watchdog_s),
+        store_(inheritance.store_capacity),
+        commands_(background_),
+        node_(services(), config, read_memory_info().total_bytes) {
+    configure(config.daemon);
+    for (KeptRing& ring : store_.recover(std::exchange(inheritance.stored, {}))) recover(std::move(ring));
   }
 
   int run() {
@@ -191,11 +185,82 @@ class Server {
     }
     if (!options_.activated) ::unlink(options_.socket_path.c_str());
     for (const auto& connection : connections_) connection->send({0, protocol::Goodbye{}});
+    // Otherwise the next daemon would take up what this one was told to give up.
+    if (node_.is_forced() && node_.has_unwritten()) store_.clear();
     log::info(node_.has_unwritten() ? "stopped, and gave up snapshots that could not be written" : "stopped");
     return node_.has_unwritten() ? 1 : 0;
   }
 
  private:
+  Services services() {
+    Services services{background_, monotonic_seconds, wall_seconds};
+    services.open_disk = [](Fd directory, std::string root, const DiskOptions& disk) {
+      return open_disk(std::move(directory), std::move(root), disk);
+    };
+    services.available_memory_bytes = [] { return read_memory_info().available_bytes; };
+    if (store_.is_enabled()) services.keep_ring = [this](const KeptRing& ring) { store_.keep(ring); };
+    services.on_commit = [this](const Commit& commit) { commands_.push(commit); };
+    services.about = [this, job = options_.activated ? "" : enclosing_job()] {
+      return Dict{{"pid", ::getpid()},
+                  {"version", CKPTD_VERSION},
+                  {"socket", options_.socket_path},
+                  {"dies_with", job},
+                  {"descriptor_store", store_.is_enabled()},
+                  {"config_error", config_error_},
+                  {"commands", commands_.pending()},
+                  {"command_failures", commands_.failures()}};
+    };
+    return services;
+  }
+
+  void recover(KeptRing ring) {
+    const KeptRing::Note note = ring.note;
+    try {
+      node_.recover(std::move(ring));
+    } catch (const Error& error) {
+      log::warning("gave up a ring of ", in_quotes(note.request.path), ": ", error.what());
+      store_.drop(note.key);
+    }
+  }
+
+  void configure(const Config::Daemon& daemon) {
+    idle_exit_s_ = daemon.idle_exit_s;
+    log::set_level(daemon.log_level);
+    try {
+      endpoint_.listen(daemon.metrics_port);
+    } catch (const Error& error) {
+      log::warning(error.what(), ". Give each daemon on this node its own daemon.metrics_port");
+    }
+  }
+
+  // The files may lie on a disk that hangs. A signal that comes meanwhile has them read once more.
+  void reload() {
+    if (reloads_++ > 0) return;
+    const auto config = std::make_shared<Config>();
+    const auto read = [config, file = options_.config_file] {
+      *config = load_config(daemon_config_files(file));
+    };
+    run_in_background(read, [this, config](const std::exception_ptr& error) {
+      if (error) {
+        config_error_ = protocol::failure_from(error).message;
+        log::error("the reload failed, so the old config holds: ", config_error_.as_string());
+      } else {
+        config_error_ = {};
+        configure(config->daemon);
+        node_.reconfigure(*config, read_memory_info().total_bytes);
+        log::info("reloaded the config");
+      }
+      if (std::exchange(reloads_, 0) > 1) reload();
+    });
+  }
+
+  void report() {
+    endpoint_.serve([this] { return prometheus_text(node_.status(), wall_seconds()); });
+    if (!heartbeat_.is_due()) return;
+    const Value status = node_.status();
+    heartbeat_.beat(status_line(status), node_.is_stopping(), status.at("progress").as_int());
+  }
+
   // A thread for each piece of work, since any of them may hang on a disk. The core bounds their number.
   void run_in_background(Work work, Completion completion) {
     const auto thread = threads_.emplace(threads_.end());
@@ -252,14 +317,16 @@ class Server {
     timer_.async_wait([this](const AsioError&) { tick(); });
     if (!accepting_) accept();
     std::erase_if(connections_, [](const auto& connection) { return connection->check(); });
-    if (!connections_.empty() || !node_.is_idle()) busy_at_s_ = monotonic_seconds();
+    if (!connections_.empty() || !node_.is_idle() || !commands_.is_idle()) busy_at_s_ = monotonic_seconds();
     if (options_.exit_when_idle && monotonic_seconds() - busy_at_s_ > idle_exit_s_) node_.stop(false);
     after_event_();
+    report();
   }
 
   void wait_for_signal() {
     signals_.async_wait([this](const AsioError&, int number) {
       wait_for_signal();
+      if (number == SIGHUP) return reload();
       log::info("got signal ", number, ": persisting every run's newest snapshot");
       // Only a second signal gives up on a disk that fails.
       node_.stop(node_.is_stopping());
@@ -268,19 +335,30 @@ class Server {
   }
 
   ServerOptions options_;
-  double idle_exit_s_;
+  double idle_exit_s_ = 0;
+  int reloads_ = 0;
+  Value config_error_;
   double busy_at_s_ = monotonic_seconds();
   bool accepting_ = false;
   asio::io_context io_;
   Descriptor listener_;
   asio::steady_timer timer_{io_};
-  asio::signal_set signals_{io_, SIGTERM, SIGINT};
+  asio::signal_set signals_{io_, SIGTERM, SIGINT, SIGHUP};
+  const std::function<void(Work, Completion)> background_ = [this](Work work, Completion completion) {
+    run_in_background(std::move(work), std::move(completion));
+  };
+  systemd::Heartbeat heartbeat_;
+  RingStore store_;
+  Commands commands_;
+  MetricsEndpoint endpoint_;
   Node node_;
   std::list<std::thread> threads_;
   std::vector<std::shared_ptr<Connection>> connections_;
   const std::function<void()> after_event_ = [this] {
     node_.advance();
-    if (node_.may_exit() && threads_.empty()) io_.stop();
+    if (!node_.may_exit()) return;
+    commands_.finish_within(node_.is_forced() ? 0 : kCommandGrace_s);
+    if (threads_.empty()) io_.stop();
   };
 };
 

@@ -12,7 +12,7 @@ import subprocess
 import ckptd
 import pytest
 from conftest import BIN, ckpt_json
-from trainers import assert_holds, history, persist_steps, state_at, steps_in
+from trainers import assert_holds, persist_steps, state_at, steps_in
 
 
 def obey_permissions():

@@ -1,6 +1,7 @@
 """What `ckpt` offers a person at a terminal."""
 
 import contextlib
+import errno
 import json
 import math
 import os
@@ -11,6 +12,7 @@ import subprocess
 import ckptd
 import pytest
 from conftest import BIN, ckpt, ckpt_json, with_tmpfs
+from test_disks import without_io_uring
 from trainers import MIB, SLOW_DISK, persist_steps, state_at
 
 
@@ -108,6 +110,8 @@ def test_long_work_shows_its_progress_on_a_terminal_only(run):
         assert shown.endswith("\r\x1b[Kthe newest snapshots are durable\r\n")
         checkpointer.save(2, state_at(2, MIB))
         assert ckpt("persist").stderr == ""
+    assert re.search(r"verifying \[#* *\] \d+%  .* of 1.0 MiB", on_terminal("verify", run))
+    assert ckpt("verify", run).stderr == ""
 
 
 def test_status_watch_follows_a_daemon_that_comes_and_goes(run):
@@ -141,6 +145,11 @@ def test_the_doctor_agrees_with_the_daemon_and_leaves_nothing_behind(run, start_
     assert (findings["direct I/O"]["verdict"] == "ok") == io.endswith("direct")
     assert "the budget is 64.0 MiB" in findings["memory"]["finding"]
     assert sorted(run.rglob("*")) == before
+
+
+def test_the_doctor_says_how_to_get_io_uring(tmp_path):
+    finding = diagnose(tmp_path, preexec_fn=without_io_uring(errno.EPERM))["io_uring"]
+    assert (finding["verdict"], "seccomp" in finding["cure"]) == ("warning", True)
 
 
 def test_the_doctor_finds_each_fault_and_goes_on_to_the_next(tmp_path, monkeypatch):

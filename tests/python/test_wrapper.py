@@ -88,8 +88,8 @@ def test_a_last_write_that_fails_is_an_error_even_if_the_command_succeeds(run, s
     script = """
         checkpointer = ckptd.Checkpointer(run)
         checkpointer.save(1, state_at(1))
-        (run / "checkpoints").rmdir()
-        (run / "checkpoints").touch()
+        (run / "packs").rmdir()
+        (run / "packs").touch()
         os._exit(0)
     """
     assert start_trainer(script, launcher=[*RUN[:2], "--retry", "1s", "--"]).process.wait(60) == 1

@@ -134,7 +134,7 @@ void Cluster::start_daemon(std::size_t node) {
   config.retention.keep_last = kKeepLast;
   config.interval.mode = IntervalConfig::Mode::off;
   config.write.compression = Compression::max;
-  daemon.node.emplace(std::move(services), std::move(config), kGiB, Dict{});
+  daemon.node.emplace(std::move(services), std::move(config), kGiB);
 }
 
 // One piece of some daemon's background work, in any order that threads could take.
