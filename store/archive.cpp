@@ -33,6 +33,7 @@ Archive::Access Archive::inspect() {
 void Archive::reload() {
   History found = History::read(*disk_);
   history_ = {{}, std::move(found.damaged), std::move(found.unfinished)};
+  ledger_ = {};
   pack_users_.clear();
   unused_packs_.clear();
   removed_.clear();
@@ -44,7 +45,7 @@ void Archive::add(Entry entry) {
   for (const auto& [name, size] : entry.record.packs) ++pack_users_[name];
   const CheckpointId id = entry.record.id;
   std::erase(history_.unfinished, id);
-  history_.entries.emplace(id, std::move(entry));
+  ledger_.add(history_.entries.emplace(id, std::move(entry)).first->second);
 }
 
 const Record* Archive::Access::record_before(const CheckpointId& id) const {
@@ -94,6 +95,7 @@ const Entry& Archive::Access::commit(const Snapshot& snapshot, Cause cause, bool
   const SnapshotHeader& header = snapshot.header;
   if (Entry* entry = already_committed(header)) {
     raise_terms(disk_, *entry, {cause, protect});
+    archive_.ledger_.add(*entry);
     return *entry;
   }
   // Until the commit is known to have worked, the disk may hold more than this object knows of.
@@ -130,12 +132,13 @@ std::vector<CheckpointId> Archive::Access::plan(const Retention& retention) {
   const auto fallback = std::find_if(entries.rbegin(), entries.rend(),
                                      [](const auto& item) { return item.second.record.healthy; });
   if (fallback != entries.rend() && !disk_.exists(paths::record(fallback->first))) archive_.reload();
+  const auto all_marks = read_all_marks(disk_);
+  const auto damaged = damaged_packs(disk_);
+  if (damaged.empty()) return archive_.ledger_.plan(retention, all_marks);
   for (auto& [id, entry] : entries) entry.marks.pinned = false;
-  for (const auto& [id, marks] : read_all_marks(disk_)) {
+  for (const auto& [id, marks] : all_marks) {
     if (const auto found = entries.find(id); found != entries.end()) found->second.marks = marks;
   }
-  const auto damaged = damaged_packs(disk_);
-  if (damaged.empty()) return plan_removals(entries, retention);
   // A checkpoint known to be damaged must not take the place of a whole one. It goes when its elders have.
   auto whole = entries;
   std::erase_if(whole, [&damaged](const auto& item) {
@@ -195,6 +198,7 @@ std::vector<CheckpointId> Archive::Access::remove(const std::vector<CheckpointId
     taken.push_back(id);
     archive_.removed_.push_back(id);
     if (archive_.history_.damaged.erase(id) > 0) archive_.look_for_leftovers_ = true;
+    archive_.ledger_.erase(id);
     const auto node = archive_.history_.entries.extract(id);
     if (node.empty()) continue;
     for (const auto& [name, size] : node.mapped().record.packs) {

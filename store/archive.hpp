@@ -87,6 +87,7 @@ class Archive {
   std::uint64_t note_ =
       0;  // what this object last left in the lock file; any other means that its view is stale
   History history_;
+  Ledger ledger_;  // of history_
   std::unordered_map<std::string, std::size_t> pack_users_;
   std::vector<std::string> unused_packs_;
   std::vector<CheckpointId> removed_;
