@@ -25,6 +25,7 @@ class Agreement {
   // After a save. `sequence` is 0 when it captured nothing.
   void propose(const CheckpointId& id, std::uint64_t sequence);
   [[nodiscard]] std::optional<std::int64_t> proposed_step() const;
+  bool settles_soon() { return !proposal_ || Group::ends_soon(proposal_->round); }
   // Waits for the last proposal, if that is still open. What any rank owes, and all still hold, is then owed
   // here too. Throws when the ranks saved different steps.
   std::optional<Verdict> settle();

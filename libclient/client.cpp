@@ -404,7 +404,8 @@ std::optional<Restored> Client::restore(const Value* into, const RestoreOptions&
   const auto lock = enter();
   check_ring_is_free();
   settle();
-  if (const auto* pick = std::get_if<Pick>(&options.step); pick != nullptr && *pick == Pick::best) flush({});
+  if (const auto* pick = std::get_if<Pick>(&options.step); pick != nullptr && *pick == Pick::best)
+    group_.together([this] { flush({}); });
   restoring_ = true;
   const std::shared_ptr<void> done(nullptr, [this](void*) { restoring_ = false; });
   const auto report = [this](const std::string& pack) {
@@ -464,7 +465,7 @@ void Client::flush(Timeout timeout) {
 // Returns the sequence number up to which a close waits.
 std::uint64_t Client::owe_last(bool alone) {
   try {
-    if (!alone) settle();
+    if (!alone || (agreement_ && agreement_->settles_soon())) settle();
   } catch (const Error& error) {
     warn_(cat("closing without the other ranks: ", error.what()));
   }

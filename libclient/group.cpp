@@ -7,6 +7,7 @@
 #include "common/boxes.hpp"
 #include "common/limits.hpp"
 #include "common/protocol.hpp"
+#include "common/system.hpp"
 #include "libclient/link.hpp"
 
 namespace ckptd {
@@ -48,6 +49,16 @@ Group::Values Group::finish(Round& round, double limit_s) const {
   }
   round.is_done_ = nullptr;
   return *round.values_;
+}
+
+bool Group::ends_soon(Round& round) {
+  constexpr double kMoment_s = 2;
+  for (const double start_s = monotonic_seconds(); round.is_done_ && !round.is_done_();
+       sleep_seconds(0.002)) {
+    if (monotonic_seconds() - start_s > kMoment_s) return false;
+  }
+  round.is_done_ = nullptr;
+  return true;
 }
 
 Group::Values Group::max(Values values) const {

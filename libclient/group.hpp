@@ -42,6 +42,9 @@ class Group {
   // Every rank has as good as started it, so this waits only as long as for the daemon.
   Values finish(Round& round) const { return finish(round, timeout_s); }
 
+  // Whether `finish` would return at once, after a moment's wait at most.
+  static bool ends_soon(Round& round);
+
   // These wait far longer, since a rank may be reading its part, or be yet to start.
   Values max(Values values) const;
   bool any(bool value) const { return max({value ? 1 : 0})[0] != 0; }

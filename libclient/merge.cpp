@@ -167,9 +167,11 @@ class Merger {
         children[known->second].second.push_back({node.part, &value});
       }
     }
+    const bool has_own = own(nodes) != nullptr;
     Dict merged;
     for (const auto& [key, values] : children) {
       const PathScope scope(path_, *key);
+      if (has_own && own(values) == nullptr) merged_.foreign.insert(path_);
       const bool names = in_optimizer && key->is(Kind::string) && key->as_string() == "params" &&
                          !any_node(values, [](const Value& value) { return !is_list_of_names(value); });
       merged.emplace_back(*key, names ? all_names(values) : merge(values, in_optimizer));

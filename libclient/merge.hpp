@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include <unordered_set>
 #include "ckptd/value.hpp"
 #include "store/manifest.hpp"
 
@@ -42,6 +43,8 @@ struct Merged {
   // The paths of what the viewer has no value of its own for.
   std::vector<std::string> withheld;     // marked per rank; the tree has a kSkipped node there
   std::vector<std::string> substituted;  // unmarked, but not alike on all ranks; the lowest rank's stands in
+  std::unordered_set<std::string>
+      foreign;  // keys that only other ranks have, in a dict that the viewer has too
 };
 
 // The parts come in the order of their ranks. Throws CorruptCheckpoint.

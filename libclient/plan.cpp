@@ -259,14 +259,16 @@ class Planner {
       note_extra(child);
       for (auto& [prefix, found] : keys_) found = found || prefix.starts_with(path_ + '/');
     }
-    return !strict;
+    // What is merely another rank's goes only to a state that asks for it.
+    return !strict && !(in_place_ && saved_.merged.foreign.contains(path_));
   }
 
   // For a child that only the state has: whether it stays.
-  bool keeps_extra(const Value& key, bool strict) {
+  bool keeps_extra(const Value& key, const Value& child, bool strict) {
     const PathScope scope(path_, key);
     const Selection selected = selection(false);
     if (strict && selected != Selection::none) differ("is in the state but not in the checkpoint");
+    if (selected != Selection::none && holds_structure(child)) plan_.drops_tensors = true;
     return strict || selected != Selection::all;
   }
 
@@ -284,7 +286,7 @@ class Planner {
     }
     for (const auto& [key, value] : into) {
       if (!unmatched.empty() && value.tag() != tags::kLike && unmatched.contains(key_identity(key)) &&
-          keeps_extra(key, strict))
+          keeps_extra(key, value, strict))
         kept.emplace_back(key, skipped());
     }
     saved = std::move(kept);

@@ -16,6 +16,7 @@ struct Plan {
   std::vector<std::string> differences;
   std::vector<Value*> homeless;        // the tensors of `state` that have no memory yet
   std::vector<std::string> unclaimed;  // see `among_ranks`
+  bool drops_tensors = false;          // some of `into` that may be replaced have no counterpart
 };
 
 // Decides where each tensor of the saved tree goes. It takes that tree, and changes nothing else. `into` may

@@ -22,6 +22,7 @@ namespace {
 
 // How often a reader chooses again because a live job removed its checkpoint.
 constexpr int kMostRounds = 100;
+constexpr double kLookAgain_s = 0.6;
 constexpr std::size_t kShownPaths = 8;
 
 // What a rank finds of one candidate. The last in this list that any rank finds counts for all.
@@ -68,7 +69,8 @@ class Restorer {
       return std::nullopt;
     }
     fail(ErrorCode::busy, "the job in ", in_quotes(disk_.root()),
-         " removes its checkpoints faster than they can be read. Pin one");
+         " removes its checkpoints faster than they can be read, or its nodes do not see the same ones. Pin "
+         "one");
   }
 
  private:
@@ -105,6 +107,11 @@ class Restorer {
   Finding attempt(const CheckpointId& id) {
     Finding finding = prepare(id);
     if (finding == Finding::absent && wait_for_commit(id)) finding = prepare(id);
+    if (finding == Finding::absent &&
+        group_.any(disk_.exists(paths::witness(id)) && !disk_.exists(paths::tombstone(id)))) {
+      sleep_seconds(kLookAgain_s);  // it is committed, and some node does not see that yet
+      return Finding::overtaken;
+    }
     if (finding == Finding::absent && in_ring_.erase(id) > 0) lost_step_ = lost_step_.value_or(id.step);
     if (finding != Finding::ready) return finding;
     group_.together([this] {
@@ -210,8 +217,8 @@ class Restorer {
         throw;
       return Finding::needs_all_parts;
     }
-    return who.world_size == 1 || route_->plan->differences.empty() ? Finding::ready
-                                                                    : Finding::needs_all_parts;
+    const bool fits = route_->plan->differences.empty() && !route_->plan->drops_tensors;
+    return who.world_size == 1 || fits ? Finding::ready : Finding::needs_all_parts;
   }
 
   Finding from_all_parts(const CheckpointId& id) {

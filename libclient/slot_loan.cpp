@@ -11,6 +11,10 @@ std::shared_ptr<Slot> try_take(const RingView& ring, std::uint64_t size_bytes, s
     std::vector<SlotView> views;
     std::uint64_t floor = 0;
     for (const auto& slot : ring.slots) {
+      // The ranks have settled by now, so what is still tentative is of no use, and would keep the ring from
+      // resizing.
+      if (const SlotState state = slot->state(); state.ready() && state.tentative && !state.busy())
+        slot->exchange(state, {.phase = Phase::empty});
       views.push_back({slot, slot->state()});
       if (views.back().state.ready() && !views.back().state.tentative)
         floor = std::max(floor, views.back().state.sequence);

@@ -1,7 +1,9 @@
 #include <dirent.h>
 #include <fcntl.h>
+#include <linux/magic.h>
 #include <sys/file.h>
 #include <sys/stat.h>
+#include <sys/vfs.h>
 
 #include <atomic>
 
@@ -26,6 +28,11 @@ bool allows_direct([[maybe_unused]] int fd) {
 }
 
 bool is_missing() { return errno == ENOENT || errno == ENOTDIR; }
+
+bool is_nfs(int fd) {
+  struct statfs info {};
+  return ::fstatfs(fd, &info) == 0 && info.f_type == NFS_SUPER_MAGIC;
+}
 
 class PosixFile final : public KernelFile {
  public:
@@ -107,6 +114,7 @@ class PosixDisk final : public Disk {
 
   std::unique_ptr<File> open(const std::string& path, bool direct) override {
     Fd fd = open_at(path, O_RDONLY);
+    if (!fd && is_missing() && refresh_way_to(path)) fd = open_at(path, O_RDONLY);
     if (!fd && is_missing()) return nullptr;
     if (!fd) fail_errno("cannot open ", label(path));
     return std::make_unique<PosixFile>(std::move(fd), label(path), direct && options_.direct,
@@ -135,7 +143,8 @@ class PosixDisk final : public Disk {
 
   std::optional<std::uint64_t> size_of(const std::string& path) override {
     struct stat info {};
-    if (::fstatat(directory_.get(), path.c_str(), &info, 0) == 0) return info.st_size;
+    const auto found = [&] { return ::fstatat(directory_.get(), path.c_str(), &info, 0) == 0; };
+    if (found() || (is_missing() && refresh_way_to(path) && found())) return info.st_size;
     if (!is_missing()) fail_errno("cannot inspect ", label(path));
     return std::nullopt;
   }
@@ -231,7 +240,17 @@ class PosixDisk final : public Disk {
     return Fd(::openat(directory_.get(), path.c_str(), flags | O_CLOEXEC, 0666 & ~options_.umask));
   }
 
+  // NFS remembers for up to a minute that a name is missing, unless its directory is opened again.
+  [[nodiscard]] bool refresh_way_to(const std::string& path) const {
+    if (!is_nfs_) return false;
+    static_cast<void>(open_at(".", O_RDONLY | O_DIRECTORY));
+    for (std::size_t end = path.find('/'); end != std::string::npos; end = path.find('/', end + 1))
+      static_cast<void>(open_at(path.substr(0, end), O_RDONLY | O_DIRECTORY));
+    return true;
+  }
+
   Fd directory_;
+  bool is_nfs_ = is_nfs(directory_.get());
   std::string root_;
   DiskOptions options_;
   std::atomic<int> uring_errno_ = 0;

@@ -50,7 +50,9 @@ JointWrite::Situation JointQueue::situation(const SlotState& state) const {
   for (const SlotView& view : ring_.snapshots()) {
     if (view.state.sequence <= state.sequence) continue;
     situation.newer_pending = situation.newer_pending || view.state.owed;
-    situation.newer_durable = situation.newer_durable || view.state.durable;
+    const Item* newer = find(view.state.sequence);
+    situation.newer_whole =
+        situation.newer_whole || view.state.durable || (newer != nullptr && newer->assigned);
   }
   return situation;
 }

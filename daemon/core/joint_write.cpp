@@ -62,7 +62,7 @@ JointWrite::Step JointWrite::next_step(const Situation& situation) {
   if (situation.leaving && !leaving_at_s_) leaving_at_s_ = situation.now_s;
   if (!commit_.has_offered()) return Step::offer;
   assigned_ = assigned_ || commit_.is_assigned();
-  if (header_.rank == 0 && !assigned_ && situation.newer_durable && is_replaceable(situation.terms))
+  if (header_.rank == 0 && !assigned_ && situation.newer_whole && is_replaceable(situation.terms))
     return Step::give_up;
   if (!assigned_) call(situation);
   return commit_.has_delivered() ? after_delivery(situation) : before_delivery(situation);

@@ -20,7 +20,7 @@ class JointWrite {
     bool leaving = false;           // the daemon is to exit, and cannot wait long for other ranks
     bool another_assigned = false;  // one at a time, so that each is the parent of the next
     bool newer_pending = false;
-    bool newer_durable = false;
+    bool newer_whole = false;  // a newer one is durable, or offered by all
   };
 
   JointWrite(std::shared_ptr<Disk> disk, const SnapshotHeader& header)

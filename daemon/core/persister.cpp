@@ -202,7 +202,7 @@ void Persister::on_given_up(Slot& slot, const SlotState& terms, const Result& re
   const CheckpointId& id = result.header->id;
   const auto situation = joint.situation(terms);
   const bool last_resort =
-      is_emergency(terms.cause) && !terms.tentative && !situation.newer_pending && !situation.newer_durable;
+      is_emergency(terms.cause) && !terms.tentative && !situation.newer_pending && !situation.newer_whole;
   const std::string what =
       cat("step ", id.step, " of ", target.label, " was given up, since ", result.joint->why_given_up());
   const bool missed = is_regular(terms.cause) || last_resort;

@@ -1,5 +1,6 @@
 """PyTorch's DTensor, as FSDP2 and tensor parallelism make it."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -61,11 +62,7 @@ def local_part(tensor: Any) -> Any:
 
 def like(model: Any, local: Any) -> Any:
     """A DTensor that is split as `model` is, around this rank's part."""
-    return imported("torch.distributed.tensor").DTensor.from_local(
-        local.to(model._local_tensor.device),
-        model.device_mesh,
-        model.placements,
-        run_check=False,
-        shape=model.shape,
-        stride=model.stride(),
-    )
+    # `from_local` would move an offloaded tensor to the mesh's device.
+    spec = dataclasses.replace(model._spec, tensor_meta=model._spec.tensor_meta._replace(dtype=local.dtype))
+    local = local.detach().to(model._local_tensor.device)
+    return imported("torch.distributed.tensor").DTensor(local, spec, requires_grad=False)

@@ -193,7 +193,14 @@ void bind_client(nb::module_& module) {
            "metadata"_a, "persist"_a, "is_final"_a)
       .def("restore",
            [](Client& self, const nb::object& request) {
-             return Restore(request).run([&](const Value* into, const RestoreOptions& options) {
+             std::optional<Restore> restore;
+             without_gil([&] {
+               self.group().together([&] {
+                 const nb::gil_scoped_acquire gil;
+                 restore.emplace(request);
+               });
+             });
+             return restore->run([&](const Value* into, const RestoreOptions& options) {
                return self.restore(into, options);
              });
            })

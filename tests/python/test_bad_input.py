@@ -181,3 +181,43 @@ def test_ranks_that_cannot_reach_each_other_are_refused_before_they_mix_their_st
         ckptd.Checkpointer(run)
     assert not run.exists()
     assert persist_steps(run, [1], rank=0, world_size=1)[0].step == 1
+
+
+SCRIBBLER = """
+import contextlib, mmap, random, warnings
+warnings.simplefilter("ignore")
+chance = random.Random(int(run.name))
+checkpointer = ckptd.Checkpointer(run, config={"ring": {"timeout": "1s"}, "policy": {"interval": "0.01s"}})
+for step in (1, 2):
+    checkpointer.save(step, state_at(step, 64))
+for link in list(Path("/proc/self/fd").iterdir()):
+    with contextlib.suppress(FileNotFoundError):
+        if "memfd:ckptd" in os.readlink(link):
+            memory = mmap.mmap(int(link.name), 0)
+            # The state word, the header, the counters and the description.
+            for start in chance.choices([0, 24, 32, 64, 4096 + 64], k=3):
+                at = (start + chance.randrange(40)) % len(memory)
+                memory[at] = chance.choice([0, 1, 127, 255, chance.randrange(256)])
+pause()
+"""
+
+
+def test_a_trainer_that_scribbles_on_its_ring_harms_only_its_own_run(tmp_path, bystander, start_trainer):
+    for seed in range(12):
+        trainer = start_trainer(SCRIBBLER, tmp_path / str(seed))
+        trainer.next_report()
+        assert any(entry["id"] == str(seed) for entry in ckpt_json("status")["runs"])
+        trainer.kill()
+        persist_steps(tmp_path / "healthy", [seed])
+    assert_holds(ckptd.load(tmp_path / "healthy"), 11)
+
+
+def test_a_client_that_floods_and_never_reads_is_cut_off(run, socket, bystander):
+    status_request = frame(bytes([1, 7]))
+    with connection_to(socket) as connection:
+        connection.sendall(status_request)
+        assert b"memory_budget" in connection.recv(1 << 16)
+        with pytest.raises(ConnectionError):
+            for _ in range(10_000):
+                connection.sendall(1000 * status_request)
+    persist_steps(run, [1])

@@ -9,7 +9,7 @@ import ckptd
 import numpy as np
 import pytest
 from conftest import ckpt, ckpt_json, wait_until
-from trainers import MIB, history, noise, pack_bytes, steps_in
+from trainers import MIB, SLOW_DISK, history, noise, pack_bytes, steps_in
 
 STATE = """
 from trainers import MIB, noise
@@ -281,6 +281,8 @@ def test_one_rank_s_mistake_is_an_error_on_all(start_job, tmp_path):
         checkpointer.save(1, state_at(1))
         with pytest.raises(ckptd.StateMismatch, match="extra"):
             checkpointer.restore({**state_at(0), **({"extra": np.ones(1)} if rank else {})})
+        with pytest.raises(ckptd.Error, match="has no data"):
+            checkpointer.restore({"w": torch.empty(1, device="meta" if rank else "cpu")})
         checkpointer.save(2 + rank, state_at(2))
         with pytest.raises(ckptd.Error, match="out of step.* from 2 to 3"):
             checkpointer.save(4, state_at(4))
@@ -362,3 +364,82 @@ def test_sharded_jax_arrays_and_keys_survive_donation_and_a_new_mesh(start_job):
     reports = start_job(2, JAX, launcher="plain", port=port, shape=(2, 2)).wait()
     assert [report["source"] for report in reports] == ["memory"] * 2
     assert start_job(1, JAX, launcher="plain", shape=(4, 1)).wait()[0]["source"] == "disk"
+
+
+def test_an_object_s_own_keys_come_back_and_so_do_those_that_it_asks_for(start_job):
+    script = """
+    class Holder:
+        def __init__(self, names, value):
+            self.held = {name: np.full(2, value or int(name[-1])) for name in names}
+        def state_dict(self):
+            return self.held
+        def load_state_dict(self, held):
+            self.held = held
+    saved = {"stage": Holder([["l1", "l2"], ["l3", "l4"]][rank], 0), "cache": Holder([f"sample{rank}"], 0)}
+    into = {"stage": Holder([["l1"], ["l2", "l3", "l4"]][rank], -1), "cache": Holder([], -1)}
+    with ckptd.Checkpointer(run) as checkpointer:
+        checkpointer.save(1, saved)
+        checkpointer.restore(into)
+    report(**{key: {name: int(value[0]) for name, value in into[key].held.items()} for key in into})
+    """
+    assert start_job(2, script).wait() == [
+        {"stage": {"l1": 1, "l2": 2}, "cache": {"sample0": 0}},
+        {"stage": {"l2": 2, "l3": 3, "l4": 4}, "cache": {"sample1": 1}},
+    ]
+
+
+def test_ctrl_c_on_all_ranks_still_waits_for_the_last_save(start_job):
+    script = """
+    with pytest.raises(KeyboardInterrupt), ckptd.Checkpointer(run, config=config) as checkpointer:
+        checkpointer.save(1, state_at(1, MIB))
+        dist.barrier()
+        raise KeyboardInterrupt
+    assert checkpointer.latest().step == 1
+    """
+    start_job(2, sharded(script), config=SLOW_DISK).wait()
+
+
+def test_a_step_that_was_given_up_does_not_keep_the_ring_from_growing(start_job, run):
+    script = """
+    checkpointer = ckptd.Checkpointer(run, config={"ring": {"slots": 2}})
+    for step in range(1, 3 - rank):
+        checkpointer.save(step, state_at(step))
+    dist.barrier()
+    die()
+    """
+    start_job(2, sharded(script)).wait(succeeds=False)
+    with ckptd.Checkpointer(run, config={"ring": {"slots": 2, "timeout": "20s"}}) as checkpointer:
+        assert checkpointer.restore().step == 1
+        assert checkpointer.save(2, {"w": noise(0, MIB)}, persist=True).wait().step == 2
+
+
+def test_snapshots_go_on_beside_a_write_that_the_daemon_began(start_job):
+    script = """
+    import subprocess
+    from conftest import wait_until
+    with ckptd.Checkpointer(run, config={"storage": {"max_write_rate": "200KiB/s"}}) as checkpointer:
+        for step in (1, 2):
+            checkpointer.save(step, state_at(step, MIB))
+        dist.barrier()
+        asking = subprocess.Popen(["ckpt", "persist", run]) if rank == 0 else None
+        wait_until(lambda: list(run.glob("attempts/*/*1.given-up")))
+        step, skips = 2, torch.ones(1)
+        while skips:
+            skipped = [checkpointer.save(step := step + 1, state_at(2, MIB)).skipped for _ in range(3)]
+            dist.all_reduce(skips.fill_(any(skipped)))
+        assert checkpointer.history() == []
+        assert asking is None or asking.wait() == 0
+    """
+    start_job(2, sharded(script)).wait()
+
+
+def test_some_ranks_save_as_a_group_and_leave_the_job_s_groups_and_descriptors_alone(start_job):
+    script = """
+    pair, counts = dist.new_group([1, 2]), []
+    for step in range(1, 7) if rank else ():
+        ckptd.Checkpointer(run, group=pair, fresh=True).finish(step, {"own": ckptd.PerRank(rank)})
+        counts.append(len(os.listdir("/proc/self/fd")))
+    dist.barrier(dist.new_group())
+    assert counts[-1:] == counts[2:3] and ckptd.load(run, rank=1).state == {"own": 2}
+    """
+    start_job(3, script).wait()
