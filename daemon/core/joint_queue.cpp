@@ -44,10 +44,12 @@ JointWrite::Situation JointQueue::situation(const SlotState& state) const {
   JointWrite::Situation situation{{state.cause, state.protect}, services_.now_s(), services_.wall_s()};
   situation.trainer_is_here = items_.at(state.sequence).header.id.attempt == live_attempt;
   situation.leaving = state.sequence <= leaving_up_to;
-  situation.another_assigned = std::any_of(items_.begin(), items_.end(), [&](const auto& item) {
+  situation.another_goes_first = std::any_of(items_.begin(), items_.end(), [&](const auto& item) {
     return item.first != state.sequence && item.second.assigned;
   });
   for (const SlotView& view : ring_.snapshots()) {
+    const bool must_come = view.state.owed && (!is_replaceable(view.state.cause) || view.state.protect);
+    if (view.state.sequence < state.sequence && must_come) situation.another_goes_first = true;
     if (view.state.sequence <= state.sequence) continue;
     situation.newer_pending = situation.newer_pending || view.state.owed;
     const Item* newer = find(view.state.sequence);

@@ -77,7 +77,7 @@ JointWrite::Step JointWrite::before_delivery(const Situation& situation) {
     return watch(*rank, paths::offer(header_.id, *rank), situation);
   const bool yields =
       situation.newer_pending && is_replaceable(situation.terms) && situation.now_s - *began_at_s_ < kYield_s;
-  return situation.another_assigned || yields ? Step::wait : Step::assign;
+  return situation.another_goes_first || yields ? Step::wait : Step::assign;
 }
 
 JointWrite::Step JointWrite::after_delivery(const Situation& situation) {

@@ -17,8 +17,8 @@ class JointWrite {
     double now_s = 0;
     double wall_s = 0;
     bool trainer_is_here = false;
-    bool leaving = false;           // the daemon is to exit, and cannot wait long for other ranks
-    bool another_assigned = false;  // one at a time, so that each is the parent of the next
+    bool leaving = false;             // the daemon is to exit, and cannot wait long for other ranks
+    bool another_goes_first = false;  // one at a time and in order, so that each is the parent of the next
     bool newer_pending = false;
     bool newer_whole = false;  // a newer one is durable, or offered by all
   };

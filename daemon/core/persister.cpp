@@ -201,15 +201,15 @@ void Persister::on_written(Slot& slot, const SlotState& terms, const Result& res
 void Persister::on_given_up(Slot& slot, const SlotState& terms, const Result& result) {
   const CheckpointId& id = result.header->id;
   const auto situation = joint.situation(terms);
-  const bool last_resort =
-      is_emergency(terms.cause) && !terms.tentative && !situation.newer_pending && !situation.newer_whole;
+  const bool last_resort = is_emergency(terms.cause) && !terms.tentative && !situation.newer_pending &&
+                           !(durable && id < durable->id);
   const std::string what =
       cat("step ", id.step, " of ", target.label, " was given up, since ", result.joint->why_given_up());
   const bool missed = is_regular(terms.cause) || last_resort;
   // A new trainer is not blamed for what the last one lost.
   if (missed && id.attempt >= target.first_attempt) {
     failure_ = {ErrorCode::not_found, what};
-    tell_(protocol::WriteFailed{terms.sequence, *failure_});
+    if (is_regular(terms.cause)) tell_(protocol::WriteFailed{terms.sequence, *failure_});
     for (const Waiter& waiter : std::exchange(waiters_, {})) waiter.outcome(failure_);
   }
   missed ? log::warning(what) : log::info(what);

@@ -280,6 +280,14 @@ std::optional<double> Run::interval_s() const {
   return persist_interval_s(persister.target.config.interval, seen);
 }
 
+// Owing the floor too would leave the trainer no free slot during the write. So with several ranks that is
+// for when the last try came to nothing, because some rank had skipped the newest.
+void Run::persist_on_time(const SlotView& newest) {
+  const auto durable = persister.durable ? persister.durable->id : CheckpointId{};
+  const bool failed_before = std::exchange(durable_at_last_timer_, durable) == durable;
+  if (failed_before || !newest.slot->owe(newest.state.sequence, Cause::timed)) persist_newest(Cause::timed);
+}
+
 void Run::check_timer() {
   const auto interval = interval_s();
   if (!interval) return;
@@ -295,7 +303,7 @@ void Run::check_timer() {
   }
   const bool due = now_s - timer_start_s_ >= *interval && !persister.owes();
   const bool fresh = !snapshots.empty() && snapshots.back().state.sequence > timer_sequence_;
-  if (due && fresh) persist_newest(Cause::timed);
+  if (due && fresh) persist_on_time(snapshots.back());
   control_page(*control_).wants_snapshot = due && !fresh ? 1 : 0;
 }
 

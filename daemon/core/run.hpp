@@ -73,6 +73,7 @@ class Run {
   void renew_lease();
   void listen_for_calls();
   [[nodiscard]] bool is_past(const CheckpointId& id) const;
+  void persist_on_time(const SlotView& newest);
   void check_timer();
   [[nodiscard]] std::optional<double> interval_s() const;
   [[nodiscard]] Value next_persist() const;
@@ -97,6 +98,7 @@ class Run {
   double detached_at_s_ = 0;
   double timer_start_s_ = 0;
   std::uint64_t timer_sequence_ = 0;
+  std::optional<CheckpointId> durable_at_last_timer_;
   Exposure exposure_;
   KeptRing kept_;  // without its slots
   bool recovering_ = false;

@@ -413,24 +413,35 @@ def test_a_step_that_was_given_up_does_not_keep_the_ring_from_growing(start_job,
         assert checkpointer.save(2, {"w": noise(0, MIB)}, persist=True).wait().step == 2
 
 
-def test_snapshots_go_on_beside_a_write_that_the_daemon_began(start_job):
+def test_no_snapshot_is_skipped_for_a_timed_write(start_job):
+    script = """
+    import time
+    with ckptd.Checkpointer(run, config=config) as checkpointer:
+        step, done = 0, torch.zeros(1)
+        while not done:
+            assert not checkpointer.save(step := step + 1, state_at(1, 2 * MIB)).skipped
+            dist.all_reduce(done.add_(len(checkpointer.history())))
+            time.sleep(0.02)
+        assert checkpointer.history()[0].reason == "timed"
+    """
+    start_job(2, sharded(script), config={**SLOW_DISK, "policy": {"interval": "0.2s", "every": "off"}}).wait()
+
+
+def test_ckpt_persist_on_a_live_job_commits_one_step_and_troubles_no_trainer(start_job, run):
     script = """
     import subprocess
-    from conftest import wait_until
-    with ckptd.Checkpointer(run, config={"storage": {"max_write_rate": "200KiB/s"}}) as checkpointer:
+    with ckptd.Checkpointer(run, config=config) as checkpointer:
         for step in (1, 2):
             checkpointer.save(step, state_at(step, MIB))
         dist.barrier()
-        asking = subprocess.Popen(["ckpt", "persist", run]) if rank == 0 else None
-        wait_until(lambda: list(run.glob("attempts/*/*1.given-up")))
-        step, skips = 2, torch.ones(1)
-        while skips:
-            skipped = [checkpointer.save(step := step + 1, state_at(2, MIB)).skipped for _ in range(3)]
-            dist.all_reduce(skips.fill_(any(skipped)))
-        assert checkpointer.history() == []
-        assert asking is None or asking.wait() == 0
+        assert rank or subprocess.run(["ckpt", "persist", run]).returncode == 0
+        dist.barrier()
+        assert checkpointer.latest().step == 2
+        for step in range(3, 9):
+            checkpointer.save(step, state_at(step), persist=step == 8)
     """
-    start_job(2, sharded(script)).wait()
+    start_job(2, sharded(script), config=SLOW_DISK).wait()
+    assert steps_in(run) == [8]
 
 
 def test_some_ranks_save_as_a_group_and_leave_the_job_s_groups_and_descriptors_alone(start_job):
