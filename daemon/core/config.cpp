@@ -43,7 +43,10 @@ struct Setting {
   [[noreturn]] void expected(std::string_view what) const {
     std::ostringstream found;
     node.visit([&found](const auto& value) { found << value; });
-    refuse(cat("must be ", what, ", not ", printable(found.str().substr(0, 80))));
+    const std::string text = word();
+    const bool is_bare = text == "true" || text == "false" ||
+                         (!text.empty() && text.find_first_not_of("0123456789._") == std::string::npos);
+    refuse(cat("must be ", what, ", not ", is_bare ? "the text " : "", printable(found.str().substr(0, 80))));
   }
   [[nodiscard]] std::string word() const { return folded(node.value_or(std::string_view())); }
 

@@ -69,6 +69,7 @@ def test_a_value_is_read_as_people_write_it(file, key, written, meant):
     [
         ("daemon.metric_port = 9464", "Did you mean daemon.metrics_port?"),
         ("daemon.metrics_port = 80", 'from 1024 to 65535, or "off"'),
+        ('retention.keep_last = "3"', "a whole number of at least 1, not the text '3'"),
         ('storage.max_file_size = "1,5 GB"', "a size of at least"),
         ('hooks.on_commit = "notify {step}"', "a list of arguments"),
         ('hooks.on_commit = ["notify", 3]', "each in quotes"),
