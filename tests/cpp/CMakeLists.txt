@@ -9,8 +9,9 @@ ckptd_library(ckptd_simulation simulation/cluster.cpp simulation/volume.cpp)
 target_link_libraries(ckptd_simulation PUBLIC ckptd_client_static ckptd_core)
 
 ckptd_program(ckptd_tests api_test.cpp common_test.cpp crash_test.cpp cuda_test.cpp disk_test.cpp
-  policy_test.cpp ranks_test.cpp store_test.cpp support.cpp)
-target_link_libraries(ckptd_tests PRIVATE ckptd_simulation ckptd_server ckptd_fake_cuda Catch2::Catch2WithMain)
+  fuzz_test.cpp policy_test.cpp ranks_test.cpp store_test.cpp support.cpp)
+target_link_libraries(ckptd_tests PRIVATE
+  ckptd_simulation ckptd_fuzz_targets ckptd_server ckptd_fake_cuda Catch2::Catch2WithMain)
 target_compile_definitions(ckptd_tests PRIVATE CKPTD_DAEMON_PROGRAM="$<TARGET_FILE:ckptd>")
 target_compile_options(ckptd_tests PRIVATE -O0)  # Catch2's macros are slow to optimise
 # An RPATH, unlike a RUNPATH, comes before any real driver on LD_LIBRARY_PATH.

@@ -1,0 +1,8 @@
+ckptd_library(ckptd_fuzz_targets targets.cpp)
+target_link_libraries(ckptd_fuzz_targets PUBLIC ckptd_exchange)
+target_compile_definitions(ckptd_fuzz_targets PRIVATE CKPTD_FIXTURE="${PROJECT_SOURCE_DIR}/tests/fixtures/format-1")
+
+# Only the `fuzz` preset can link it.
+ckptd_program(ckptd_fuzz EXCLUDE_FROM_ALL main.cpp)
+target_link_libraries(ckptd_fuzz PRIVATE ckptd_fuzz_targets)
+target_link_options(ckptd_fuzz PRIVATE -fsanitize=fuzzer)

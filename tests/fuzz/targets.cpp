@@ -1,0 +1,169 @@
+#include "tests/fuzz/targets.hpp"
+
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <cstring>
+#include <stdexcept>
+
+#include "common/channel.hpp"
+#include "common/slot.hpp"
+#include "common/tree.hpp"
+#include "common/tree_codec.hpp"
+#include "exchange/layouts.hpp"
+#include "exchange/safetensors.hpp"
+#include "libclient/plan.hpp"
+#include "store/codec.hpp"
+#include "store/files.hpp"
+#include "store/layout.hpp"
+
+namespace ckptd::fuzz {
+namespace {
+
+constexpr std::size_t kLongest = 32 * kKiB;
+constexpr std::size_t kSlotHeaderBytes = 128;
+
+std::pair<Fd, Fd> socket_pair() {
+  std::array<int, 2> ends{};
+  if (::socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()) != 0)
+    throw std::runtime_error("no socket pair");
+  return {Fd(ends[0]), Fd(ends[1])};
+}
+
+void parse_messages(std::string_view input) {
+  const auto [near, far] = socket_pair();
+  ::send(far.get(), input.data(), input.size(), 0);
+  Channel channel(near.get());
+  while (const auto message = channel.receive()) encode(*message);
+}
+
+std::string frame_of(protocol::Body body) {
+  const auto [near, far] = socket_pair();
+  Channel channel(far.get());
+  channel.enqueue({1, std::move(body)});
+  channel.flush();
+  std::string bytes(kLongest, '\0');
+  bytes.resize(::recv(near.get(), bytes.data(), bytes.size(), 0));
+  return bytes;
+}
+
+// The start of the header's page, then the payload.
+void parse_slot(std::string_view input) {
+  static const auto slot = Slot::create(1, kLongest);
+  std::ranges::fill(slot->memory().bytes(), std::byte{0});
+  const std::string_view header = input.substr(0, kSlotHeaderBytes);
+  std::ranges::copy(to_bytes(header), slot->memory().bytes().begin());
+  std::ranges::copy(to_bytes(input.substr(header.size())), slot->payload().begin());
+  LayoutBuilder().add(0, slot->snapshot().description);
+}
+
+std::string slot_of(const Manifest& manifest) {
+  const auto slot = Slot::create(1, kLongest);
+  const std::string description = encode(manifest.description);
+  slot->describe(manifest.header, description);
+  const auto* bytes = reinterpret_cast<const char*>(slot->memory().bytes().data());
+  return std::string(bytes, kSlotHeaderBytes) +
+         std::string(bytes + Slot::kHeaderBytes, manifest.header.data_bytes) + description;
+}
+
+// The checksums are made here, or nearly every input would end at them. It goes on as a restore does.
+void parse_manifests(std::string_view input) {
+  const auto files = decode<std::vector<std::string>>(input);
+  if (files.size() < 2) fail(ErrorCode::corrupt, "it needs shared.manifest and a manifest");
+  const Lending lending(SharedChunks::parse(seal_bytes("ckptdshr", files[0]), "shared"));
+  std::vector<Part> parts;
+  for (const std::string& file : std::span(files).subspan(1)) {
+    parts.push_back({Manifest::parse(seal_bytes("ckptdman", file), "manifest")});
+    lending.resolve(parts.back().manifest, "manifest");
+  }
+  static const auto nowhere = open_disk(CKPTD_FIXTURE "/checkpoints");
+  Assembly assembly(*nowhere, std::move(parts), {});
+  const auto plan = plan_restore(assembly, nullptr, {}, false);
+  for (const Value* node : plan->homeless)
+    assembly.check(placeholder_of(node->as_tensor()).array, box_of(node->as_tensor()));
+}
+
+void parse_record(std::string_view input) {
+  const Record record =
+      Record::parse(cat(R"({"checksum":")", to_hex(hash_of(input)), "\",", input), "record");
+  static_cast<void>(record.summary().info("run", {}));
+  DistributedCheckpoint checkpoint;
+  read_layout(record.layout, checkpoint);
+}
+
+// The chunk's size in two bytes, then its coded form. What decodes must also survive being coded again.
+void parse_chunk(std::string_view input) {
+  static Codec codec;
+  static const Bytes base(1 << 16, std::byte{7});
+  Decoder decoder(input);
+  Bytes chunk(std::bit_cast<std::uint16_t>(decoder.read<std::array<char, 2>>()));
+  if (chunk.empty()) fail(ErrorCode::corrupt, "no chunk is empty");
+  codec.decode(to_bytes(input.substr(2)), base.data(), chunk);
+  const auto coded = codec.encode(static_cast<std::size_t>(input[2]), chunk, nullptr);
+  if (!coded) return;
+  Bytes again(chunk.size());
+  codec.decode(Bytes(coded->begin(), coded->end()), nullptr, again);
+  if (again != chunk) throw std::logic_error("a chunk changed in coding");
+}
+
+std::string chunk_of(std::size_t width) {
+  Bytes chunk(1024);
+  for (std::size_t i = 0; i < chunk.size(); i += width) chunk[i] = static_cast<std::byte>(i * i % 5);
+  Codec codec;
+  const auto coded = codec.encode(width, chunk, nullptr).value();
+  return cat('\0', '\4', as_text(Bytes(coded.begin(), coded.end())));
+}
+
+// The first byte says which kind of file follows.
+void parse_import(std::string_view input) {
+  const char kind = Decoder(input).take(1)[0];
+  input.remove_prefix(1);
+  if (kind == 'i') {
+    exchange::parse_index(input);
+  } else if (kind == 'f') {
+    exchange::parse_specs(input);
+  } else {
+    exchange::header_size(input.substr(0, exchange::kLeadBytes), input.size());
+    exchange::parse_header(input, input.size());
+  }
+}
+
+}  // namespace
+
+bool Target::accepts(std::string_view input) const {
+  try {
+    parse(input.substr(0, kLongest));
+    return true;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+std::map<std::string, Target> targets() {
+  const auto disk = open_disk(CKPTD_FIXTURE);
+  const CheckpointId id{2, 4};
+  const auto file = [&disk](const std::string& path) { return read_file(*disk, path, kLongest).value(); };
+  std::vector<Manifest> manifests;
+  std::vector<std::string> files{encode(SharedChunks::parse(file(paths::shared(id)), "shared"))};
+  for (std::uint32_t rank = 0; rank < 3; ++rank) {
+    manifests.push_back(Manifest::parse(file(paths::manifest(id, rank)), "manifest"));
+    files.push_back(encode(manifests.back()));
+  }
+  const std::string record = file(paths::record(id));
+  exchange::Header header{{{"w", DType::float32, {2, 3}}, {"b", DType::bfloat16, {4}}}, {{"format", "pt"}}};
+  std::map<std::string, Target> all;
+  all["wire"] = {parse_messages,
+                 {frame_of(protocol::Open{.path = "run", .settings = "{}"}),
+                  frame_of(protocol::Opened{}) + frame_of(protocol::Damaged{{"a", "b"}})}};
+  all["slot"] = {parse_slot, {slot_of(manifests[0])}};
+  all["manifest"] = {parse_manifests, {encode(files)}};
+  all["record"] = {parse_record, {record.substr(record.find(',') + 1)}};
+  all["chunk"] = {parse_chunk, {chunk_of(1), chunk_of(2), chunk_of(4), chunk_of(8)}};
+  all["import"] = {parse_import,
+                   {cat('s', exchange::encode_header(header), std::string(32, 'x')),
+                    cat('i', exchange::encode_index({{"w", "a.safetensors"}}, 32)),
+                    cat('f', exchange::encode_specs({3, {{"w", {10, 4}, 0, {4, 3, 3}}}}))}};
+  return all;
+}
+
+}  // namespace ckptd::fuzz
