@@ -113,7 +113,8 @@ class Tenancy {
     }
     for (fs::path at = path; at.has_relative_path() && !fs::exists(at, error); at = at.parent_path())
       new_folders_.push_back(at);
-    for (const char* name : {paths::kRun, paths::kAttempts, paths::kCheckpoints, paths::kPacks, "locks"}) {
+    for (const char* name :
+         {paths::kRun, paths::kAttempts, paths::kCheckpoints, paths::kPacks, paths::kRecent, "locks"}) {
       if (!fs::exists(path / paths::kRun, error) && !fs::exists(fs::symlink_status(path / name, error)))
         new_parts_.push_back(path / name);
     }

@@ -9,5 +9,6 @@ if(CKPTD_XXHASH_DISPATCH)
 endif()
 
 ckptd_library(ckptd_store
-  archive.cpp attempt.cpp joint.cpp pack_writer.cpp parent.cpp part.cpp retention.cpp tally.cpp verify.cpp writer.cpp)
+  archive.cpp attempt.cpp joint.cpp pack_writer.cpp parent.cpp part.cpp retention.cpp scrub.cpp
+  tally.cpp verify.cpp writer.cpp)
 target_link_libraries(ckptd_store PUBLIC ckptd_store_reader)

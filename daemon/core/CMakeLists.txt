@@ -4,5 +4,5 @@ target_link_libraries(ckptd_config PUBLIC ckptd_common PRIVATE tomlplusplus::tom
 
 ckptd_library(ckptd_core
   calls.cpp disk_share.cpp interval.cpp joint_queue.cpp joint_write.cpp
-  log.cpp node.cpp persister.cpp recovery.cpp ring.cpp run.cpp tenure.cpp)
+  log.cpp node.cpp persister.cpp recovery.cpp ring.cpp run.cpp scrubber.cpp tenure.cpp)
 target_link_libraries(ckptd_core PUBLIC ckptd_config ckptd_store PRIVATE spdlog::spdlog)

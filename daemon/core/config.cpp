@@ -344,6 +344,7 @@ Setting::Keys keys_of(Config& c) {
        [&] { return spell_bytes(c.write.max_file_bytes); }},
       count_key("storage.threads", c.write.threads, 1, 64, "auto"),
       cap_key("storage.max_write_rate", c.max_write_rate, 100 * kKiB),
+      cap_key("storage.scrub_rate", c.scrub_rate, 100 * kKiB),
       {"hooks.on_commit", [&](S s) { c.hooks.on_commit = read_command(s); },
        [&] { return List(c.hooks.on_commit.begin(), c.hooks.on_commit.end()); }},
       time_key("hooks.timeout", c.hooks.timeout_s),

@@ -40,6 +40,7 @@ struct Config {
   DiskOptions disk;
   WriteOptions write;
   double max_write_rate = 0;  // bytes a second; 0: no cap
+  double scrub_rate = 0;      // the same; 0: no scrub
   struct Hooks {
     std::vector<std::string> on_commit;
     double timeout_s = 600;

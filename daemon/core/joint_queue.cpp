@@ -93,9 +93,10 @@ void JointQueue::look(bool exiting) {
       [this, looks](const std::exception_ptr&) {
         looking_ = false;
         for (const Look& look : *looks) {
-          Item& item = items_.at(look.sequence);
-          item.ready = look.ready;
-          note(item);
+          const auto item = items_.find(look.sequence);
+          if (item == items_.end() || item->second.write != look.write) continue;
+          item->second.ready = look.ready;
+          note(item->second);
         }
       });
 }

@@ -33,6 +33,7 @@ Run::Run(const Services& services, DiskShare& share, std::uint64_t ring_key, Dir
       services_(services),
       directory_(directory),
       calls_(services, ring),
+      scrubber_(services),
       strand_(services) {
   kept_.note = {.key = ring_key, .device = directory.device, .inode = directory.inode};
   persister.on_commit = [this](const CheckpointId& id) {
@@ -314,6 +315,7 @@ void Run::advance(bool exiting) {
     check_timer();
   }
   if (!exiting) listen_for_calls();
+  if (!exiting && is_open() && !persister.is_writing()) scrubber_.advance(persister.target);
   persister.joint.live_attempt = is_open() ? attempt_.number : 0;
   persister.joint.look(exiting);
   persister.advance();
@@ -330,7 +332,7 @@ void Run::publish_progress(std::uint64_t others) {
 
 bool Run::is_working() const {
   return strand_.size() > 0 || ring.is_working() || persister.is_writing() || persister.joint.is_looking() ||
-         calls_.is_working() || (tenure_ && !owner_ && !persister.owes());
+         calls_.is_working() || scrubber_.is_working() || (tenure_ && !owner_ && !persister.owes());
 }
 
 Value Run::next_persist() const {
@@ -397,6 +399,7 @@ Value Run::status() const {
       {"written_bytes", persister.totals.written_bytes},
       {"write_seconds", persister.totals.write_s},
       {"write_rate", persister.totals.last_bytes_per_s},
+      {"scrub_faults", scrubber_.faults()},
       {"slots", ring.size()},
       {"ring_bytes", ring.resident_bytes()},
       {"io", persister.target.disk->describe_io()},

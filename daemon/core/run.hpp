@@ -6,6 +6,7 @@
 #include "daemon/core/calls.hpp"
 #include "daemon/core/kept_ring.hpp"
 #include "daemon/core/persister.hpp"
+#include "daemon/core/scrubber.hpp"
 #include "daemon/core/tenure.hpp"
 
 namespace ckptd {
@@ -104,6 +105,7 @@ class Run {
   bool recovering_ = false;
   std::weak_ptr<Peer> absent_;  // owns a recovered run until its trainer connects or dies
   CallListener calls_;
+  Scrubber scrubber_;
   Strand strand_;
 };
 

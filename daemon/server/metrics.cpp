@@ -28,6 +28,7 @@ constexpr std::array kOfRun{
     Series{"skips_total", "skips", "Snapshots skipped because no slot was free."},
     Series{"writes_total", "writes", "Checkpoints committed."},
     Series{"write_failures_total", "write_failures", "Writes that failed, retries included."},
+    Series{"scrub_faults_total", "scrub_faults", "Damaged files that the scrub has found."},
     Series{"raw_bytes_total", "raw_bytes", "The size of the states that were committed."},
     Series{"written_bytes_total", "written_bytes", "What they took on disk."},
     Series{"write_seconds_total", "write_seconds", "The time that their writes took."},

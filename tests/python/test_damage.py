@@ -4,7 +4,7 @@ import os
 
 import ckptd
 import pytest
-from conftest import ckpt, ckpt_json
+from conftest import ckpt, ckpt_json, run_status, wait_until
 from trainers import MIB, assert_holds, assert_same, noise, packs_of, persist_steps, state_at, steps_in
 
 
@@ -132,3 +132,16 @@ def test_a_damaged_run_file_is_reported_and_hides_no_checkpoint(run):
         ckptd.Checkpointer(run)
     assert steps_in(run) == [1]
     assert_holds(ckptd.load(run), 1)
+
+
+def test_the_scrub_finds_rot_and_the_next_save_writes_the_shared_chunk_afresh(run):
+    state = state_at(1, 2 << 20)
+    with ckptd.Checkpointer(run, config={"storage": {"scrub_rate": "10MB/s"}}) as checkpointer:
+        first, second = (checkpointer.save(step, state, persist=True).wait() for step in (1, 2))
+        assert second.bases == [first.path.name] and run_status(run)["scrub_faults"] == 0
+        with packs_of(first)[0].open("r+b") as pack:
+            pack.seek(1_500_000)
+            pack.write(b"rot")
+        wait_until(lambda: run_status(run)["scrub_faults"] == 1)
+        assert checkpointer.save(3, state, persist=True).wait().bases == []
+    assert_same(ckptd.load(run, step=3).state, state)

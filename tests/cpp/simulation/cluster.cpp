@@ -1,5 +1,7 @@
 #include "tests/cpp/simulation/cluster.hpp"
 
+#include <sys/prctl.h>
+
 #include <algorithm>
 #include <cstring>
 
@@ -100,6 +102,8 @@ struct Cluster::Trainer {
 
 Cluster::Cluster(std::uint64_t seed, bool listings_lag)
     : volume(seed), random_(seed), listings_lag_(listings_lag) {
+  ::prctl(PR_SET_THP_DISABLE, 1, 0, 0,
+          0);  // clearing huge pages for tiny transfers would take most of the time
   if (!environment("CKPTD_TRACE").empty()) log::start();
   power_on();
 }
