@@ -1,12 +1,14 @@
 // Ranks as threads, against the real daemon.
 
 #include <cstring>
+#include <deque>
 #include <map>
 #include <mutex>
 #include <numeric>
 #include <thread>
 
 #include "ckptd/checkpointer.hpp"
+#include "ckptd/ckptd.h"
 #include "common/boxes.hpp"
 #include "store/manifest.hpp"
 #include "tests/cpp/support.hpp"
@@ -227,6 +229,47 @@ TEST_CASE("The output of several ranks has their mesh, and gathers and shards th
   const auto& boxes = checkpoint.tensors.at("w").boxes;
   CHECK((boxes.at(0).shape == Shape{3, 4} && boxes.at(2).offset == Shape{0, 7} && boxes.at(2).rank == 2));
   CHECK(load(daemon.run, {.rank = 2}).state.at("position").as_int() == 2);
+}
+
+TEST_CASE("Ranks in C save their boxes and their own values") {
+  struct Communicator {
+    AllReduceMax start;
+    std::deque<std::function<bool()>> requests;
+  };
+  const Daemon daemon;
+  Reductions reductions(2);
+  std::array<int, 2> statuses{};
+  const auto train = [&](std::uint32_t rank) {
+    Communicator communicator{reductions.of(rank)};
+    ckptd_options options{
+        .size = sizeof(ckptd_options), .rank = rank, .world_size = 2, .context = &communicator};
+    options.all_reduce_max = [](std::int64_t* values, std::size_t count, void* context) -> void* {
+      auto& [start, requests] = *static_cast<Communicator*>(context);
+      return &requests.emplace_back(start({values, count}));
+    };
+    options.is_done = [](void* request, void*) {
+      return (*static_cast<std::function<bool()>*>(request))() ? 1 : 0;
+    };
+    std::int64_t element = 10 + rank;
+    const std::int64_t one = 1, two = 2, offset = rank;
+    const ckptd_tensor box{sizeof(ckptd_tensor), "int64", 1, &one, nullptr, &element, 0, &two, &offset};
+    ckptd_state* state = nullptr;
+    ckptd_run* run = nullptr;
+    for (const int status : {ckptd_state_new(&state), ckptd_state_set_tensor(state, "w", &box),
+                             ckptd_state_set_int(state, "seed", 7), ckptd_state_mark_per_rank(state, "seed"),
+                             ckptd_open(daemon.run.c_str(), &options, &run),
+                             ckptd_save(run, 1, state, nullptr, nullptr), ckptd_close(run)}) {
+      statuses[rank] |= status;
+    }
+    ckptd_state_free(state);
+  };
+  std::thread second(train, 1);
+  train(0);
+  second.join();
+  REQUIRE(statuses == std::array{0, 0});
+  const Value state = load(daemon.run).state;
+  CHECK(std::ranges::equal(state.at("w").as_tensor().elements<std::int64_t>(), std::array{10, 11}));
+  CHECK((state.find("seed") == nullptr && load(daemon.run, {.rank = 1}).state.at("seed").as_int() == 7));
 }
 
 }  // namespace

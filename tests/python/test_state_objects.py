@@ -308,3 +308,14 @@ def test_cuda_state_generators_and_metrics(run):
     assert_same([state["w"], torch.rand(4, device="cuda")], [saved, drawn])
     gaps = ckptd.load(run).state["gaps"]
     assert (gaps.is_cuda, torch.equal(gaps, state["gaps"])) == (True, True)
+
+
+def test_weights_that_were_stored_apart_fill_a_tied_one_only_if_their_bits_agree(run):
+    with ckptd.Checkpointer(run) as checkpointer:
+        for step in (1, 2):
+            checkpointer.save(step, {"a": torch.ones(3), "b": step * torch.ones(3)}, persist=True)
+    tied = torch.zeros(3)
+    with pytest.raises(ckptd.StateMismatch, match='"b" is tied to "a"'):
+        ckptd.load(run, {"a": tied, "b": tied}, step=2)
+    ckptd.load(run, {"a": tied, "b": tied}, step=1)
+    assert tied.tolist() == [1, 1, 1]
