@@ -39,6 +39,7 @@ def both_killed(manager, run, start_trainer):
     manager.start()
     trainer = start_trainer(THREE_STEPS)
     trainer.next_report()
+    trainer.freeze()  # or it would queue its ring on the socket, for the next daemon
     manager.kill()
     trainer.kill()
     assert steps_in(run) == []
@@ -192,7 +193,7 @@ def test_a_trainer_that_dies_before_it_finds_the_next_daemon_is_noticed(manager,
     manager.start()
     trainer = start_trainer(THREE_STEPS)
     trainer.next_report()
-    trainer.process.send_signal(signal.SIGSTOP)
+    trainer.freeze()
     manager.kill()
     manager.start()
     assert run_status(run)["state"] == "running"
@@ -212,6 +213,7 @@ def test_a_recovered_run_keeps_its_own_retention_and_umask(manager, run, start_t
         pause()
     """)
     trainer.next_report()
+    trainer.freeze()
     manager.kill()
     trainer.kill()
     manager.start()
