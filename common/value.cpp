@@ -47,6 +47,7 @@ Value& Value::operator=(const Value& other) {
 Value& Value::operator=(Value&& other) noexcept {
   Value taken(std::move(other));
   data_ = std::move(taken.data_);
+  per_rank_ = taken.per_rank_;
   tag_ = std::move(taken.tag_);
   return *this;
 }

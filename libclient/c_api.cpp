@@ -132,7 +132,9 @@ template <class Make>
 ckptd_status set(ckptd_state* state, const char* path, Make make) noexcept {
   return guarded([&] {
     Value value = make();
-    make_path(given(state, "state")->root, given(path, "path")) = std::move(value);
+    Value& node = make_path(given(state, "state")->root, given(path, "path"));
+    if (node.is_per_rank()) value.set_per_rank(true);  // a mark outlasts each step's new value
+    node = std::move(value);
   });
 }
 

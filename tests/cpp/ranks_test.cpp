@@ -231,6 +231,17 @@ TEST_CASE("The output of several ranks has their mesh, and gathers and shards th
   CHECK(load(daemon.run, {.rank = 2}).state.at("position").as_int() == 2);
 }
 
+TEST_CASE("A per-rank mark survives assignment and a restore in place") {
+  const Daemon daemon;
+  Value state;
+  state["weights"] = per_rank(Tensor::zeros(DType::float32, {2}));
+  state["position"] = per_rank(3);
+  Checkpointer checkpointer(daemon.run);
+  checkpointer.save(1, state);
+  checkpointer.restore(state);
+  CHECK((state.at("weights").is_per_rank() && state.at("position").is_per_rank()));
+}
+
 TEST_CASE("Ranks in C save their boxes and their own values") {
   struct Communicator {
     AllReduceMax start;
@@ -255,10 +266,11 @@ TEST_CASE("Ranks in C save their boxes and their own values") {
     const ckptd_tensor box{sizeof(ckptd_tensor), "int64", 1, &one, nullptr, &element, 0, &two, &offset};
     ckptd_state* state = nullptr;
     ckptd_run* run = nullptr;
-    for (const int status : {ckptd_state_new(&state), ckptd_state_set_tensor(state, "w", &box),
-                             ckptd_state_set_int(state, "seed", 7), ckptd_state_mark_per_rank(state, "seed"),
-                             ckptd_open(daemon.run.c_str(), &options, &run),
-                             ckptd_save(run, 1, state, nullptr, nullptr), ckptd_close(run)}) {
+    for (const int status :
+         {ckptd_state_new(&state), ckptd_state_set_tensor(state, "w", &box),
+          ckptd_state_set_int(state, "seed", 0), ckptd_state_mark_per_rank(state, "seed"),
+          ckptd_state_set_int(state, "seed", 7), ckptd_open(daemon.run.c_str(), &options, &run),
+          ckptd_save(run, 1, state, nullptr, nullptr), ckptd_close(run)}) {
       statuses[rank] |= status;
     }
     ckptd_state_free(state);
