@@ -46,8 +46,9 @@ struct Job {
 
 class Worker {
  public:
-  explicit Worker(Job& job)
+  Worker(Job& job, bool has_spare_core)
       : job_(job),
+        has_spare_core_(has_spare_core),
         base_buffer_(ChunkFetcher::kBufferBytes),
         out_(job.disk, job.packs, [&job](std::uint64_t size) { job.pacer.before_write(size); }) {}
 
@@ -109,7 +110,7 @@ class Worker {
       return job_.options.compression == Compression::max;
     // A cap on writes leaves time for coding too, but says nothing of reads, so it does not count towards
     // differences.
-    const bool behind = out_.disk_is_behind();
+    const bool behind = has_spare_core_ && out_.disk_is_behind();
     streak_ = behind ? std::min(streak_ + 1, kAutoStreak) : 0;
     return behind || job_.pacer.would_wait();
   }
@@ -149,6 +150,7 @@ class Worker {
   }
 
   Job& job_;
+  bool has_spare_core_;
   Codec codec_;
   IoBuffer base_buffer_;
   std::vector<std::byte> fetched_;
@@ -180,9 +182,10 @@ Manifest write_chunks(Disk& disk, const Snapshot& snapshot, const Parent* parent
   if (parent != nullptr) job.parent_files.emplace(disk, parent->manifest().packs);
   const unsigned threads = options.threads > 0 ? options.threads : std::clamp(usable_cores() / 4, 2U, 4U);
   run_parallel(std::min<std::uint64_t>(threads, 1 + snapshot.header.data_bytes / (4 * kChunkBytes)),
-               [&job](unsigned) {
+               [&job](unsigned worker) {
                  try {
-                   Worker(job).run();
+                   // The kernel needs a core to keep the disk going, so coding must not take them all.
+                   Worker(job, worker == 0 || worker + 1 < usable_cores()).run();
                  } catch (...) {
                    job.next = job.places.size();
                    throw;
