@@ -14,6 +14,17 @@ namespace {
 
 constexpr double kPinLockTimeout_s = 10;
 
+// A daemon may have died between linking a record and syncing it. Nothing may be removed on the word of such
+// a record, which a power cut would take back. They are among the newest, and have no witness.
+void sync_unconfirmed(Disk& disk, const std::map<CheckpointId, Entry>& entries) {
+  auto entry = entries.rbegin();
+  for (std::size_t i = 0; i < limits::kSlots && entry != entries.rend(); ++i, ++entry) {
+    const CheckpointId& id = entry->first;
+    if (!disk.exists(paths::witness(id)) && disk.exists(paths::record(id)))
+      disk.sync_directory(paths::checkpoint(id));
+  }
+}
+
 }  // namespace
 
 Archive::Access Archive::lock(double timeout_s) {
@@ -186,6 +197,7 @@ std::vector<CheckpointId> Archive::Access::remove(const std::vector<CheckpointId
   if (ids.empty()) return {};
   const auto pin_lock = wait_for_lock(disk_, paths::kPinLock, kPinLockTimeout_s);
   const std::uint64_t note = std::exchange(archive_.note_, 0);
+  sync_unconfirmed(disk_, archive_.history_.entries);
   const auto parents = parents_in_use();
   std::vector<CheckpointId> taken;
   for (const CheckpointId& id : ids) {

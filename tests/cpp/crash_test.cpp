@@ -116,6 +116,22 @@ TEST_CASE("Leaving out any one of the commit's syncs is found out") {
   }
 }
 
+TEST_CASE("A prune does not rely on a record that its daemon did not live to sync") {
+  for (std::uint64_t seed = 0; seed < 20; ++seed) {
+    Cluster cluster(seed, false);
+    cluster.start_job(1);
+    cluster.save();
+    bool linked = false;
+    cluster.volume.intercept = [&linked](const Volume::Operation& operation) {
+      if (std::exchange(linked, operation.verb == "link")) operation.process.dead = true;
+      return 0;
+    };
+    cluster.capture(Cause::demanded);
+    cluster.prune(1);
+    REQUIRE_NOTHROW(check_after_a_power_cut(cluster, 1));
+  }
+}
+
 // Returns the number of power cuts and kills.
 std::uint64_t live_at_random(std::uint64_t seed, bool listings_lag) {
   Random random(seed);
