@@ -17,10 +17,10 @@
 namespace ckptd::cli {
 namespace {
 
-enum class Verdict : std::uint8_t { ok, warning, problem };
+enum class Grade : std::uint8_t { ok, warning, problem };
 
 struct Finding {
-  Verdict verdict;
+  Grade verdict;
   std::string text;
   std::string cure;
 };
@@ -38,33 +38,33 @@ class Doctor {
   Finding config() {
     const std::vector<std::string> files = daemon_config_files(environment("CKPTD_CONFIG"));
     config_ = load_config(files);
-    return {Verdict::ok, files.empty() ? "built-in defaults" : join(files, ", ")};
+    return {Grade::ok, files.empty() ? "built-in defaults" : join(files, ", ")};
   }
 
   Finding socket() {
     const std::string path = daemon_socket_path();
     daemon_ = admin::status();
     if (daemon_) {
-      return {Verdict::ok, cat("ckptd ", cell(daemon_->at("version")), ", process ", cell(daemon_->at("pid")),
-                               ", answers at ", path)};
+      return {Grade::ok, cat("ckptd ", cell(daemon_->at("version")), ", process ", cell(daemon_->at("pid")),
+                             ", answers at ", path)};
     }
     prepare_socket_directory(path);
     if (::access(std::filesystem::absolute(path).parent_path().c_str(), W_OK) != 0) {
-      return {Verdict::problem, cat("no daemon listens at ", path, ", and none can start in its directory"),
+      return {Grade::problem, cat("no daemon listens at ", path, ", and none can start in its directory"),
               "Start the socket's systemd unit, or set CKPTD_SOCKET to a path of your own."};
     }
-    return {Verdict::ok, "the first trainer will start a daemon at " + path};
+    return {Grade::ok, "the first trainer will start a daemon at " + path};
   }
 
   Finding lifetime() {
     const std::string job = daemon_ ? daemon_->at("dies_with").as_string() : enclosing_job();
     if (!job.empty()) {
-      return {Verdict::warning, cat("rings will not outlive ", job),
+      return {Grade::warning, cat("rings will not outlive ", job),
               "Start the trainer with `ckpt run -- COMMAND`, so that its last snapshot reaches the disk."};
     }
     if (daemon_ && daemon_->at("descriptor_store").as_bool())
-      return {Verdict::ok, "systemd holds the rings, so they outlive both trainer and daemon"};
-    return {Verdict::warning, "rings outlive the trainer or the daemon, but not both",
+      return {Grade::ok, "systemd holds the rings, so they outlive both trainer and daemon"};
+    return {Grade::warning, "rings outlive the trainer or the daemon, but not both",
             "For that, have root run `systemctl enable --now ckptd@$USER.socket`."};
   }
 
@@ -80,8 +80,8 @@ class Doctor {
         cat("the budget is ", format_bytes(budget), ", rings hold ", format_bytes(reserved), " and ",
             format_bytes(available), " is free: room for a state of ",
             format_bytes(std::min(unused, available) / 2));
-    if (available >= unused) return {Verdict::ok, text};
-    return {Verdict::warning, text,
+    if (available >= unused) return {Grade::ok, text};
+    return {Grade::warning, text,
             "The budget exceeds the free memory. For a larger state, free some or raise the cgroup's limit."};
   }
 
@@ -91,23 +91,23 @@ class Doctor {
       return ::getrlimit(resource, &found) == 0 ? found.rlim_cur : RLIM_INFINITY;
     };
     if (const rlim_t bytes = limit(RLIMIT_FSIZE); bytes != RLIM_INFINITY) {
-      return {Verdict::warning, cat("no file may exceed ", format_bytes(bytes), ", and a slot counts as one"),
+      return {Grade::warning, cat("no file may exceed ", format_bytes(bytes), ", and a slot counts as one"),
               "Run `ulimit -f unlimited` before the daemon starts."};
     }
     if (const rlim_t bytes = limit(RLIMIT_AS); bytes != RLIM_INFINITY) {
-      return {Verdict::warning, cat("a process may map only ", format_bytes(bytes), ", its ring included"),
+      return {Grade::warning, cat("a process may map only ", format_bytes(bytes), ", its ring included"),
               "Run `ulimit -v unlimited` before the trainer starts."};
     }
-    return {Verdict::ok, "none on file size or address space"};
+    return {Grade::ok, "none on file size or address space"};
   }
 
   Finding io_uring() {
     const auto disk = open_disk("/");
     disk->make_queue(1);
     const std::string io = disk->describe_io();
-    if (io.starts_with("io_uring")) return {Verdict::ok, "available"};
+    if (io.starts_with("io_uring")) return {Grade::ok, "available"};
     const bool demanded = config_.disk.io == IoMode::io_uring;
-    return {demanded ? Verdict::problem : Verdict::warning, "writes need " + io.substr(0, io.rfind(", ")),
+    return {demanded ? Grade::problem : Grade::warning, "writes need " + io.substr(0, io.rfind(", ")),
             cat(demanded ? "Set storage.io to \"auto\". " : "",
                 "To get io_uring, set the sysctl kernel.io_uring_disabled to 0, and allow io_uring_setup, "
                 "io_uring_enter and io_uring_register in the container's seccomp profile.")};
@@ -125,8 +125,8 @@ class Doctor {
     disk->remove(name);
     if (written < 0 && written != -EINVAL)
       throw SystemError(static_cast<int>(-written), "cannot write to " + in_quotes(disk->root()));
-    if (direct) return {Verdict::ok, "works in " + disk->root()};
-    return {Verdict::warning, cat("refused in ", disk->root(), ", so writes go through the page cache"),
+    if (direct) return {Grade::ok, "works in " + disk->root()};
+    return {Grade::warning, cat("refused in ", disk->root(), ", so writes go through the page cache"),
             "That is safe, but evicts other data. To avoid it, keep runs on ext4, XFS or the like."};
   }
 
@@ -139,16 +139,15 @@ class Doctor {
     const char* make_room = "Free some, run `ckpt prune`, or choose another disk.";
     const std::uint64_t state_bytes = latest_state_bytes();
     if (free_bytes < std::max<std::uint64_t>(state_bytes, kMiB))
-      return {Verdict::problem, text + ", too little for a full checkpoint", make_room};
+      return {Grade::problem, text + ", too little for a full checkpoint", make_room};
     if (info.f_type == TMPFS_MAGIC || info.f_type == RAMFS_MAGIC || info.f_type == OVERLAYFS_SUPER_MAGIC) {
-      return {Verdict::warning,
+      return {Grade::warning,
               cat(text, ", which ",
                   info.f_type == OVERLAYFS_SUPER_MAGIC ? "goes with its container" : "is memory"),
               "Keep runs on a disk or a volume."};
     }
-    if (free_bytes < std::max<std::uint64_t>(2 * state_bytes, kGiB))
-      return {Verdict::warning, text, make_room};
-    return {Verdict::ok, text};
+    if (free_bytes < std::max<std::uint64_t>(2 * state_bytes, kGiB)) return {Grade::warning, text, make_room};
+    return {Grade::ok, text};
   }
 
  private:
@@ -194,9 +193,9 @@ int doctor(const Arguments& arguments) {
     try {
       finding = (doctor.*check.run)();
     } catch (const Error& error) {
-      finding = {Verdict::problem, error.what(), check.cure};
+      finding = {Grade::problem, error.what(), check.cure};
     }
-    sound = sound && finding.verdict != Verdict::problem;
+    sound = sound && finding.verdict != Grade::problem;
     const char* verdict = kVerdicts.at(static_cast<std::size_t>(finding.verdict));
     findings.emplace_back(Dict{{"check", check.name},
                                {"verdict", verdict},

@@ -6,7 +6,7 @@
 namespace ckptd {
 namespace {
 
-constexpr std::uint64_t kMagic = 0x31746f6c73706b63;  // "ckpslot1"
+constexpr std::uint64_t kSlotMagic = 0x31746f6c73706b63;  // "ckpslot1"
 
 struct SlotPage {
   std::atomic<std::uint64_t> state;
@@ -39,14 +39,14 @@ std::shared_ptr<Slot> Slot::create(std::uint64_t ring_key, std::uint64_t capacit
   auto slot = std::make_shared<Slot>(SharedMemory::create("ckptd-slot", kHeaderBytes + capacity_bytes));
   slot->memory_.commit_pages(0, kHeaderBytes);
   SlotPage& page = page_of(slot->memory_);
-  page.magic = kMagic;
+  page.magic = kSlotMagic;
   page.ring_key = ring_key;
   page.state = pack({.phase = Phase::empty});
   return slot;
 }
 
 bool Slot::belongs_to(std::uint64_t ring_key) const {
-  return page_of(memory_).magic == kMagic && page_of(memory_).ring_key == ring_key;
+  return page_of(memory_).magic == kSlotMagic && page_of(memory_).ring_key == ring_key;
 }
 
 SlotState Slot::state() const { return unpack(page_of(memory_).state.load()); }
