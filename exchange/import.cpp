@@ -105,19 +105,8 @@ std::string arrange(Source& source, const ImportOptions& options) {
 // Holds a run for one import, as a job would. Unless told to keep it, it takes away a run that it made.
 class Tenancy {
  public:
-  explicit Tenancy(const fs::path& path) {
-    std::error_code error;
-    if (fs::exists(path, error) && !fs::is_directory(path, error)) {
-      fail(ErrorCode::invalid_argument, in_quotes(path.native()),
-           " is a file, not a run. Give the run first, then the files to import");
-    }
-    for (fs::path at = path; at.has_relative_path() && !fs::exists(at, error); at = at.parent_path())
-      new_folders_.push_back(at);
-    for (const char* name :
-         {paths::kRun, paths::kAttempts, paths::kCheckpoints, paths::kPacks, paths::kRecent, "locks"}) {
-      if (!fs::exists(path / paths::kRun, error) && !fs::exists(fs::symlink_status(path / name, error)))
-        new_parts_.push_back(path / name);
-    }
+  Tenancy(const fs::path& path, const ImportHost& host) : host_(host), disk_(host.disk) {
+    if (!disk_) note_what_is_new(path);
     try {
       begin(path);
     } catch (const SystemError&) {
@@ -133,7 +122,7 @@ class Tenancy {
       if (!kept_ && alone && !holds_checkpoints(*disk_) && !new_parts_.empty()) {
         remove_new_run();
       } else {
-        lease_->renew(Attempt::State::closed, wall_seconds());
+        lease_->renew(Attempt::State::closed, host_.wall_s());
       }
     } catch (const Error&) {
       return;  // the lease lapses with this process
@@ -145,7 +134,7 @@ class Tenancy {
   [[nodiscard]] std::uint64_t nonce() const { return lease_->attempt().nonce; }
 
   void renew_if_due() {
-    const double now = wall_seconds();
+    const double now = host_.wall_s();
     if (now - lease_->attempt().renewed < kLeaseRenewal_s) return;
     if (is_superseded(*disk_, number())) refuse("a job has taken it over");
     lease_->renew(Attempt::State::live, now);
@@ -160,15 +149,30 @@ class Tenancy {
   }
 
  private:
+  void note_what_is_new(const fs::path& path) {
+    std::error_code error;
+    if (fs::exists(path, error) && !fs::is_directory(path, error)) {
+      fail(ErrorCode::invalid_argument, in_quotes(path.native()),
+           " is a file, not a run. Give the run first, then the files to import");
+    }
+    for (fs::path at = path; at.has_relative_path() && !fs::exists(at, error); at = at.parent_path())
+      new_folders_.push_back(at);
+    for (const char* name :
+         {paths::kRun, paths::kAttempts, paths::kCheckpoints, paths::kPacks, paths::kRecent, "locks"}) {
+      if (!fs::exists(path / paths::kRun, error) && !fs::exists(fs::symlink_status(path / name, error)))
+        new_parts_.push_back(path / name);
+    }
+  }
+
   void begin(const fs::path& path) {
-    disk_ = open_disk(make_run_directory(path), path);
-    const double now = wall_seconds();
+    if (!disk_) disk_ = open_disk(make_run_directory(path), path);
+    const double now = host_.wall_s();
     run_ = RunFile::read_or_create(*disk_, path.filename(), {}, now);
     const std::uint32_t newest = newest_attempt(*disk_);
     if (const auto live = live_attempt(*disk_, now))
       refuse(cat("it is held by a live job: ", live->trainer.describe(), " or its daemon"));
-    lease_ = Lease::begin(disk_, {newest + 1, random_u64(), std::nullopt, ProcessId::self(),
-                                  disk_->identity().inode, now, now});
+    lease_ = Lease::begin(
+        disk_, {newest + 1, random_u64(), std::nullopt, host_.process, disk_->identity().inode, now, now});
     if (!lease_) refuse("a job is opening it");
   }
 
@@ -183,6 +187,7 @@ class Tenancy {
     for (const fs::path& folder : new_folders_) fs::remove(folder, ignored);
   }
 
+  const ImportHost& host_;
   std::vector<fs::path> new_folders_;  // innermost first
   std::vector<fs::path> new_parts_;
   std::shared_ptr<Disk> disk_;
@@ -230,7 +235,7 @@ void count_tensors(const Value& tree, Imported& imported) {
 }  // namespace
 
 Imported import_source(const std::string& directory, Source& source, const ImportOptions& options,
-                       const OnProgress& on_progress) {
+                       const OnProgress& on_progress, const ImportHost& host) {
   Imported imported{.under = arrange(source, options)};
   count_tensors(source.tree, imported);
   FlatTree flat = parse_file(source.origin, [&] { return flatten(source.tree); });
@@ -249,10 +254,10 @@ Imported import_source(const std::string& directory, Source& source, const Impor
     for (const InputFile& file : source.files) file.check_unchanged();
   };
 
-  Tenancy tenancy(absolute_path(directory));
+  Tenancy tenancy(absolute_path(directory), host);
   snapshot.header = {.id = {tenancy.number(), options.step},
                      .nonce = tenancy.nonce(),
-                     .time = wall_seconds(),
+                     .time = host.wall_s(),
                      .data_bytes = total_bytes};
   Heartbeat heartbeat([&] {
     tenancy.renew_if_due();

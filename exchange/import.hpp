@@ -1,12 +1,16 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <string>
 #include <vector>
 
 #include "ckptd/info.hpp"
+#include "common/process.hpp"
+#include "common/system.hpp"
 #include "exchange/options.hpp"
 #include "exchange/source.hpp"
+#include "store/disk.hpp"
 
 namespace ckptd::exchange {
 
@@ -17,9 +21,16 @@ struct Imported {
   std::map<std::string, std::string> tied;  // each further path of a tensor, with its first
 };
 
+// What a simulation stands in for.
+struct ImportHost {
+  std::shared_ptr<Disk> disk;  // null: the directory's own
+  ProcessId process = ProcessId::self();
+  std::function<double()> wall_s = wall_seconds;
+};
+
 // Commits the source as the only checkpoint of a new attempt, and makes the run if there is none.
-// After a failure the run has the checkpoints that it had, or is gone again.
+// A failure before the commit leaves the run with the checkpoints that it had, or takes it away again.
 Imported import_source(const std::string& directory, Source& source, const ImportOptions& options,
-                       const OnProgress& on_progress);
+                       const OnProgress& on_progress, const ImportHost& host = {});
 
 }  // namespace ckptd::exchange

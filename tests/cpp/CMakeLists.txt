@@ -6,7 +6,7 @@ ckptd_target(ckptd_fake_cuda)
 set_target_properties(ckptd_fake_cuda PROPERTIES OUTPUT_NAME cuda SOVERSION 1)
 
 ckptd_library(ckptd_simulation simulation/cluster.cpp simulation/volume.cpp)
-target_link_libraries(ckptd_simulation PUBLIC ckptd_client_static ckptd_core)
+target_link_libraries(ckptd_simulation PUBLIC ckptd_core ckptd_exchange)
 
 ckptd_program(ckptd_tests api_test.cpp common_test.cpp crash_test.cpp cuda_test.cpp disk_test.cpp
   fuzz_test.cpp policy_test.cpp ranks_test.cpp store_test.cpp support.cpp)

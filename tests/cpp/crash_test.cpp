@@ -35,6 +35,14 @@ void live_a_life(Cluster& cluster, std::uint32_t world_size) {
   cluster.prune(1);
 }
 
+// One import makes the run, a job goes on from it, and another is added to that history.
+void import_twice(Cluster& cluster, std::uint32_t world_size) {
+  cluster.import_state();
+  cluster.start_job(world_size);
+  cluster.save();
+  cluster.import_state();
+}
+
 void check_after_a_power_cut(Cluster& cluster, std::uint32_t world_size) {
   cluster.volume.intercept = nullptr;
   cluster.volume.cut_power();
@@ -46,73 +54,102 @@ void check_after_a_power_cut(Cluster& cluster, std::uint32_t world_size) {
   cluster.check_is_tidy();
 }
 
-using Omits = std::function<bool(const Volume::Operation&, const std::string& previous_path)>;
+using Life = void (*)(Cluster&, std::uint32_t world_size);
 
 // Returns whether the life was long enough to reach that operation.
-bool strike_at(std::uint64_t position, Fault fault, std::uint32_t world_size, std::uint64_t seed,
-               const Omits& omits = {}) {
-  Cluster cluster(seed, false);
+bool strike_at(std::uint64_t position, Fault fault, Life life, std::uint32_t world_size) {
+  Cluster cluster(setting("CKPTD_SEED", 0) + position, false);
   std::uint64_t count = 0;
-  std::string previous;
   cluster.volume.intercept = [&](const Volume::Operation& operation) {
-    if (count++ == position) return strike(cluster, operation, fault);
-    const bool omitted = omits && omits(operation, previous);
-    if (operation.verb == "rename" || operation.verb == "link") previous = operation.path;
-    return omitted ? Volume::kPretend : 0;
+    return count++ == position ? strike(cluster, operation, fault) : 0;
   };
-  live_a_life(cluster, world_size);
+  life(cluster, world_size);
   check_after_a_power_cut(cluster, world_size);
   return count > position;
 }
 
-// With several ranks this is case H3. CKPTD_STRIDE=1 tries every fault at every operation.
-void strike_everywhere(std::uint32_t world_size, std::uint64_t usual_stride) {
+// CKPTD_STRIDE=1 tries every fault at every operation. Returns the number of operations.
+std::uint64_t strike_everywhere(Life life, std::uint32_t world_size, std::uint64_t usual_stride) {
   const std::uint64_t stride = setting("CKPTD_STRIDE", usual_stride);
   std::uint64_t index = 0;
   for (bool reached = true; reached; index += stride) {
     const std::uint64_t position = index / kFaults.size();
     INFO("fault " << index % kFaults.size() << " at operation " << position);
-    REQUIRE_NOTHROW(
-        reached = strike_at(position, kFaults[index % kFaults.size()], world_size, setting("CKPTD_SEED", 0)));
+    REQUIRE_NOTHROW(reached = strike_at(position, kFaults[index % kFaults.size()], life, world_size));
   }
-  CHECK(index > 200 * kFaults.size());
+  std::cout << index / stride << " faults among " << index / kFaults.size() << " operations\n";
+  return index / kFaults.size();
 }
 
-TEST_CASE("One rank loses nothing to a crash or an error at any operation") { strike_everywhere(1, 3); }
+TEST_CASE("One rank loses nothing to a crash or an error at any operation") {
+  CHECK(strike_everywhere(live_a_life, 1, 3) > 200);
+}
 
-TEST_CASE("Several ranks lose nothing to a crash or an error at any operation") { strike_everywhere(3, 13); }
+// Case H3.
+TEST_CASE("Several ranks lose nothing to a crash or an error at any operation") {
+  CHECK(strike_everywhere(live_a_life, 3, 13) > 200);
+}
+
+TEST_CASE("An import loses nothing to a crash or an error at any operation") {
+  CHECK(strike_everywhere(import_twice, 1, 1) > 100);
+}
+
+// The syncs that the volume only pretends to do.
+struct Omission {
+  const char* of;
+  std::string_view verb;
+  std::string path;   // a part of it
+  std::string after;  // the last name that a checkpoint's file got, if that matters
+
+  [[nodiscard]] bool covers(const Volume::Operation& operation, const std::string& last_name) const {
+    if (operation.verb != verb) return false;
+    if (verb == "sync") return contains(operation.path, path);
+    return after.empty() ? operation.path == path : last_name == cat(operation.path, '/', after);
+  }
+};
+
+// Cuts the power soon after the first record has its name.
+void cut_power_after_a_commit(std::uint64_t seed, std::uint32_t world_size, const Omission& omission) {
+  Cluster cluster(seed, false);
+  std::string last_name;
+  std::uint64_t countdown = seed % 12;
+  cluster.volume.intercept = [&](const Volume::Operation& operation) {
+    if (last_name.ends_with("metadata.json") && countdown-- == 0) cluster.volume.cut_power();
+    if ((operation.verb == "rename" || operation.verb == "link") &&
+        operation.path.starts_with("checkpoints/"))
+      last_name = operation.path;
+    return omission.covers(operation, last_name) ? Volume::kPretend : 0;
+  };
+  cluster.start_job(world_size);
+  cluster.save();
+  check_after_a_power_cut(cluster, world_size);
+}
 
 TEST_CASE("Leaving out any one of the commit's syncs is found out") {
-  const auto file_sync = [](const std::string& part) -> Omits {
-    return [part](const auto& operation, const auto&) {
-      return operation.verb == "sync" && contains(operation.path, part);
-    };
+  const std::uint32_t world_size = GENERATE(1, 3);
+  INFO(world_size << " ranks");
+  std::vector<Omission> omissions{{"a pack", "sync", ".pack"},
+                                  {"packs/", "syncdir", "packs"},
+                                  {"checkpoints/", "syncdir", "checkpoints"},
+                                  {"a manifest", "sync", "rank-0.manifest"},
+                                  {"the record", "sync", "metadata.json"},
+                                  {"the record's name", "syncdir", "", "metadata.json"}};
+  if (world_size == 1) {
+    omissions.push_back({"the manifest's name", "syncdir", "", "rank-0.manifest"});
+  } else {
+    omissions.push_back({"another rank's pack", "sync", ".r2."});
+    omissions.push_back({"another rank's manifest", "sync", "rank-2.manifest"});
+    omissions.push_back({"shared.manifest", "sync", "shared.manifest"});
+    // This one sync covers the names of the ranks' manifests too.
+    omissions.push_back({"shared.manifest's name", "syncdir", "", "shared.manifest"});
+  }
+  const auto search = [world_size](const Omission& omission, std::uint64_t seeds) {
+    for (std::uint64_t seed = 0; seed < seeds; ++seed) cut_power_after_a_commit(seed, world_size, omission);
   };
-  const auto directory_sync = [](const std::string& path) -> Omits {
-    return [path](const auto& operation, const auto&) {
-      return operation.verb == "syncdir" && operation.path == path;
-    };
-  };
-  const auto sync_after = [](const std::string& name) -> Omits {
-    return [name](const auto& operation, const std::string& previous) {
-      return operation.verb == "syncdir" && previous == cat(operation.path, '/', name);
-    };
-  };
-  const std::map<std::string, Omits> omissions{{"a pack", file_sync(".pack")},
-                                               {"packs/", directory_sync("packs")},
-                                               {"checkpoints/", directory_sync("checkpoints")},
-                                               {"the manifest", file_sync(".manifest")},
-                                               {"the manifest's name", sync_after("rank-0.manifest")},
-                                               {"the record", file_sync("metadata.json")},
-                                               {"the record's name", sync_after("metadata.json")}};
-  for (const auto& [what, omits] : omissions) {
-    INFO("without the sync of " << what);
-    const auto search = [&omitted = omits] {
-      // From the first commit on.
-      for (std::uint64_t seed = 0; seed < 2000; ++seed)
-        strike_at(60 + seed % 50, Fault::power_cut, 1, seed, omitted);
-    };
-    CHECK_THROWS_AS(search(), Violation);
+  CHECK_NOTHROW(search({"nothing"}, 24));
+  for (const Omission& omission : omissions) {
+    INFO("without the sync of " << omission.of);
+    CHECK_THROWS_AS(search(omission, 2000), Violation);
   }
 }
 
@@ -165,6 +202,8 @@ std::uint64_t live_at_random(std::uint64_t seed, bool listings_lag) {
       cluster.check();
     } else if (choice == 4) {
       cluster.go_back();
+    } else if (choice == 5) {
+      cluster.import_state();
     } else if (choice < 12) {
       cluster.capture(std::array{Cause::none, Cause::timed, Cause::scheduled}[random() % 3]);
     } else {

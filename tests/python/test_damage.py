@@ -1,10 +1,12 @@
 """A restore returns the saved bits or an error, whatever has happened to the files."""
 
 import os
+import shutil
 
 import ckptd
 import pytest
 from conftest import ckpt, ckpt_json, run_status, wait_until
+from test_format import FIXTURE, assert_tensors
 from trainers import MIB, assert_holds, assert_same, noise, packs_of, persist_steps, state_at, steps_in
 
 
@@ -63,6 +65,28 @@ def test_a_run_with_only_damaged_checkpoints_never_looks_new(run, file, harm):
             checkpointer.restore()
         with pytest.raises(ckptd.Error, match="already holds checkpoints"):
             checkpointer.save(1, state_at(1))
+
+
+@each_harm
+@pytest.mark.parametrize("name", ["shared.manifest", "rank-1.manifest"])
+def test_damage_to_the_files_of_several_ranks_is_passed_over_too(run, name, harm):
+    shutil.copytree(FIXTURE, run)
+    harm(run / "checkpoints/0002-000000004" / name)
+    with pytest.raises(ckptd.CorruptCheckpoint, match=name):
+        ckptd.load(run, step=4, rank=2)
+    with pytest.warns(UserWarning, match="step 4 is damaged.*Using step 3"):
+        assert_tensors(ckptd.load(run, rank=2).state, 3)
+    (damaged,) = ckpt_json("verify", run, status=1)["damaged"]
+    assert damaged["step"] == 4 and name in damaged["faults"][0]
+    ckpt("rm", run, damaged["checkpoint"])
+    assert ckpt_json("verify", run)["leftovers"] == []
+
+
+def test_the_shared_manifest_of_another_checkpoint_is_damage(run):
+    shutil.copytree(FIXTURE, run)
+    shutil.copy(run / "checkpoints/0002-000000003/shared.manifest", run / "checkpoints/0002-000000004")
+    with pytest.raises(ckptd.CorruptCheckpoint, match="shared.manifest"):
+        ckptd.load(run, step=4, rank=2)
 
 
 def notice_by_restoring(run, checkpointer):

@@ -8,8 +8,10 @@
 #include "common/boxes.hpp"
 #include "common/tree_codec.hpp"
 #include "daemon/core/log.hpp"
+#include "exchange/import.hpp"
 #include "libclient/restore.hpp"
 #include "libclient/slot_loan.hpp"
+#include "store/attempt.hpp"
 #include "store/verify.hpp"
 
 namespace ckptd::test {
@@ -102,8 +104,8 @@ struct Cluster::Trainer {
 
 Cluster::Cluster(std::uint64_t seed, bool listings_lag)
     : volume(seed), random_(seed), listings_lag_(listings_lag) {
-  ::prctl(PR_SET_THP_DISABLE, 1, 0, 0,
-          0);  // clearing huge pages for tiny transfers would take most of the time
+  // Clearing huge pages for tiny transfers would take most of the time.
+  ::prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0);
   if (!environment("CKPTD_TRACE").empty()) log::start();
   power_on();
 }
@@ -171,7 +173,7 @@ void Cluster::run_until(const std::function<bool()>& done, const char* what) {
 }
 
 // Empty when the daemon died first.
-std::optional<protocol::Body> Cluster::exchange(Trainer& trainer, const protocol::Body& request) {
+std::optional<protocol::Body> Cluster::ask(Trainer& trainer, const protocol::Body& request) {
   protocol::Message message{1, request};
   if (std::holds_alternative<protocol::Open>(request)) {
     message.fds.push_back(open_directory("/"));  // the volume stands in for it
@@ -203,7 +205,7 @@ bool Cluster::connect(Trainer& trainer) {
     if (daemons_[trainer.node]->process->dead) start_daemon(trainer.node);
     trainer.daemon = daemons_[trainer.node]->process;
     trainer.link = std::make_shared<Trainer::Link>(trainer);
-    const auto answer = exchange(trainer, trainer.open);
+    const auto answer = ask(trainer, trainer.open);
     const auto* opened = answer ? std::get_if<protocol::Opened>(&*answer) : nullptr;
     trainer.is_open = opened != nullptr;
     if (opened != nullptr) trainer.open.resume = opened->attempt;
@@ -214,7 +216,7 @@ bool Cluster::connect(Trainer& trainer) {
 // Asks again after a failure, as a patient user would, unless the checkpoint was given up.
 std::optional<protocol::Body> Cluster::call(Trainer& trainer, const protocol::Body& request) {
   for (int tries = 0; tries < 1000 && connect(trainer); ++tries) {
-    auto answer = exchange(trainer, request);
+    auto answer = ask(trainer, request);
     if (answer && !std::holds_alternative<protocol::Failure>(*answer)) return answer;
   }
   if (has_power()) violated("a request keeps failing");
@@ -226,7 +228,7 @@ void Cluster::start_job(std::uint32_t world_size) {
   const std::size_t first_node = random_() % daemons_.size();
   for (std::uint32_t rank = 0; rank < world_size; ++rank) {
     protocol::Open open{.path = "/simulated", .settings = "null", .rank = rank, .world_size = world_size};
-    open.process = {"simulated", "another boot", 1, ++processes_, 1};
+    open.process = next_process();
     if (rank > 0) open.join = trainers_[0]->open.resume;
     trainers_.push_back(
         std::make_shared<Trainer>(Trainer{*this, (first_node + rank) % daemons_.size(), open}));
@@ -323,6 +325,30 @@ void Cluster::prune(std::size_t keep_last) {
     access.remove(ids);
     Pacer pacer;
     access.sweep(pacer);
+  } catch (const SystemError&) {
+    return;  // the user sees the error, and may try again
+  }
+}
+
+void Cluster::import_state() {
+  drain();
+  if (!has_power()) return;
+  now_s_ += kLeaseLapse_s + 1;
+  const exchange::ImportHost host{volume.mount(), next_process(), [this] { return now_s_; }};
+  const CheckpointId id{newest_attempt(*host.disk) + 1, static_cast<std::int64_t>(random_() % 10)};
+  const Value state = state_of(id, 0, 1);
+  exchange::Source source{.format = "simulated", .origin = "/source", .tree = state};
+  for (auto& [name, value] : source.tree.as_dict()) {
+    if (!value.is(Value::Kind::tensor)) continue;
+    Tensor in_memory = value.as_tensor();
+    in_memory.owner.reset();  // with one, it would be looked for in the source's files
+    value = std::move(in_memory);
+  }
+  captured_[id] = 1;
+  try {
+    exchange::import_source(
+        host.disk->root(), source, {.step = id.step, .under = ""}, [](auto, auto) {}, host);
+    acknowledged_[id] = true;
   } catch (const SystemError&) {
     return;  // the user sees the error, and may try again
   }

@@ -44,6 +44,8 @@ class Cluster {
   void drain();
   // As `ckpt prune` does, once no job is live.
   void prune(std::size_t keep_last);
+  // As `ckpt import` does, once the last holder's lease has lapsed.
+  void import_state();
 
   [[nodiscard]] bool has_job() const { return !trainers_.empty() && has_power(); }
   [[nodiscard]] bool has_power() const { return !witness_->dead; }
@@ -61,9 +63,10 @@ class Cluster {
   void start_daemon(std::size_t node);
   void step();
   void run_until(const std::function<bool()>& done, const char* what);
-  std::optional<protocol::Body> exchange(Trainer& trainer, const protocol::Body& request);
+  std::optional<protocol::Body> ask(Trainer& trainer, const protocol::Body& request);
   bool connect(Trainer& trainer);
   std::optional<protocol::Body> call(Trainer& trainer, const protocol::Body& request);
+  ProcessId next_process() { return {"simulated", "another boot", 1, ++processes_, 1}; }
   void fill_slot(Trainer& trainer, const CheckpointId& id, Cause cause, bool whole);
 
   std::mt19937_64 random_;
