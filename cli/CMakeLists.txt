@@ -5,3 +5,4 @@ ckptd_program(ckpt
 target_link_libraries(ckpt PRIVATE ckptd_client_static ckptd_config ckptd_exchange ckptd_store CLI11::CLI11)
 set_source_files_properties(main.cpp PROPERTIES
   COMPILE_DEFINITIONS CKPTD_VERSION="${PROJECT_VERSION}" COMPILE_OPTIONS -O0)  # CLI11 is slow to optimise
+ckptd_link_first(ckpt ckptd_common ckptd_store_reader)

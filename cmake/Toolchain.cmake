@@ -40,3 +40,11 @@ function(ckptd_program name)
   add_executable(${name} ${ARGN})
   ckptd_target(${name})
 endfunction()
+
+# For a program with sources that are built with -O0. The linker keeps the first copy of each template, and
+# theirs would slow down all the rest, so the optimised libraries go ahead of them.
+function(ckptd_link_first name)
+  foreach(library ${ARGN})
+    target_link_options(${name} PRIVATE "LINKER:--whole-archive,$<TARGET_FILE:${library}>,--no-whole-archive")
+  endforeach()
+endfunction()

@@ -5,3 +5,4 @@ ckptd_program(ckptd main.cpp)
 target_link_libraries(ckptd PRIVATE ckptd_server CLI11::CLI11)
 target_compile_definitions(ckptd_server PUBLIC CKPTD_VERSION="${PROJECT_VERSION}")
 set_source_files_properties(main.cpp PROPERTIES COMPILE_OPTIONS -O0)  # CLI11 is slow to optimise
+ckptd_link_first(ckptd ckptd_common ckptd_store_reader ckptd_store ckptd_core ckptd_server)

@@ -14,6 +14,7 @@ target_link_libraries(ckptd_tests PRIVATE
   ckptd_simulation ckptd_fuzz_targets ckptd_server ckptd_fake_cuda Catch2::Catch2WithMain)
 target_compile_definitions(ckptd_tests PRIVATE CKPTD_DAEMON_PROGRAM="$<TARGET_FILE:ckptd>")
 target_compile_options(ckptd_tests PRIVATE -O0)  # Catch2's macros are slow to optimise
+ckptd_link_first(ckptd_tests ckptd_common ckptd_store_reader ckptd_store ckptd_core ckptd_client_static ckptd_simulation)
 # An RPATH, unlike a RUNPATH, comes before any real driver on LD_LIBRARY_PATH.
 target_link_options(ckptd_tests PRIVATE -Wl,--disable-new-dtags)
 add_dependencies(ckptd_tests ckptd)
