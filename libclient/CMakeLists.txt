@@ -8,7 +8,9 @@ target_link_libraries(ckptd_client_static PUBLIC ckptd_store_reader PRIVATE ${CM
 add_library(client SHARED $<TARGET_OBJECTS:ckptd_client_static> $<TARGET_OBJECTS:ckptd_common>)
 add_library(ckptd::client ALIAS client)
 target_link_libraries(client PRIVATE ckptd_store_reader ${CMAKE_DL_LIBS})
-target_link_options(client PRIVATE -Wl,--no-undefined)
+if(NOT CKPTD_SANITIZE)  # a sanitizer's runtime comes with the program
+  target_link_options(client PRIVATE -Wl,--no-undefined)
+endif()
 target_compile_features(client INTERFACE cxx_std_20)
 target_include_directories(client INTERFACE
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
