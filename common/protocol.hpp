@@ -96,6 +96,12 @@ struct Damaged {
   CKPTD_FIELDS(packs)
 };
 
+// Takes checkpoints out of the history, unless they are pinned. Answered at once: a tidy Flush waits for it.
+struct Remove {
+  std::vector<CheckpointId> ids;
+  CKPTD_FIELDS(ids)
+};
+
 struct Close {
   std::optional<CheckpointId> finished_at;
   CKPTD_FIELDS(finished_at)
@@ -185,8 +191,8 @@ struct Goodbye {
 };
 
 // A Failure with request 0 ends the session.
-using Body = std::variant<Open, Reserve, Begin, Wake, Flush, Damaged, Close, Status, Persist, Release, Stop,
-                          Done, Failure, Retry, Opened, Begun, Ring, Committed, WriteFailed, Goodbye>;
+using Body = std::variant<Open, Reserve, Begin, Wake, Flush, Damaged, Remove, Close, Status, Persist, Release,
+                          Stop, Done, Failure, Retry, Opened, Begun, Ring, Committed, WriteFailed, Goodbye>;
 
 struct Message {
   std::uint64_t request = 0;  // a reply repeats its request's number; events have 0

@@ -218,6 +218,11 @@ void Client::flush(Timeout timeout) {
   session_->raise_write_failure();
 }
 
+void Client::remove(const std::vector<CheckpointId>& ids) {
+  enter();
+  session_->request(protocol::Remove{ids}, "the daemon to remove checkpoints");
+}
+
 // Returns the sequence number up to which a close waits.
 std::uint64_t Client::owe_last(bool alone) {
   try {

@@ -45,6 +45,9 @@ class Client : public std::enable_shared_from_this<Client> {
   bool should_checkpoint(std::int64_t step, const Metrics& metrics);
 
   void flush(Timeout timeout);
+  // For a trainer that does its own retention, on rank 0. The daemon removes these checkpoints unless they
+  // are pinned, and `flush` waits for that.
+  void remove(const std::vector<CheckpointId>& ids);
   // With `alone`, as after an exception, it waits for no call of another rank.
   void close(bool alone = false) { close(std::nullopt, alone); }
   // The same, but errors become warnings.

@@ -118,6 +118,10 @@ void Node::dispatch(protocol::Message message, const Reply& reply) {
                                        answer(reply));
   if (const auto* begin = std::get_if<Begin>(&body)) return run->begin(*begin, reply);
   if (const auto* damaged = std::get_if<Damaged>(&body)) return run->record_damage(*damaged, reply);
+  if (const auto* removal = std::get_if<Remove>(&body)) {
+    run->persister.remove(removal->ids);
+    return reply(Done{});
+  }
   if (const auto* close = std::get_if<Close>(&body)) return run->close(*close, reply);
   fail(ErrorCode::invalid_argument, "that message is not a request");
 }

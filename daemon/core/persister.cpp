@@ -289,10 +289,21 @@ void Persister::give_up_superseded() {
   }
 }
 
+void Persister::remove(const std::vector<CheckpointId>& ids) {
+  unwanted_.insert(ids.begin(), ids.end());
+  advance();
+}
+
 void Persister::tidy_up() {
   services_.background(
-      [job = target, turn = turn_.get()] {
-        delete_carefully(job, [&] { job.archive->lock(job.config.client.timeout_s).sweep(*turn); });
+      [job = target, turn = turn_.get(), unwanted = std::exchange(unwanted_, {})] {
+        delete_carefully(job, [&] {
+          auto access = job.archive->lock(job.config.client.timeout_s);
+          std::vector<CheckpointId> ids(unwanted.begin(), unwanted.end());
+          std::erase_if(ids, [&](const CheckpointId& id) { return !access.history().entries.contains(id); });
+          access.remove(ids);
+          access.sweep(*turn);
+        });
       },
       [this](const std::exception_ptr&) {
         turn_.reset();
@@ -301,6 +312,10 @@ void Persister::tidy_up() {
 }
 
 void Persister::advance() {
+  if (!turn_ && !unwanted_.empty()) {
+    turn_ = std::make_unique<Turn>(share_, target.config.max_write_rate, progress_);
+    tidy_up();
+  }
   if (turn_) turn_->set_urgent(is_urgent());
   for (Waiter& waiter : std::exchange(waiters_, {})) {
     if (owes(waiter.sequence, waiter.until) || (waiter.until == Until::tidy && is_writing() && !owes())) {

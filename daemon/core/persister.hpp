@@ -60,6 +60,8 @@ class Persister {
   void advance();
   // Calls back once nothing up to `sequence` is owed, or with the next failure.
   void when_settled(std::uint64_t sequence, Until until, Outcome outcome);
+  // Removes them as soon as no write is under way. Only rank 0 deletes.
+  void remove(const std::vector<CheckpointId>& ids);
   // Stops owing what cannot be written, if a later attempt has a checkpoint.
   void give_up_superseded();
 
@@ -97,6 +99,7 @@ class Persister {
   std::function<void(protocol::Body)> tell_;
   std::unique_ptr<Turn> turn_;
   std::vector<Waiter> waiters_;
+  std::set<CheckpointId> unwanted_;
   std::optional<protocol::Failure> failure_;
   std::uint32_t committed_attempt_ = 0;  // the newest on disk, as of the last failure
   int failures_in_a_row_ = 0;

@@ -1,7 +1,7 @@
 """A restore's arguments and its result."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -38,6 +38,7 @@ class Request:
         strict: bool,
         allow_pickle: bool,
         place: Place,
+        relocate: Callable[[str], str] = str,
     ) -> None:
         self.rank, self.world_size = place.rank, place.world_size
         self.into = into
@@ -47,7 +48,7 @@ class Request:
             raise Error(f"keys must list one or more paths, such as ['model'], not {keys!r}")
         self.strict = bool(strict)
         self.translate = Packer(into, allow_pickle=allow_pickle, target=True)
-        self._unpacker = Unpacker(self.translate.dtensors, allow_pickle=allow_pickle)
+        self._unpacker = Unpacker(self.translate.dtensors, allow_pickle=allow_pickle, relocate=relocate)
         self.check, self.allocate = self._unpacker.check, self._unpacker.allocate
 
     def complete(

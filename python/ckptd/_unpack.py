@@ -74,10 +74,13 @@ def _wrap(tag: str, payload: Any) -> Any:
 
 
 class Unpacker:
-    """Serves one restore."""
+    """Serves one restore. `relocate` says where the new tensors of each recorded device go."""
 
-    def __init__(self, dtensors: Mapping[int, Any], *, allow_pickle: bool) -> None:
+    def __init__(
+        self, dtensors: Mapping[int, Any], *, allow_pickle: bool, relocate: Callable[[str], str] = str
+    ) -> None:
         self._dtensors = dtensors
+        self._relocate = relocate
         self._allow_pickle = allow_pickle
         self._made: dict[int, Any] = {}  # the arrays that `allocate` made, by id
         self._finished: dict[tuple[int, str, bool], Any] = {}
@@ -89,7 +92,9 @@ class Unpacker:
         """A tensor from C++ becomes PyTorch's if that is imported. Without PyTorch, all become NumPy's."""
         wants_torch = tag.startswith("torch") and (imported("torch") or importlib.util.find_spec("torch"))
         if wants_torch or (tag == "" and imported("torch")):
-            array = _torch.allocate(importlib.import_module("torch"), dtype, shape, strides, device)
+            array = _torch.allocate(
+                importlib.import_module("torch"), dtype, shape, strides, self._relocate(device)
+            )
         else:
             array = _arrays.allocate(dtype, shape, strides)
         self._made[id(array)] = array
@@ -133,6 +138,7 @@ class Unpacker:
             return loaded.array
         key = (id(loaded.array), loaded.tag, loaded.requires_grad)
         if key not in self._finished:
+            loaded.device = self._relocate(loaded.device)
             if loaded.tag == "jax":
                 self._finished[key] = _jax.put(loaded.array, loaded.device)
             else:

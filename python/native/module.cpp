@@ -19,6 +19,7 @@
 #include "libclient/sweep.hpp"
 #include "python/native/convert.hpp"
 #include "python/native/ranks.hpp"
+#include "store/attempt.hpp"
 
 namespace ckptd::python {
 namespace {
@@ -163,6 +164,23 @@ Save save(Client& client, std::int64_t step, nb::handle state, const nb::object&
   return without_gil([&] { return client.save(step, tree, options, extras); });
 }
 
+void remove_named(Client& client, const std::vector<std::string>& names) {
+  std::vector<CheckpointId> ids;
+  for (const std::string& name : names) {
+    const auto id = CheckpointId::parse(name);
+    if (!id) fail(ErrorCode::invalid_argument, in_quotes(name), " is not the name of a checkpoint");
+    ids.push_back(*id);
+  }
+  client.remove(ids);
+}
+
+// Whether a trainer or its daemon may still add to the run.
+bool is_held(const nb::bytes& directory) {
+  return without_gil([path = text_of(directory)] {
+    return live_attempt(*open_disk(absolute_path(path)), wall_seconds()).has_value();
+  });
+}
+
 void translate_error(const std::exception_ptr& thrown, void* /*payload*/) {
   try {
     std::rethrow_exception(thrown);
@@ -209,6 +227,7 @@ void bind_client(nb::module_& module) {
       .def(
           "flush", [](Client& self, std::optional<double> timeout) { self.flush(timeout_of(timeout)); },
           "timeout"_a.none(), Released())
+      .def("remove", remove_named, Released())
       .def(
           "close", [](Client& self, bool alone) { self.close(alone); }, Released())
       .def("gather",
@@ -239,6 +258,7 @@ void bind_runs(nb::module_& module) {
     const auto info = without_gil([path = text_of(directory)] { return RunHistory(path).latest(); });
     return info ? export_info(*info) : nb::none();
   });
+  module.def("is_held", is_held);
   module.def("check_run_ids", check_run_ids);
   module.def("is_cached", [](const nb::bytes& directory, const std::string& settings) {
     return without_gil(

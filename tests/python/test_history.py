@@ -171,3 +171,16 @@ def test_retention_leaves_files_that_it_did_not_write(run):
     assert (steps_in(run), packs_of(info)) == ([2], [])
     assert all(path.exists() for path in strangers)
     ckpt("verify", run)
+
+
+def test_a_trainer_that_does_its_own_retention_has_the_daemon_remove_all_but_the_pinned(run):
+    with ckptd.Checkpointer(run) as checkpointer:
+        first, second, _ = (checkpointer.save(step, state_at(step)).wait() for step in (1, 2, 3))
+        ckpt("pin", run, second.path.name)
+        assert packs_of(first)
+        checkpointer._client.remove([first.path.name, second.path.name, "0009-000000009"])
+        checkpointer.flush()
+        assert steps_in(run) == [2, 3] and not packs_of(first)
+        with pytest.raises(ckptd.Error, match="not the name of a checkpoint"):
+            checkpointer._client.remove(["last"])
+    ckpt("verify", run)
