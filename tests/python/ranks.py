@@ -12,7 +12,13 @@ from pathlib import Path
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
-    ["torch._dynamo", "torch.distributed.fsdp", "torch.distributed.run", "torch.distributed.tensor.parallel"]
+    [
+        "lightning",
+        "torch._dynamo",
+        "torch.distributed.fsdp",
+        "torch.distributed.run",
+        "torch.distributed.tensor.parallel",
+    ]
 )
 
 _PRELUDE = """\
