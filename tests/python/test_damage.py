@@ -158,6 +158,36 @@ def test_a_damaged_run_file_is_reported_and_hides_no_checkpoint(run):
     assert_holds(ckptd.load(run), 1)
 
 
+def overwrite(path):
+    path.write_bytes(b"\xff" * 100)
+
+
+@pytest.mark.parametrize("harm", [overwrite, truncate, os.remove])
+def test_no_harm_to_the_other_files_costs_a_checkpoint_or_the_next_save(run, tmp_path, harm):
+    persist_steps(run, [1, 2])
+    ckpt("pin", run, 1)
+    ckpt("stop")
+    others = [path for path in run.rglob("*") if path.suffix not in (".pack", ".manifest") and path.is_file()]
+    others = [path.relative_to(run) for path in others if path.name not in ("metadata.json", "run.json")]
+    assert {"attempt.json", "committed", "recent"} < {path.name for path in others}
+    for number, path in enumerate(others):
+        copy = shutil.copytree(run, tmp_path / f"{number}-{path.name}")
+        harm(copy / path)
+        with ckptd.Checkpointer(copy) as checkpointer:
+            assert_holds(checkpointer.restore(), 2)
+            checkpointer.save(3, state_at(3))
+        assert steps_in(copy) == [1, 2, 3]
+        ckpt("verify", copy)
+
+
+def test_a_lost_run_file_costs_no_checkpoint(run):
+    persist_steps(run, [1])
+    ckpt("stop")
+    (run / "run.json").unlink()
+    with ckptd.Checkpointer(run) as checkpointer:
+        assert_holds(checkpointer.restore(), 1)
+
+
 def test_the_scrub_finds_rot_and_the_next_save_writes_the_shared_chunk_afresh(run):
     state = state_at(1, 2 << 20)
     with ckptd.Checkpointer(run, config={"storage": {"scrub_rate": "10MB/s"}}) as checkpointer:
