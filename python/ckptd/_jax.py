@@ -8,6 +8,8 @@ from ckptd._errors import Error
 from ckptd._nodes import OPEN, SHARDS, Node, Staged, UnstorableError, dtype_number, imported
 from ckptd._shards import DeviceMesh
 
+WEAK = "jax.weak"  # the array of a Python number, which takes the dtype of whatever it meets
+
 _Box = tuple[tuple[int, ...], tuple[int, ...]]
 
 
@@ -28,6 +30,20 @@ def is_split(array: Any) -> bool:
 def mesh_of(array: Any) -> DeviceMesh | None:
     mesh = getattr(array.sharding, "mesh", None)
     return DeviceMesh(tuple(map(str, mesh.axis_names)), tuple(mesh.axis_sizes)) if mesh is not None else None
+
+
+def placed(target: Any) -> Any:
+    """`nnx.eval_shape` leaves the mesh abstract, which means the one that is set."""
+    jax = imported("jax")
+    if not isinstance(getattr(target.sharding, "mesh", None), jax.sharding.AbstractMesh):
+        return target
+    mesh = jax.sharding.get_mesh()
+    if target.sharding.mesh.empty:
+        return jax.ShapeDtypeStruct(target.shape, target.dtype)
+    if mesh.shape != target.sharding.mesh.shape:
+        raise UnstorableError("its sharding's mesh is abstract. Restore inside `jax.set_mesh` of such a mesh")
+    sharding = jax.sharding.NamedSharding(mesh, target.sharding.spec, memory_kind=target.sharding.memory_kind)
+    return jax.ShapeDtypeStruct(target.shape, target.dtype, sharding=sharding)
 
 
 def _box(index: tuple[slice, ...], shape: tuple[int, ...]) -> _Box:
@@ -71,7 +87,7 @@ def pack(array: Any, target: bool) -> object:
     import numpy as np
 
     if target:
-        return _pack_target(array)
+        return _pack_target(placed(array))
     jax = imported("jax")
     if not isinstance(array, jax.Array) or array.is_deleted() or not array.addressable_shards:
         raise UnstorableError("this process holds none of the JAX array's data. It may have been donated")
@@ -82,15 +98,16 @@ def pack(array: Any, target: bool) -> object:
             raise UnstorableError(f"a {array.dtype} array cannot be sharded over processes. Convert it")
         return Node("value:jax.array", [np.asarray(array)])
     platform = array.addressable_shards[0].device.platform
+    tag = WEAK if array.weak_type else "jax"
     if not is_split(array):
-        return Staged("jax", np.asarray(array.addressable_data(0)), platform)
+        return Staged(tag, np.asarray(array.addressable_data(0)), platform)
     pieces = {_box(shard.index, array.shape): shard.data for shard in array.addressable_shards}
     for piece in pieces.values():
         piece.copy_to_host_async()
     return Node(
         SHARDS,
         [
-            Staged("jax", np.asarray(piece), platform, False, array.shape, offset)
+            Staged(tag, np.asarray(piece), platform, False, array.shape, offset)
             for (offset, _), piece in pieces.items()
         ],
     )
@@ -123,6 +140,11 @@ def put(array: Any, place: Any) -> Any:
     return jax.device_put(array, place)
 
 
+def typed(array: Any, tag: str) -> Any:
+    """A strong type in a weak one's place would change the precision of later steps."""
+    return imported("jax._src.lax.lax")._convert_element_type(array, weak_type=True) if tag == WEAK else array
+
+
 def put_like(target: Any, whole: Any) -> Any:
     # An array that was never pinned to a device must stay free to follow its computation.
     sharding = target.sharding if getattr(target, "committed", True) else None
@@ -139,9 +161,9 @@ def from_shards(target: Any, pieces: list[Any], key_kind: str | None) -> Any:
     jax = imported("jax")
     arrays = {(piece.offset, tuple(piece.array.shape)): piece.array for piece in pieces}
     local = [put(arrays[box], device) for device, box in _device_boxes(target, pieces[0].full_shape).items()]
-    return _assemble(
-        target, [jax.random.wrap_key_data(data, impl=key_kind) for data in local] if key_kind else local
-    )
+    if key_kind:
+        return _assemble(target, [jax.random.wrap_key_data(data, impl=key_kind) for data in local])
+    return typed(_assemble(target, local), pieces[0].tag)
 
 
 def _assemble(target: Any, local: list[Any]) -> Any:

@@ -6,7 +6,7 @@ from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ckptd import _arrays, _dtensor, _graph, _jax, _optimizers, _rng, _torch, _values
+from ckptd import _arrays, _dtensor, _flax, _graph, _jax, _optimizers, _rng, _torch, _values
 from ckptd._nodes import OPEN, PER_RANK, Node, Staged, UnstorableError, class_name
 from ckptd._shards import DeviceMesh, PerRank, Shard
 
@@ -83,6 +83,8 @@ class Packer:
                 return _jax.pack(value, target)
             if isinstance(value, Shard):
                 return self._pack_shard(value)
+            if _flax.is_nnx(value):
+                return _flax.contents(value)
             packed = self._pack_object(value, target) or _pack_container(value)
             if packed is not None:
                 return packed.payload if packed.tag == "" else packed

@@ -8,7 +8,7 @@ from collections import Counter, OrderedDict, defaultdict, namedtuple
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
-from ckptd import _arrays, _graph, _jax, _optimizers, _pack, _rng, _torch, _values
+from ckptd import _arrays, _flax, _graph, _jax, _optimizers, _pack, _rng, _torch, _values
 from ckptd._nodes import SHARDS, SKIPPED, Loaded, Node, find_class, imported
 from ckptd._shards import PerRank, Shard
 
@@ -139,8 +139,8 @@ class Unpacker:
         key = (id(loaded.array), loaded.tag, loaded.requires_grad)
         if key not in self._finished:
             loaded.device = self._relocate(loaded.device)
-            if loaded.tag == "jax":
-                self._finished[key] = _jax.put(loaded.array, loaded.device)
+            if loaded.tag in ("jax", _jax.WEAK):
+                self._finished[key] = _jax.typed(_jax.put(loaded.array, loaded.device), loaded.tag)
             else:
                 self._finished[key] = (
                     loaded.array if _arrays.is_numpy(loaded.array) else _torch.finish(loaded)
@@ -159,8 +159,10 @@ class Unpacker:
         if isinstance(target, Shard) and isinstance(node, Loaded):
             target.local = self.fill(target.local, dataclasses.replace(node, full_shape=(), offset=()))
             return target
-        if _jax.is_array(target) and (array := self._fill_jax(target, node)) is not None:
+        if _jax.is_array(target) and (array := self._fill_jax(_jax.placed(target), node)) is not None:
             return array
+        if _flax.is_nnx(target):
+            return _flax.fill(target, lambda contents: self.fill(contents, node))
         if isinstance(target, _graph.Graph):
             return target  # its nodes were compared, and its weights filled
         if _rng.is_generator(target):
@@ -180,7 +182,7 @@ class Unpacker:
 
     def _fill_jax(self, target: Any, node: Any) -> Any:
         if isinstance(node, Loaded):
-            return _jax.put_like(target, node.array)
+            return _jax.typed(_jax.put_like(target, node.array), node.tag)
         tag = getattr(node, "tag", "")
         key_kind, data = node.payload if tag == "value:jax.key" else (None, node)
         if getattr(data, "tag", "") == SHARDS:

@@ -1,0 +1,69 @@
+"""Calls a module's functions in processes that may die. They are forked from one that has imported it."""
+
+import importlib
+import itertools
+import json
+import os
+import signal
+import subprocess
+import sys
+import traceback
+
+_DEADLINE_S = 600
+
+
+class Forks:
+    def __init__(self, module, **environment):
+        self._calls = itertools.count()
+        self._server = subprocess.Popen(
+            [sys.executable, __file__, module],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            env={**os.environ, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", **environment},
+        )
+
+    def call(self, folder, function, arguments, status=0, environments=({},)):
+        """Runs a process for each environment, on the test's daemon. Returns what they printed."""
+        log = folder / f"log-{next(self._calls)}"
+        own = {name: os.environ[name] for name in ("CKPTD_SOCKET", "CKPTD_CONFIG", "PATH")}
+        request = [log, function, arguments, [{**own, **each} for each in environments]]
+        print(json.dumps(request, default=str), file=self._server.stdin, flush=True)
+        assert json.loads(self._server.stdout.readline()) == [status] * len(environments), log.read_text()
+        return log.read_text()
+
+    def close(self):
+        self._server.communicate()
+
+
+def _child(module, log, function, arguments, environment):
+    status = 1
+    try:
+        signal.alarm(_DEADLINE_S)
+        os.environ.update(environment)
+        with open(log, "a") as file:
+            os.dup2(file.fileno(), 1)
+            os.dup2(file.fileno(), 2)
+        getattr(module, function)(**arguments)
+        status = 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
+
+
+def _serve(name):
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    module = importlib.import_module(name)
+    for line in sys.stdin:
+        log, function, arguments, environments = json.loads(line)
+        children = [os.fork() or _child(module, log, function, arguments, each) for each in environments]
+        statuses = [os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) for child in children]
+        print(json.dumps(statuses), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    _serve(sys.argv[1])
