@@ -34,6 +34,8 @@ struct Sighting {
   CKPTD_FIELDS(rank, renewed)
 };
 
+enum class CaptureMode : std::uint8_t { blocking, overlap, device };
+
 // The run's settings that the trainer's side applies.
 struct ClientConfig {
   Schedule schedule;
@@ -41,7 +43,8 @@ struct ClientConfig {
   double overhead = 0.01;
   double timeout_s = 120;
   std::uint32_t copy_threads = 0;  // 0: by the number of cores
-  CKPTD_FIELDS(schedule, health, overhead, timeout_s, copy_threads)
+  CaptureMode capture = CaptureMode::blocking;
+  CKPTD_FIELDS(schedule, health, overhead, timeout_s, copy_threads, capture)
 };
 
 // ---- From a trainer
@@ -68,7 +71,8 @@ struct Open {
 // Asks for slots of this size. A Ring comes before the reply, and again as each slot is ready.
 struct Reserve {
   std::uint64_t slot_bytes = 0;
-  CKPTD_FIELDS(slot_bytes)
+  std::optional<std::uint32_t> numa_node;
+  CKPTD_FIELDS(slot_bytes, numa_node)
 };
 
 // Comes before an attempt's first capture. Answered with Begun.

@@ -8,6 +8,7 @@
 
 #include "common/fail.hpp"
 #include "common/limits.hpp"
+#include "common/system.hpp"
 
 namespace ckptd {
 namespace {
@@ -15,6 +16,9 @@ namespace {
 namespace ipc = boost::interprocess;
 
 constexpr int kSeals = F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL;
+
+constexpr std::uint64_t kHugePageBytes = 2 * kMiB;
+constexpr int kCollapse = 25;  // MADV_COLLAPSE, since Linux 6.1
 
 struct Mappable {
   int fd;
@@ -25,6 +29,25 @@ struct stat stat_of(int fd) {
   struct stat info {};
   if (::fstat(fd, &info) != 0) fail_errno("cannot inspect shared memory");
   return info;
+}
+
+// Addresses for a mapping to replace. A huge page can be mapped whole only at a multiple of its size.
+std::byte* reserve_aligned(std::size_t size) {
+  void* room = ::mmap(nullptr, size + kHugePageBytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (room == MAP_FAILED) fail_errno("cannot map ", format_bytes(size), " of shared memory");
+  const auto address = reinterpret_cast<std::uintptr_t>(room);
+  const std::size_t lead = round_up(address, kHugePageBytes) - address;
+  const std::size_t used = round_up(size, ::getpagesize());
+  std::byte* start = static_cast<std::byte*>(room) + lead;
+  if (lead > 0) ::munmap(room, lead);
+  ::munmap(start + used, kHugePageBytes - lead);
+  return start;
+}
+
+// Most systems leave huge pages off for shared memory unless it asks, so the general switch decides.
+bool offers_huge_pages() {
+  static const std::string setting = read_system_file("/sys/kernel/mm/transparent_hugepage/enabled");
+  return !setting.empty() && setting.find("[never]") == std::string::npos;
 }
 
 }  // namespace
@@ -48,9 +71,12 @@ SharedMemory::SharedMemory(Fd fd) : fd_(std::move(fd)) {
     fail(ErrorCode::daemon, "received a descriptor that is not sealed shared memory");
   }
   inode_ = info.st_ino;
+  std::byte* address = reserve_aligned(size);
   try {
-    region_ = std::make_unique<ipc::mapped_region>(Mappable{fd_.get()}, ipc::read_write, 0, size);
+    region_ = std::make_unique<ipc::mapped_region>(Mappable{fd_.get()}, ipc::read_write, 0, size, address,
+                                                   MAP_FIXED);
   } catch (const ipc::interprocess_exception& error) {
+    ::munmap(address, size);
     throw SystemError(error.get_native_error(), cat("cannot map ", format_bytes(size), " of shared memory"));
   }
   ::madvise(region_->get_address(), size, MADV_DONTFORK);
@@ -66,6 +92,14 @@ std::span<std::byte> SharedMemory::bytes() const {
 }
 
 void SharedMemory::commit_pages(std::uint64_t offset, std::uint64_t size_bytes) const {
+  // A huge page is made from a range that has a small one already. After one refusal the rest are not tried,
+  // since each try may compact memory.
+  for (std::uint64_t at = round_up(offset, kHugePageBytes);
+       offers_huge_pages() && at + kHugePageBytes <= offset + size_bytes; at += kHugePageBytes) {
+    if (::fallocate(fd_.get(), 0, static_cast<off_t>(at), 1) != 0) break;
+    map_pages(at, kBlockBytes);
+    if (::madvise(bytes().data() + at, kHugePageBytes, kCollapse) != 0 && errno != EAGAIN) break;
+  }
   while (::fallocate(fd_.get(), 0, static_cast<off_t>(offset), static_cast<off_t>(size_bytes)) != 0) {
     if (errno == EINTR) continue;
     if (errno == ENOSPC) errno = ENOMEM;

@@ -28,7 +28,8 @@ class SharedMemory {
   [[nodiscard]] std::uint64_t inode() const { return inode_; }
   [[nodiscard]] std::span<std::byte> bytes() const;
 
-  // Gives the range real pages, or throws. Without this a full machine would answer a store with a signal.
+  // Gives the range real pages, huge ones if it can, or throws. Without this a full machine would answer a
+  // store with a signal.
   void commit_pages(std::uint64_t offset, std::uint64_t size_bytes) const;
   // Fills this process's page tables for the range, so that a later copy takes no faults.
   void map_pages(std::uint64_t offset, std::uint64_t size_bytes) const;

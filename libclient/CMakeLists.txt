@@ -1,7 +1,7 @@
 # The project's own programs link this statically, and so reach what the shared library hides.
 ckptd_library(ckptd_client_static
-  admin.cpp agreement.cpp assembly.cpp c_api.cpp checkpoint_data.cpp checkpointer.cpp client.cpp collection.cpp
-  copy.cpp cuda.cpp distributed_checkpoint.cpp group.cpp link.cpp merge.cpp opening.cpp optimizers.cpp paths.cpp
+  admin.cpp agreement.cpp assembly.cpp c_api.cpp capture.cpp checkpoint_data.cpp checkpointer.cpp client.cpp collection.cpp
+  copy.cpp cuda.cpp cuda_driver.cpp filler.cpp flight.cpp distributed_checkpoint.cpp group.cpp link.cpp merge.cpp opening.cpp optimizers.cpp paths.cpp
   plan.cpp restore.cpp restorer.cpp saving.cpp session.cpp slot_loan.cpp)
 target_link_libraries(ckptd_client_static PUBLIC ckptd_store_reader PRIVATE ${CMAKE_DL_LIBS})
 

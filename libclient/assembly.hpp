@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "common/boxes.hpp"
-#include "libclient/copy.hpp"
+#include "libclient/filler.hpp"
 #include "libclient/merge.hpp"
 #include "store/history.hpp"
 

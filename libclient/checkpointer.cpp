@@ -94,6 +94,12 @@ Save Checkpointer::save(std::int64_t step, const Value& state, const SaveOptions
   return client().save(step, state, options, {});
 }
 
+void Checkpointer::fence() { client().fence(); }
+
+void Checkpointer::reserve(const Value& state, std::uint64_t growth_bytes) {
+  client().reserve(state, growth_bytes);
+}
+
 std::optional<Loan> Checkpointer::loan(std::uint64_t size_bytes, bool wait) {
   auto slot = client().borrow(size_bytes, wait);
   return slot ? std::optional(Loan(client_, std::move(slot))) : std::nullopt;

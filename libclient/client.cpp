@@ -20,11 +20,6 @@ std::shared_ptr<Client> swap_handle(const DirectoryId& directory, std::uint32_t 
   return std::exchange(handles[{directory, rank}], client).lock();
 }
 
-std::uint64_t estimate_slot_bytes(const Value& state) {
-  FlatTree tree = flatten(state);
-  return place_arrays(tree, 0) + tree.tree.size() + encode(tree.arrays).size();
-}
-
 std::optional<double> seconds_of(Timeout timeout) {
   return timeout ? std::optional(timeout->count()) : std::nullopt;
 }
@@ -88,8 +83,11 @@ Client::Client(std::shared_ptr<Disk> disk, std::unique_ptr<Session> session, Gro
 }
 
 Client::~Client() {
-  // A forked child has neither the session's thread nor its mappings.
-  if (process_ != ::getpid()) static_cast<void>(session_.release());  // NOLINT(bugprone-unused-return-value)
+  // A forked child has none of their threads, mappings or devices.
+  if (process_ == ::getpid()) return;
+  static_cast<void>(session_.release());  // NOLINT(bugprone-unused-return-value)
+  static_cast<void>(flight_.release());   // NOLINT(bugprone-unused-return-value)
+  static_cast<void>(spare_.release());    // NOLINT(bugprone-unused-return-value)
 }
 
 std::unique_lock<std::recursive_mutex> Client::enter() {
@@ -102,12 +100,32 @@ std::unique_lock<std::recursive_mutex> Client::enter() {
   return lock;
 }
 
-void Client::check_ring_is_free() const {
+void Client::claim_ring() {
+  land();
   const auto slots = session_->ring().slots;
   if (restoring_ || std::any_of(slots.begin(), slots.end(),
                                 [](const auto& slot) { return slot->state().phase == Phase::writing; })) {
     fail(ErrorCode::invalid_argument, "a loan, a save or a restore of this run is still under way");
   }
+}
+
+void Client::note_device(const FlatTree& tree) {
+  const auto found = std::find_if(tree.sources.begin(), tree.sources.end(), [](const Tensor* source) {
+    return source->memory == Memory::cuda && source->size_bytes() > 0;
+  });
+  if (found != tree.sources.end()) session_->use_device(cuda::device_of((*found)->data));
+}
+
+protocol::Reserve Client::reservation_for(const Value& state, std::uint64_t growth_bytes) {
+  FlatTree tree = flatten(state);
+  note_device(tree);
+  return session_->reservation(place_arrays(tree, 0) + tree.tree.size() + encode(tree.arrays).size() +
+                               std::min(growth_bytes, 2 * limits::kStateBytes));
+}
+
+void Client::reserve(const Value& state, std::uint64_t growth_bytes) {
+  const auto lock = enter();
+  session_->request(reservation_for(state, growth_bytes), "the daemon to reserve memory");
 }
 
 std::optional<CheckpointInfo> Client::known_info(const Ticket& ticket) const {
@@ -126,9 +144,11 @@ CheckpointInfo Client::wait(const Ticket* ticket, Timeout timeout) {
     fail(ErrorCode::not_found,
          "this snapshot was skipped, since no slot was free. Save with `persist` to wait for one");
   if (process_ != ::getpid()) enter();
-  if (agreement_) {
+  if (agreement_ || config_.capture != protocol::CaptureMode::blocking) {
     const std::lock_guard lock(mutex_);
     if (!closed_) settle();
+    raise_drop();
+    if (ticket->dropped) fail(ErrorCode::not_found, "the snapshot of step ", ticket->id.step, " was dropped");
     if (ticket->missed)
       fail(ErrorCode::not_found, "another rank skipped step ", ticket->id.step,
            ", since it had no free slot. Save with `persist` to wait for one");
@@ -156,9 +176,10 @@ std::vector<SlotView> Client::restorable() const {
   return views;
 }
 
-std::optional<Restored> Client::restore(const Value* into, const RestoreOptions& options) {
+std::optional<Restored> Client::restore(const Value* into, const RestoreOptions& options,
+                                        std::uint64_t growth_bytes) {
   const auto lock = enter();
-  check_ring_is_free();
+  claim_ring();
   settle();
   if (const auto* pick = std::get_if<Pick>(&options.step); pick != nullptr && *pick == Pick::best)
     group_.together([this] { flush({}); });
@@ -192,9 +213,10 @@ std::optional<Restored> Client::restore(const Value* into, const RestoreOptions&
   may_save_ = true;
   if (into != nullptr && options.keys.empty()) {
     // The ring is made while the first step runs. If it does not fit, `save` will say so.
-    const bool known = recovered && recovered->slot_bytes > 0;
-    session_->notify(protocol::Reserve{
-        known ? recovered->slot_bytes : estimate_slot_bytes(recovered ? recovered->restored.state : *into)});
+    auto wanted =
+        recovered ? reservation_for(recovered->restored.state, 0) : reservation_for(*into, growth_bytes);
+    if (recovered && recovered->slot_bytes > 0) wanted.slot_bytes = recovered->slot_bytes;
+    session_->notify(wanted);
   }
   if (!recovered) return std::nullopt;
   restored_ = recovered->id;
@@ -211,6 +233,7 @@ std::optional<Restored> Client::restore(const Value* into, const RestoreOptions&
 void Client::flush(Timeout timeout) {
   auto lock = enter();
   settle();
+  raise_drop();
   lock.unlock();  // other threads may go on saving
   const auto snapshots = ready_slots(session_->ring().slots);
   session_->request(protocol::Flush{snapshots.empty() ? 0 : snapshots.back().state.sequence, true},
@@ -226,6 +249,7 @@ void Client::remove(const std::vector<CheckpointId>& ids) {
 // Returns the sequence number up to which a close waits.
 std::uint64_t Client::owe_last(bool alone) {
   try {
+    land();
     if (!alone || (agreement_ && agreement_->settles_soon())) settle();
   } catch (const Error& error) {
     warn_(cat("closing without the other ranks: ", error.what()));
@@ -246,7 +270,10 @@ void Client::close(const std::optional<CheckpointId>& finished_at, bool alone) {
   if (process_ != ::getpid()) return;
   const std::lock_guard lock(mutex_);
   if (closed_.exchange(true)) return;
-  const std::shared_ptr<void> done(nullptr, [this](void*) { session_->shut(); });
+  const std::shared_ptr<void> done(nullptr, [this](void*) {
+    session_->shut();
+    spare_->clear();
+  });
   const std::uint64_t last = owe_last(alone);
   if (skipped_step_) {
     warn_(cat("step ", *skipped_step_, " was offered but not captured, so the run ends ",
@@ -264,6 +291,7 @@ void Client::close(const std::optional<CheckpointId>& finished_at, bool alone) {
   session_->request(protocol::Close{failure || group_.rank() != 0 ? std::nullopt : finished_at},
                     "the daemon to close the run");
   if (failure) std::rethrow_exception(failure);
+  raise_drop();
 }
 
 void Client::close_quietly(bool alone) noexcept {
@@ -281,6 +309,7 @@ void Client::close_quietly(bool alone) noexcept {
 CheckpointInfo Client::finish() {
   const auto lock = enter();
   settle();
+  raise_drop();
   if (skipped_step_) {
     fail(ErrorCode::invalid_argument, "step ", *skipped_step_,
          " was offered but not captured. Pass the final step and state to `finish`");

@@ -8,6 +8,7 @@
 #include "ckptd/checkpointer.hpp"
 #include "common/triggers.hpp"
 #include "libclient/agreement.hpp"
+#include "libclient/flight.hpp"
 #include "libclient/restore.hpp"
 #include "libclient/slot_loan.hpp"
 
@@ -23,6 +24,8 @@ class Client : public std::enable_shared_from_this<Client> {
     std::function<Metrics()> late_metrics;
     bool is_final = false;
     std::optional<DeviceMesh> mesh;
+    // Names a guarded tensor that has changed since the save, or is empty.
+    std::function<std::string()> find_change;
   };
 
   // `program` is the daemon to start, or empty to look for it.
@@ -32,13 +35,18 @@ class Client : public std::enable_shared_from_this<Client> {
   ~Client();
 
   Save save(std::int64_t step, const Value& state, const SaveOptions& options, const Extras& extras);
+  [[nodiscard]] bool overlaps() const { return config_.capture == protocol::CaptureMode::overlap; }
+  void fence();
+  void reserve(const Value& state, std::uint64_t growth_bytes);
   std::unique_ptr<SlotLoan> borrow(std::uint64_t size_bytes, bool wait);
   Save publish(std::unique_ptr<SlotLoan> loan, std::int64_t step, const Value& state,
                const SaveOptions& options);
   CheckpointInfo wait(const Ticket* ticket, Timeout timeout);
 
-  // With `into`, the restored state may hold kSkipped nodes.
-  std::optional<Restored> restore(const Value* into, const RestoreOptions& options);
+  // With `into`, the restored state may hold kSkipped nodes. On a new run, the ring is made for an `into`
+  // that will grow by `growth_bytes`.
+  std::optional<Restored> restore(const Value* into, const RestoreOptions& options,
+                                  std::uint64_t growth_bytes = 0);
 
   // Shows the health monitor a step's metrics, which may be those of an earlier step that arrived late.
   void observe(std::int64_t step, const Metrics& metrics);
@@ -60,22 +68,22 @@ class Client : public std::enable_shared_from_this<Client> {
   [[nodiscard]] const std::optional<DeviceMesh>& mesh() const { return mesh_; }
 
  private:
-  struct Prepared {
-    FlatTree tree;
-    Description description;
-    std::string encoded;
-    std::uint64_t data_bytes = 0;
-    Cause cause = Cause::none;
-  };
-
   std::unique_lock<std::recursive_mutex> enter();
-  void check_ring_is_free() const;
+  void claim_ring();
+  void note_device(const FlatTree& tree);
+  protocol::Reserve reservation_for(const Value& state, std::uint64_t growth_bytes);
   Prepared prepare(std::int64_t step, const Value& state, const SaveOptions& options, SlotLoan* loan);
   // `take_slot` gives null when none is free.
-  Save offer(std::int64_t step, Prepared& prepared, Extras extras,
+  Save offer(std::int64_t step, Prepared prepared, const SaveOptions& options, Extras extras,
              const std::function<std::unique_ptr<SlotLoan>()>& take_slot);
-  std::shared_ptr<Ticket> capture(SlotLoan& loan, const CheckpointId& id, Prepared& prepared,
-                                  const Extras& extras);
+  void launch(Flight& flight, const SaveOptions& options);
+  void seal(Flight& flight);
+  // Ends the flight, if there is one. A failure is kept for `raise_drop`.
+  void land();
+  void note_captured(Flight& flight);
+  void raise_drop();
+  void judge(std::int64_t step, const Metrics& metrics);
+  void propose(const CheckpointId& id, const Ticket* ticket);
   void settle();
   [[nodiscard]] std::vector<SlotView> restorable() const;
   CheckpointId next_id(std::int64_t step);
@@ -110,6 +118,10 @@ class Client : public std::enable_shared_from_this<Client> {
   std::optional<std::int64_t> skipped_step_;  // since the newest capture
   std::optional<std::int64_t> previous_step_;
   std::uint64_t sequence_ = 0;
+  std::unique_ptr<cuda::Spare> spare_ = std::make_unique<cuda::Spare>();
+  bool spare_refused_ = false;
+  std::unique_ptr<Flight> flight_;
+  std::exception_ptr drop_;
 
   HealthMonitor health_;
   Cause alarm_ = Cause::none;  // waits for the next capture

@@ -1,13 +1,12 @@
 #pragma once
 
-// Moves bytes between tensors, wherever they live, and the arrays of a snapshot.
+// What capturing and restoring share in moving bytes.
 
-#include <memory>
+#include <functional>
 #include <vector>
 
-#include "common/boxes.hpp"
 #include "common/slot.hpp"
-#include "common/tree_codec.hpp"
+#include "common/strides.hpp"
 #include "libclient/cuda.hpp"
 #include "store/manifest.hpp"
 
@@ -17,49 +16,24 @@ namespace ckptd {
 class ClientSlot : public Slot {
  public:
   using Slot::Slot;
-  void pin_for(const void* device_memory) {
-    if (!registration_) registration_.emplace(payload(), device_memory);
-  }
-
- private:
-  std::optional<cuda::Registration> registration_;
+  cuda::Pins pins{memory().bytes()};
 };
 
 // Where the next array goes when `used_bytes` of a slot are taken. Large ones are aligned for direct I/O.
 std::uint64_t next_offset(std::uint64_t used_bytes, std::uint64_t size_bytes);
 
-// Copies each array's source to its `slot_offset`. A null source is there already.
-// `threads` is 0 to choose by the number of cores.
-void capture_arrays(const std::vector<Array>& arrays, const std::vector<const Tensor*>& sources,
-                    ClientSlot& slot, unsigned threads);
+// Large copies bypass the cache, and need simd::stream_fence before another thread reads them.
+void copy_bytes(std::byte* to, std::span<const std::byte> from);
 
-struct Fill {
-  std::size_t array;
-  Tensor target;
-  std::optional<Box> window;  // the part of the array that it gets, unless that is all
-};
+// Visits them on threads that follow the NUMA node of `slot_data`, and fences each thread's copies. `threads`
+// is 0 to choose by the number of cores.
+void for_each_in_parallel(const std::vector<ChunkPlace>& places, std::span<const std::byte> slot_data,
+                          unsigned threads, const std::function<void(const ChunkPlace&)>& visit);
 
-// Hands the chunks of a snapshot to the tensors that want them.
-class Filler {
- public:
-  Filler(const std::vector<Array>& arrays, const std::vector<Fill>& fills);
+// All the device memory that a tensor with gaps touches, brought to the host.
+std::vector<std::byte> download_extent(const Tensor& tensor, const Strided& strided);
 
-  [[nodiscard]] bool wants(const ChunkPlace& place) const;
-  // Threads may deliver different chunks at once.
-  void deliver(const ChunkPlace& place, std::span<const std::byte> chunk);
-  void deliver_all(std::span<const std::byte> slot_data, unsigned threads);
-  void finish();
-
- private:
-  struct Target {
-    const Tensor* tensor;
-    Strided strided;
-    std::vector<std::byte> staged;  // for device memory with gaps
-    std::optional<Window> window;
-  };
-  const std::vector<Array>& arrays_;
-  std::vector<std::vector<Target>> targets_;
-  cuda::Copies device_;
-};
+// The indices of the arrays that hold a NaN or an infinity, in order.
+std::vector<std::uint32_t> find_nonfinite(const Snapshot& snapshot, unsigned threads);
 
 }  // namespace ckptd

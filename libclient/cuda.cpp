@@ -1,178 +1,194 @@
 #include "libclient/cuda.hpp"
 
-#include <dlfcn.h>
-
 #include <algorithm>
-#include <cstdint>
-#include <map>
+#include <array>
+#include <exception>
 #include <utility>
 
 #include "common/fail.hpp"
 #include "common/limits.hpp"
+#include "libclient/cuda_driver.hpp"
 
 namespace ckptd::cuda {
 namespace {
 
-using Context = void*;
-using Address = unsigned long long;
-
-constexpr int kAttributeDeviceOrdinal = 9;
-constexpr unsigned kRegisterPortable = 1;
 // Some drivers refuse to register large ranges, and no copy may span two registrations. So both are cut at
 // the multiples of this.
 constexpr std::size_t kPieceBytes = 256 * kMiB;
 
-template <class Byte, class Visit>
-void for_each_piece(std::span<Byte> memory, Visit visit) {
+Address address_of(const void* memory) { return reinterpret_cast<Address>(memory); }
+
+std::size_t first_piece_bytes(std::span<const std::byte> memory) {
+  return std::min<std::size_t>(kPieceBytes - address_of(memory.data()) % kPieceBytes, memory.size());
+}
+
+// Each piece is pinned just before its copy is queued, so that pinning the next overlaps that copy.
+template <class Visit>
+void for_each_piece(std::span<const std::byte> memory, int device, Pins* pins, Visit visit) {
   for (std::size_t at = 0; at < memory.size();) {
-    const std::size_t to_boundary =
-        kPieceBytes - reinterpret_cast<std::uintptr_t>(memory.data() + at) % kPieceBytes;
-    const std::size_t size = std::min(to_boundary, memory.size() - at);
+    const std::size_t size = first_piece_bytes(memory.subspan(at));
+    if (pins != nullptr) pins->pin_through(device, memory.data() + at + size);
     visit(at, size);
     at += size;
   }
 }
 
-class Driver {
-  void* library_ = load();
-
-  static void* load() {
-    void* library = ::dlopen("libcuda.so.1", RTLD_NOW);
-    if (library == nullptr)
-      fail(ErrorCode::io, "the state holds CUDA memory, but the CUDA driver cannot be loaded: ", ::dlerror());
-    return library;
+// For clean-ups. When they fail, the driver has shut down and let go of everything.
+template <class Body>
+void quietly_on(int device, Body body) noexcept {
+  try {
+    body(OnDevice(device).driver);
+  } catch (const std::exception&) {
+    return;
   }
-  template <class... Args>
-  auto function(const char* name) const -> int (*)(Args...) {
-    void* symbol = ::dlsym(library_, name);
-    if (symbol == nullptr) fail(ErrorCode::io, "the CUDA driver lacks ", name, ". Upgrade it");
-    return reinterpret_cast<int (*)(Args...)>(symbol);
-  }
-
- public:
-  int (*const error_string)(int, const char**) = function<int, const char**>("cuGetErrorString");
-  int (*const attribute)(void*, int, Address) = function<void*, int, Address>("cuPointerGetAttribute");
-  int (*const get_device)(int*, int) = function<int*, int>("cuDeviceGet");
-  int (*const retain)(Context*, int) = function<Context*, int>("cuDevicePrimaryCtxRetain");
-  int (*const push)(Context) = function<Context>("cuCtxPushCurrent_v2");
-  int (*const pop)(Context*) = function<Context*>("cuCtxPopCurrent_v2");
-  int (*const synchronize)() = function<>("cuCtxSynchronize");
-  int (*const pin)(void*, std::size_t,
-                   unsigned) = function<void*, std::size_t, unsigned>("cuMemHostRegister_v2");
-  int (*const unpin)(void*) = function<void*>("cuMemHostUnregister");
-  int (*const to_host)(void*, Address, std::size_t,
-                       void*) = function<void*, Address, std::size_t, void*>("cuMemcpyDtoHAsync_v2");
-  int (*const to_device)(Address, const void*,
-                         std::size_t) = function<Address, const void*, std::size_t>("cuMemcpyHtoD_v2");
-
-  // Never destroyed, since slots may be unpinned while the process exits.
-  static Driver& get() {
-    static auto* const driver = new Driver;
-    return *driver;
-  }
-
-  void check(int result, const char* action) const {
-    if (result == 0) return;
-    const char* text = nullptr;
-    error_string(result, &text);
-    fail(ErrorCode::io, "CUDA cannot ", action, ": ", text != nullptr ? text : "unknown error", " (", result,
-         ")");
-  }
-
-  int device_of(const void* memory) const {
-    int ordinal = 0;
-    check(attribute(&ordinal, kAttributeDeviceOrdinal, reinterpret_cast<Address>(memory)),
-          "find a tensor's device");
-    return ordinal;
-  }
-
-  Context context_of(int ordinal) {
-    const std::lock_guard lock(mutex_);
-    Context& context = contexts_[ordinal];
-    if (context == nullptr) {
-      int device = 0;
-      check(get_device(&device, ordinal), "find a device");
-      check(retain(&context, device), "open a device");
-    }
-    return context;
-  }
-
- private:
-  std::mutex mutex_;
-  std::map<int, Context> contexts_;
-};
-
-// Makes a device current for this thread, and then puts back what the host had.
-class OnDevice {
- public:
-  explicit OnDevice(int ordinal) {
-    driver.check(driver.push(driver.context_of(ordinal)), "switch to a device");
-  }
-  OnDevice(const OnDevice&) = delete;
-  OnDevice& operator=(const OnDevice&) = delete;
-  ~OnDevice() {
-    Context popped = nullptr;
-    driver.pop(&popped);
-  }
-  void synchronize() const { driver.check(driver.synchronize(), "wait for a device"); }
-
-  Driver& driver = Driver::get();
-};
+}
 
 }  // namespace
 
-Registration::Registration(std::span<std::byte> memory, const void* device_memory)
-    : device_(Driver::get().device_of(device_memory)) {
-  const OnDevice on(device_);
-  for_each_piece(memory, [&](std::size_t at, std::size_t size) {
-    if (on.driver.pin(memory.data() + at, size, kRegisterPortable) == 0)
-      pieces_.push_back(memory.data() + at);
-  });
+int device_of(const void* device_memory) {
+  const Driver& driver = Driver::get();
+  int ordinal = 0;
+  driver.check(driver.attribute(&ordinal, kAttributeDeviceOrdinal, address_of(device_memory)),
+               "find a tensor's device");
+  return ordinal;
 }
 
-Registration::~Registration() {
-  try {
-    const OnDevice on(device_);
-    for (void* piece : pieces_) on.driver.unpin(piece);
-  } catch (const Error&) {
-    return;  // the driver has shut down, and let go of the memory
+std::string bus_id(int device) {
+  const Driver& driver = Driver::get();
+  std::array<char, 32> text{};
+  return driver.get_bus_id(text.data(), text.size() - 1, driver.device_at(device)) == 0 ? text.data() : "";
+}
+
+bool Pins::pin_next(int device, const std::byte* end) {
+  const std::lock_guard lock(mutex_);
+  std::byte* piece = memory_.data() + tried_bytes_;
+  if (piece >= end) return false;
+  const std::size_t size = first_piece_bytes(memory_.subspan(tried_bytes_));
+  device_ = device;
+  if (OnDevice(device).driver.pin(piece, size, kRegisterPortable) == 0) pieces_.push_back(piece);
+  tried_bytes_ += size;
+  return true;
+}
+
+void Pins::pin_through(int device, const std::byte* end) {
+  while (pin_next(device, end)) {
+  }
+}
+
+Pins::~Pins() {
+  for (void* piece : pieces_) quietly_on(device_, [piece](const Driver& driver) { driver.unpin(piece); });
+}
+
+std::byte* Spare::get(int device, std::size_t size_bytes) {
+  auto& block = blocks_[device];
+  if (block.size() >= size_bytes) return block.data();
+  const OnDevice on(device);
+  if (!block.empty()) on.driver.free(address_of(std::exchange(block, {}).data()));
+  Address address = 0;
+  const int result = on.driver.allocate(&address, size_bytes);
+  if (result == kOutOfMemory) return nullptr;
+  on.driver.check(result, "allocate memory");
+  block = {reinterpret_cast<std::byte*>(address), size_bytes};  // NOLINT(performance-no-int-to-ptr)
+  return block.data();
+}
+
+void Spare::clear() noexcept {
+  for (const auto& entry : std::exchange(blocks_, {})) {
+    if (entry.second.empty()) continue;
+    quietly_on(entry.first, [&](const Driver& driver) { driver.free(address_of(entry.second.data())); });
   }
 }
 
 Copies::~Copies() {
-  try {
-    finish();
-  } catch (const Error&) {
-    return;  // reached only while another error is on its way out
+  for (const auto& entry : lanes_) {
+    quietly_on(entry.first, [lane = entry.second](const Driver& driver) {
+      // After an error, copies may still be under way into memory that is about to be reused.
+      if (driver.record(lane.event, lane.stream) == 0) driver.wait(lane.event);
+      driver.destroy_event(lane.event);
+      driver.destroy_stream(lane.stream);
+    });
   }
 }
 
-int Copies::join(const void* device_memory) {
-  const int device = Driver::get().device_of(device_memory);
+Copies::Lane Copies::lane_of(int device) {
   const std::lock_guard lock(mutex_);
-  if (devices_.insert(device).second) OnDevice(device).synchronize();
-  return device;
+  if (const auto found = lanes_.find(device); found != lanes_.end()) return found->second;
+  const OnDevice on(device);
+  const Driver& driver = on.driver;
+  Lane lane;
+  driver.check(driver.create_event(&lane.event, kEventSleepsWithoutTiming), "make an event");
+  if (const int result = driver.create_stream(&lane.stream, kStreamNonBlocking); result != 0) {
+    driver.destroy_event(lane.event);
+    driver.check(result, "make a stream");
+  }
+  lanes_[device] = lane;
+  const bool ordered = waiter_ == Waiter::device && driver.context_record != nullptr &&
+                       driver.context_record(on.context, lane.event) == 0 &&
+                       driver.stream_wait(lane.stream, lane.event, 0) == 0;
+  if (!ordered) on.synchronize();
+  return lane;
 }
 
-void Copies::download(std::span<std::byte> to, const std::byte* from) {
-  const OnDevice on(join(from));
-  for_each_piece(to, [&](std::size_t at, std::size_t size) {
-    on.driver.check(on.driver.to_host(to.data() + at, reinterpret_cast<Address>(from + at), size, nullptr),
+void Copies::download(std::span<std::byte> to, const std::byte* from, Pins* pins) {
+  const int device = device_of(from);
+  Handle stream = lane_of(device).stream;
+  const OnDevice on(device);
+  for_each_piece(to, device, pins, [&](std::size_t at, std::size_t size) {
+    on.driver.check(on.driver.to_host(to.data() + at, address_of(from + at), size, stream),
                     "copy from the GPU");
   });
 }
 
-void Copies::upload(std::byte* to, std::span<const std::byte> from) {
-  const OnDevice on(join(to));
-  for_each_piece(from, [&](std::size_t at, std::size_t size) {
-    on.driver.check(on.driver.to_device(reinterpret_cast<Address>(to + at), from.data() + at, size),
+void Copies::upload(std::byte* to, std::span<const std::byte> from, Pins& pins) {
+  const int device = device_of(to);
+  Handle stream = lane_of(device).stream;
+  const OnDevice on(device);
+  for_each_piece(from, device, &pins, [&](std::size_t at, std::size_t size) {
+    on.driver.check(on.driver.to_device(address_of(to + at), from.data() + at, size, stream),
                     "copy to the GPU");
   });
 }
 
+void Copies::duplicate(std::span<std::byte> to, const std::byte* from) {
+  const int device = device_of(from);
+  Handle stream = lane_of(device).stream;
+  const OnDevice on(device);
+  on.driver.check(on.driver.within_device(address_of(to.data()), address_of(from), to.size(), stream),
+                  "copy within the GPU");
+}
+
+void Copies::upload(std::byte* to, std::span<const std::byte> from) {
+  const int device = device_of(to);
+  join(device);
+  const OnDevice on(device);
+  for_each_piece(from, device, nullptr, [&](std::size_t at, std::size_t size) {
+    on.driver.check(on.driver.to_device_staged(address_of(to + at), from.data() + at, size),
+                    "copy to the GPU");
+  });
+}
+
+void Copies::hold_back_devices() {
+  const std::lock_guard lock(mutex_);
+  for (const auto& [device, lane] : lanes_) {
+    const OnDevice on(device);
+    const Driver& driver = on.driver;
+    driver.check(driver.record(lane.event, lane.stream), "mark the copies");
+    if (driver.context_wait == nullptr || driver.context_wait(on.context, lane.event) != 0)
+      driver.check(driver.wait(lane.event), "finish the copies");
+  }
+}
+
 void Copies::finish() {
   const std::lock_guard lock(mutex_);
-  for (const int device : std::exchange(devices_, {})) OnDevice(device).synchronize();
+  for (const auto& [device, lane] : lanes_) {
+    const OnDevice on(device);
+    if (waiter_ == Waiter::host) {
+      on.synchronize();  // staged uploads are not on the side stream
+    } else {
+      on.driver.check(on.driver.record(lane.event, lane.stream), "mark the copies");
+      on.driver.check(on.driver.wait(lane.event), "finish the copies");
+    }
+  }
 }
 
 }  // namespace ckptd::cuda

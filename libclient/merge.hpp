@@ -6,10 +6,11 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <unordered_set>
 #include <vector>
 
-#include <unordered_set>
 #include "ckptd/value.hpp"
+#include "libclient/cuda.hpp"
 #include "store/manifest.hpp"
 
 namespace ckptd {
@@ -18,6 +19,7 @@ namespace ckptd {
 struct Part {
   Manifest manifest;
   std::optional<std::span<const std::byte>> data;
+  cuda::Pins* pins = nullptr;  // of the slot
 };
 
 // A tensor as a whole, and the arrays that hold its boxes.

@@ -20,7 +20,7 @@ struct RestoreContext {
   Viewer viewer;       // a `world_size` of 0 stands for whatever the checkpoint's is
   Warn warn;
   std::function<void()> on_wait;
-  std::vector<SlotView> ring;
+  std::vector<SlotView> ring;  // of ClientSlots
   std::function<void(const std::string& pack)> on_damaged_pack;
   // Waits until the snapshot is durable or given up, if it is owed. With `demand`, it owes it first.
   std::function<void(std::uint64_t sequence, bool demand)> persist;

@@ -6,7 +6,6 @@
 #include <unordered_set>
 
 #include "common/json.hpp"
-#include "common/simd.hpp"
 #include "common/system.hpp"
 #include "common/tree.hpp"
 #include "common/tree_codec.hpp"
@@ -258,8 +257,10 @@ class Restorer {
       if (!is_still_there(view)) return std::nullopt;
       CheckpointInfo info = info_of(snapshot);
       if (picks(Pick::healthy) && !info.healthy) return Finding::unhealthy;
-      const Finding finding = plan_own({{snapshot.header, std::move(snapshot.description)}, snapshot.data},
-                                       context_.viewer, std::move(info));
+      cuda::Pins* pins = &static_cast<ClientSlot&>(*view.slot).pins;
+      const Finding finding =
+          plan_own({{snapshot.header, std::move(snapshot.description)}, snapshot.data, pins}, context_.viewer,
+                   std::move(info));
       route_->slot = view;
       return finding;
     } catch (const CorruptCheckpoint& error) {
@@ -278,13 +279,9 @@ class Restorer {
     } catch (const CorruptCheckpoint& error) {
       context_.warn(error.what());
     }
-    std::vector<std::uint32_t> nonfinite;
-    const auto count = holds_checkpoints(disk_) ? description.arrays.size() : 0;  // else nothing is new
-    for (std::uint32_t i = 0; i < count; ++i) {
-      const Array& array = description.arrays[i];
-      if (simd::has_nonfinite(array.dtype, snapshot.data.subspan(array.slot_offset, array.size_bytes())))
-        nonfinite.push_back(i);
-    }
+    // Without a checkpoint to compare with, no NaN is new.
+    const auto nonfinite = holds_checkpoints(disk_) ? find_nonfinite(snapshot, context_.copy_threads)
+                                                    : std::vector<std::uint32_t>();
     return {.step = header.id.step,
             .attempt = header.id.attempt,
             .time = header.time,

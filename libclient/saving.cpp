@@ -22,8 +22,7 @@ bool Client::is_scheduled(std::int64_t step) const {
          config_.schedule.due(previous_step_ && *previous_step_ <= step ? *previous_step_ : step - 1, step);
 }
 
-Client::Prepared Client::prepare(std::int64_t step, const Value& state, const SaveOptions& options,
-                                 SlotLoan* loan) {
+Prepared Client::prepare(std::int64_t step, const Value& state, const SaveOptions& options, SlotLoan* loan) {
   if (step < 0) fail(ErrorCode::invalid_argument, "the step is ", step, ", and cannot be negative");
   if (!may_save_) {
     fail(ErrorCode::invalid_argument, "the run in ", in_quotes(disk_->root()),
@@ -32,6 +31,7 @@ Client::Prepared Client::prepare(std::int64_t step, const Value& state, const Sa
   }
   check_metrics(options.metrics);
   Prepared prepared{flatten(state)};
+  note_device(prepared.tree);
   prepared.data_bytes = loan != nullptr ? loan->place(prepared.tree) : place_arrays(prepared.tree, 0);
   const bool plain = options.metadata.is(Value::Kind::none);
   prepared.description = {std::move(prepared.tree.tree), std::move(prepared.tree.arrays), options.metrics,
@@ -53,8 +53,8 @@ Client::Prepared Client::prepare(std::int64_t step, const Value& state, const Sa
 Save Client::save(std::int64_t step, const Value& state, const SaveOptions& options, const Extras& extras) {
   const double began_at_s = extras.began_at_s > 0 ? extras.began_at_s : monotonic_seconds();
   const auto lock = enter();
-  check_ring_is_free();
   const double settling_at_s = monotonic_seconds();
+  claim_ring();
   settle();
   const double waited_s = monotonic_seconds() - settling_at_s;
   if (extras.mesh) mesh_ = extras.mesh;
@@ -65,45 +65,157 @@ Save Client::save(std::int64_t step, const Value& state, const SaveOptions& opti
   const std::uint64_t size =
       prepared.data_bytes + prepared.encoded.size() + (extras.late_metrics ? kLateMetricsBytes : 0);
 
-  return offer(step, prepared, {began_at_s + waited_s, extras.late_metrics},
-               [&] { return SlotLoan::acquire(*session_, size, is_regular(prepared.cause)); });
+  Extras timed = extras;
+  timed.began_at_s = began_at_s + waited_s;
+  const bool wait = is_regular(prepared.cause);
+  return offer(step, std::move(prepared), options, std::move(timed),
+               [&] { return SlotLoan::acquire(*session_, size, wait); });
 }
 
-Save Client::offer(std::int64_t step, Prepared& prepared, Extras extras,
+Save Client::offer(std::int64_t step, Prepared prepared, const SaveOptions& options, Extras extras,
                    const std::function<std::unique_ptr<SlotLoan>()>& take_slot) {
   skipped_step_ = step;  // until it is captured
   const double waiting_at_s = monotonic_seconds();
   // Ranks must number their snapshots alike, whichever of them skips.
   auto id = agreement_ ? std::optional(next_id(step)) : std::nullopt;
   std::shared_ptr<Ticket> ticket;
-  const auto conclude = [&] {
-    if (!agreement_) return;
-    previous_step_ = step;
-    if (!ticket) control_page(*session_->control()).skipped_below_step = step + (step < INT64_MAX ? 1 : 0);
-    agreement_->propose(*id, ticket ? ticket->sequence : 0);
-  };
   try {
-    if (const auto loan = take_slot()) {
+    if (auto loan = take_slot()) {
       if (!id) id = next_id(step);
       // Waiting for memory or for the disk is no part of what a snapshot usually costs.
       extras.began_at_s += monotonic_seconds() - waiting_at_s;
-      ticket = capture(*loan, *id, prepared, extras);
+      ticket = std::make_shared<Ticket>(Ticket{sequence_ + 1, *id});
+      auto flight = std::make_unique<Flight>(*session_, std::move(loan), std::move(prepared), ticket);
+      flight->late_metrics = std::move(extras.late_metrics);
+      flight->find_change = std::move(extras.find_change);
+      launch(*flight, options);
+      captured_at_s_ = monotonic_seconds();
+      flight->stall_s = captured_at_s_ - extras.began_at_s;
+      flight_ = std::move(flight);
     }
   } catch (const std::exception&) {
-    conclude();
+    if (id) propose(*id, nullptr);
     throw;
   }
-  conclude();
   if (ticket) {
+    if (!flight_->is_in_background()) land();
     session_->wait_connected();  // only then does the snapshot outlive this process
   } else {
+    if (id) propose(*id, nullptr);
     ++control_page(*session_->control()).skips;
   }
+  raise_drop();
   session_->raise_write_failure();
   return {shared_from_this(), ticket};
 }
 
+void Client::launch(Flight& flight, const SaveOptions& options) {
+  Capture::Options how{config_.copy_threads};
+  // An overlapped snapshot may have to be dropped, which one that is owed never is.
+  if (overlaps() && flight.prepared.cause == Cause::none && alarm_ == Cause::none)
+    how.guarded = options.guarded;
+  if (config_.capture == protocol::CaptureMode::device && !spare_refused_) how.spare = spare_.get();
+  const Capture& capture = flight.start_copy(how);
+  if (capture.lacked_room()) {
+    spare_refused_ = true;
+    warn_(
+        "a GPU has no room for a second copy of the state, so `save` blocks from now on. Free some of its "
+        "memory, or change ring.capture");
+  }
+  if (!capture.can_wait() || capture.lacked_room()) return;
+  // Nothing can spoil a copy in spare memory, so it need not wait for the trainer to be published.
+  if (how.spare != nullptr) seal(flight);
+  flight.wait_is_stall = !capture.waits_on_device();
+  flight.go_on_in_background();
+}
+
+void Client::seal(Flight& flight) {
+  Prepared& prepared = flight.prepared;
+  const Ticket& ticket = *flight.ticket;
+  if (flight.late_metrics) {
+    prepared.description.metrics.merge(flight.late_metrics());
+    check_metrics(prepared.description.metrics);
+    prepared.encoded = encode(prepared.description);
+    judge(ticket.id.step, prepared.description.metrics);
+  }
+  const Cause cause = prepared.cause != Cause::none ? prepared.cause : alarm_;
+  flight.seal({ticket.id, session_->attempt().nonce, group_.rank(), group_.size(), wall_seconds(),
+               prepared.data_bytes},
+              {.phase = Phase::ready,
+               .owed = cause != Cause::none,
+               .cause = cause,
+               .sequence = ticket.sequence,
+               .tentative = agreement_.has_value()});
+  flight.previous_step = std::exchange(previous_step_, ticket.id.step);
+  flight.alarm = std::exchange(alarm_, Cause::none);
+}
+
+void Client::land() {
+  auto flight = std::move(flight_);
+  if (!flight) return;
+  const auto ticket = flight->ticket;
+  const double began_at_s = monotonic_seconds();
+  try {
+    flight->finish_copy();
+    const bool checks = flight->is_in_background() && flight->find_change;
+    if (const std::string changed = checks ? flight->find_change() : ""; !changed.empty()) {
+      fail(ErrorCode::invalid_argument, "the snapshot of step ", ticket->id.step, " was dropped, since ",
+           changed,
+           " was changed before the optimizer's step. With ring.capture = \"overlap\", call `fence` before "
+           "any other write to it");
+    }
+    if (!flight->is_sealed()) seal(*flight);
+    flight->publish();
+    if (flight->wait_is_stall) flight->stall_s += monotonic_seconds() - began_at_s;
+    if (!flight->is_in_background()) captured_at_s_ = monotonic_seconds();
+    note_captured(*flight);
+  } catch (const std::exception&) {
+    ticket->dropped = true;
+    drop_ = std::current_exception();
+    if (flight->is_sealed()) previous_step_ = flight->previous_step;
+    if (alarm_ == Cause::none) alarm_ = flight->alarm;
+  }
+  flight.reset();
+  if (spare_refused_) spare_->clear();
+  propose(ticket->id, ticket->dropped ? nullptr : ticket.get());
+}
+
+void Client::note_captured(Flight& flight) {
+  const Description& description = flight.prepared.description;
+  const std::int64_t step = flight.ticket->id.step;
+  sequence_ = flight.ticket->sequence;
+  newest_ = flight.ticket;
+  newest_options_ = {description.metrics,
+                     description.metadata == "null" ? Value() : from_json(description.metadata)};
+  skipped_step_.reset();
+  if (loss_is_finite(description.metrics) && step != troubled_step_)
+    untroubled_.emplace_back(sequence_, step);
+  if (untroubled_.size() > limits::kSlots) untroubled_.pop_front();
+  stall_s_ = smoothed(stall_s_, flight.stall_s);
+  control_page(*session_->control()).stall_us = static_cast<std::uint64_t>(stall_s_ * 1e6);
+}
+
+void Client::raise_drop() {
+  if (drop_) std::rethrow_exception(std::exchange(drop_, nullptr));
+}
+
+void Client::fence() {
+  if (process_ != ::getpid()) return;
+  const std::lock_guard lock(mutex_);
+  land();
+  raise_drop();
+}
+
+void Client::propose(const CheckpointId& id, const Ticket* ticket) {
+  if (!agreement_) return;
+  previous_step_ = id.step;
+  if (ticket == nullptr)
+    control_page(*session_->control()).skipped_below_step = id.step + (id.step < INT64_MAX ? 1 : 0);
+  agreement_->propose(id, ticket != nullptr ? ticket->sequence : 0);
+}
+
 void Client::settle() {
+  land();
   const auto verdict = agreement_ ? agreement_->settle() : std::nullopt;
   if (!verdict) return;
   if (verdict->whole) {
@@ -118,7 +230,7 @@ void Client::settle() {
 
 std::unique_ptr<SlotLoan> Client::borrow(std::uint64_t size_bytes, bool wait) {
   const auto lock = enter();
-  check_ring_is_free();
+  claim_ring();
   if (size_bytes > limits::kStateBytes)
     fail(ErrorCode::invalid_argument, "a loan is limited to ", format_bytes(limits::kStateBytes));
   settle();
@@ -139,7 +251,7 @@ Save Client::publish(std::unique_ptr<SlotLoan> loan, std::int64_t step, const Va
     fail(ErrorCode::out_of_memory, "the state takes ", format_bytes(size), ", and the loan has ",
          format_bytes(loan->slot().capacity()), ". Ask for a larger one");
   }
-  return offer(step, prepared, {began_at_s}, [&loan] { return std::move(loan); });
+  return offer(step, std::move(prepared), options, {began_at_s}, [&loan] { return std::move(loan); });
 }
 
 CheckpointId Client::next_id(std::int64_t step) {
@@ -171,50 +283,6 @@ CheckpointId Client::next_id(std::int64_t step) {
   return *last_id_;
 }
 
-std::shared_ptr<Ticket> Client::capture(SlotLoan& loan, const CheckpointId& id, Prepared& prepared,
-                                        const Extras& extras) {
-  const std::int64_t step = id.step;
-  auto ticket = std::make_shared<Ticket>(Ticket{sequence_ + 1, id});
-  Description& description = prepared.description;
-  capture_arrays(description.arrays, prepared.tree.sources, loan.slot(), config_.copy_threads);
-  if (extras.late_metrics) {
-    description.metrics.merge(extras.late_metrics());
-    check_metrics(description.metrics);
-    prepared.encoded = encode(description);
-    observe(step, description.metrics);
-  }
-  loan.slot().describe({ticket->id, session_->attempt().nonce, group_.rank(), group_.size(), wall_seconds(),
-                        prepared.data_bytes},
-                       prepared.encoded);
-
-  const Cause cause = prepared.cause != Cause::none ? prepared.cause : alarm_;
-  session_->track(ticket);
-  loan.publish({.phase = Phase::ready,
-                .owed = cause != Cause::none,
-                .cause = cause,
-                .sequence = ticket->sequence,
-                .tentative = agreement_.has_value()});
-  sequence_ = ticket->sequence;
-  newest_ = ticket;
-  newest_options_ = {description.metrics,
-                     description.metadata == "null" ? Value() : from_json(description.metadata)};
-  previous_step_ = step;
-  skipped_step_.reset();
-  alarm_ = Cause::none;
-  if (loss_is_finite(description.metrics) && step != troubled_step_)
-    untroubled_.emplace_back(ticket->sequence, step);
-  if (untroubled_.size() > limits::kSlots) untroubled_.pop_front();
-
-  captured_at_s_ = monotonic_seconds();
-  stall_s_ = smoothed(stall_s_, captured_at_s_ - extras.began_at_s);
-  const auto control = session_->control();
-  ControlPage& page = control_page(*control);
-  ++page.captures;
-  page.stall_us = static_cast<std::uint64_t>(stall_s_ * 1e6);
-  if (page.wants_snapshot.exchange(0) != 0 || cause != Cause::none) session_->notify(protocol::Wake{});
-  return ticket;
-}
-
 bool Client::owe(std::uint64_t sequence, Cause cause, bool protect) {
   const auto slots = session_->ring().slots;
   return std::any_of(slots.begin(), slots.end(),
@@ -223,8 +291,13 @@ bool Client::owe(std::uint64_t sequence, Cause cause, bool protect) {
 
 void Client::observe(std::int64_t step, const Metrics& metrics) {
   const auto lock = enter();
+  judge(step, metrics);
+}
+
+void Client::judge(std::int64_t step, const Metrics& metrics) {
   const Cause alarm = health_.observe(step, metrics, monotonic_seconds());
   if (alarm == Cause::none) return;
+  land();  // it may be among those to protect, and must not pass for the snapshot that answers the alarm
   if (alarm_ == Cause::none || alarm < alarm_) alarm_ = alarm;
   if (!threatens_weights(alarm)) return;
   troubled_step_ = step;
@@ -239,6 +312,7 @@ void Client::observe(std::int64_t step, const Metrics& metrics) {
 
 bool Client::should_checkpoint(std::int64_t step, const Metrics& metrics) {
   const auto lock = enter();
+  if (agreement_) land();  // every rank must start its reductions in the same order
   if (agreement_ && agreement_->proposed_step() != step) settle();
   observe(step, metrics);
   const auto control = session_->control();

@@ -91,7 +91,11 @@ void Session::set_slots(std::vector<Fd> fds) {
       continue;
     }
     slots.push_back(std::make_shared<ClientSlot>(SharedMemory(std::move(fd))));
-    unmapped_.emplace_back(slots.back(), 0);
+    // A restore will want the newest snapshot first.
+    const auto first = unmapped_.empty() ? nullptr : unmapped_.front().first.lock();
+    const bool newer = first && slots.back()->state().sequence > first->state().sequence;
+    unmapped_.emplace(newer ? unmapped_.begin() : unmapped_.end(), slots.back(), 0);
+    pinning_ = device_.has_value();
   }
   ring_.slots = std::move(slots);
 }
@@ -105,7 +109,7 @@ void Session::serve() {
     const auto events =
         static_cast<short>(connected && link_->channel().has_backlog() ? POLLIN | POLLOUT : POLLIN);
     std::array<pollfd, 2> watched{{{doorbell_.get(), POLLIN, 0}, {connected ? link_->fd() : -1, events, 0}}};
-    const int timeout_ms = wants_daemon || !unmapped_.empty() ? 0 : connected ? -1 : 100;
+    const int timeout_ms = wants_daemon || !unmapped_.empty() || pinning_ ? 0 : connected ? -1 : 100;
     lock.unlock();
 
     ::poll(watched.data(), watched.size(), timeout_ms);
@@ -114,6 +118,7 @@ void Session::serve() {
     if (wants_daemon) reconnect();
     exchange_messages();
     map_ahead();
+    pin_ahead();
   }
 }
 
@@ -187,6 +192,37 @@ void Session::map_ahead() {
   if (offset + kStride >= size) unmapped_.erase(unmapped_.begin());
   lock.unlock();
   if (offset < size) slot->memory().map_pages(offset, std::min(kStride, size - offset));
+}
+
+void Session::pin_ahead() {
+  std::unique_lock lock(mutex_);
+  if (!unmapped_.empty() || !std::exchange(pinning_, false)) return;
+  const auto slots = ring_.slots;
+  const int device = device_.value_or(0);
+  lock.unlock();
+  try {
+    const bool pinned = std::any_of(slots.begin(), slots.end(), [device](const auto& slot) {
+      return slot->state().phase != Phase::retired && static_cast<ClientSlot&>(*slot).pins.pin_next(device);
+    });
+    lock.lock();
+    pinning_ = pinning_ || pinned;
+    lock.unlock();  // before a slot may be unpinned with its last owner
+  } catch (const Error&) {
+    return;  // the next copy meets the same fault, and reports it
+  }
+}
+
+void Session::use_device(int device) {
+  const std::lock_guard lock(mutex_);
+  if (std::exchange(device_, device) == device) return;
+  if (const numa::Node node = numa::node_of_device(cuda::bus_id(device))) node_ = node;
+  pinning_ = true;
+  nudge();
+}
+
+protocol::Reserve Session::reservation(std::uint64_t slot_bytes) const {
+  const std::lock_guard lock(mutex_);
+  return {slot_bytes, node_};
 }
 
 void Session::nudge() const { ::eventfd_write(doorbell_.get(), 1); }

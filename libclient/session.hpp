@@ -6,6 +6,7 @@
 #include <mutex>
 #include <thread>
 
+#include "common/numa.hpp"
 #include "common/slot.hpp"
 #include "libclient/link.hpp"
 
@@ -17,6 +18,7 @@ struct Ticket {
   CheckpointId id;
   std::optional<protocol::Committed> committed;  // guarded by the session
   bool missed = false;                           // another rank did not capture it
+  bool dropped = false;                          // its copy failed after `save` had returned
 };
 
 struct RingView {
@@ -25,8 +27,8 @@ struct RingView {
   std::uint64_t slot_bytes = 0;
 };
 
-// A trainer's connection to its daemon. A thread of its own takes in events, maps new slots ahead of need
-// and, when the daemon dies, hands the ring to the next one.
+// A trainer's connection to its daemon. A thread of its own takes in events, maps and pins new slots ahead of
+// need and, when the daemon dies, hands the ring to the next one.
 class Session {
  public:
   Session(Fd directory, protocol::Open request, std::string program, std::function<void()> on_wait);
@@ -39,6 +41,10 @@ class Session {
   [[nodiscard]] protocol::AttemptKey attempt() const;
   [[nodiscard]] RingView ring() const;
   [[nodiscard]] std::shared_ptr<SharedMemory> control() const;
+
+  // Says that the state is on this GPU. Slots are then pinned, and new ones lie on its NUMA node.
+  void use_device(int device);
+  [[nodiscard]] protocol::Reserve reservation(std::uint64_t slot_bytes) const;
 
   // Waits for the answer. If the daemon dies first, the next one is asked.
   protocol::Message request(const protocol::Body& body, std::string_view what,
@@ -76,6 +82,7 @@ class Session {
   void handle(protocol::Message message);
   void set_slots(std::vector<Fd> fds);
   void map_ahead();
+  void pin_ahead();
   void send_locked(std::uint64_t number, protocol::Body body);
   void wait_locked(std::unique_lock<std::mutex>& lock, Patience& patience, std::string_view what,
                    int period_ms, const std::function<bool()>& done);
@@ -95,6 +102,9 @@ class Session {
   RingView ring_;
   std::shared_ptr<SharedMemory> control_;
   std::vector<std::pair<std::weak_ptr<Slot>, std::uint64_t>> unmapped_;  // with the bytes done so far
+  std::optional<int> device_;
+  numa::Node node_ = numa::node_of_cpus(numa::own_cpus());
+  bool pinning_ = false;  // some slot may still need it
   std::map<std::uint64_t, Pending> pending_;
   std::uint64_t requests_ = 0;
   std::map<std::uint64_t, std::weak_ptr<Ticket>> tickets_;

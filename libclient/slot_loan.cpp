@@ -40,7 +40,7 @@ std::unique_ptr<SlotLoan> SlotLoan::acquire(Session& session, std::uint64_t size
     const RingView ring = session.ring();
     if (ring.granted_slots == 0 || ring.slot_bytes < size_bytes) {
       session.raise_ring_failure();
-      session.request(protocol::Reserve{size_bytes}, "the daemon to reserve memory");
+      session.request(session.reservation(size_bytes), "the daemon to reserve memory");
       continue;
     }
     std::size_t taken = 0;

@@ -3,6 +3,7 @@
 #include <map>
 #include <memory>
 
+#include "common/tree_codec.hpp"
 #include "libclient/copy.hpp"
 #include "libclient/session.hpp"
 

@@ -109,6 +109,7 @@ void Node::dispatch(protocol::Message message, const Reply& reply) {
   Run* run = run_of(*reply.peer);
   if (run == nullptr || !run->is_open()) fail(ErrorCode::invalid_argument, "this connection has no open run");
   if (const auto* reservation = std::get_if<Reserve>(&body)) {
+    run->ring.place_on(reservation->numa_node);
     reserve(*run, reservation->slot_bytes);
     run->announce_ring();
     return reply(Done{});

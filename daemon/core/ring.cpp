@@ -87,12 +87,13 @@ void Ring::advance() {
 void Ring::make_slot() {
   making_ = true;
   auto made = std::make_shared<std::shared_ptr<Slot>>();
-  const auto work = [this, made, size_bytes = slot_bytes_] {
+  const auto work = [this, made, size_bytes = slot_bytes_, node = node_] {
     constexpr std::uint64_t kStride = 32 * kMiB;
     auto slot = Slot::create(key_, size_bytes);
-    for (std::uint64_t at = 0; at < size_bytes; at += kStride, ++progress_) {
-      slot->memory().commit_pages(Slot::kHeaderBytes + at, std::min(kStride, size_bytes - at));
-    }
+    const auto bytes = slot->memory().bytes();
+    numa::prefer(bytes, node);
+    for (std::uint64_t at = 0; at < bytes.size(); at += kStride, ++progress_)
+      slot->memory().commit_pages(at, std::min(kStride, bytes.size() - at));
     *made = std::move(slot);
   };
   strand_.push(work, [this, made](const std::exception_ptr& error) {

@@ -5,6 +5,7 @@
 #include <optional>
 #include <vector>
 
+#include "common/numa.hpp"
 #include "common/slot.hpp"
 #include "daemon/core/services.hpp"
 
@@ -35,6 +36,8 @@ class Ring {
     return std::max(resident_bytes(), cost(granted_slots_, slot_bytes_));
   }
 
+  // For the slots that are made from now on.
+  void place_on(numa::Node node) { node_ = node; }
   void grant(std::uint32_t slots, std::uint64_t slot_bytes);
   // Takes back slots that a trainer kept while it had no daemon.
   void adopt(std::vector<Fd> slots);
@@ -56,6 +59,7 @@ class Ring {
   std::vector<std::shared_ptr<Slot>> slots_;
   std::uint32_t granted_slots_ = 0;
   std::uint64_t slot_bytes_ = 0;
+  numa::Node node_;
   bool making_ = false;
   std::atomic<std::uint64_t> progress_ = 0;
   Strand strand_;

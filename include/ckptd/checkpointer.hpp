@@ -44,6 +44,9 @@ struct SaveOptions {
   Metrics metrics;
   Value metadata;  // JSON-like
   bool persist = false;
+  // With ring.capture = "overlap": tensors of the state that the caller neither changes nor frees until
+  // `fence`. They are copied in the background.
+  std::vector<Tensor> guarded;
 };
 
 enum class Pick : std::uint8_t { newest, best, healthy };
@@ -153,6 +156,11 @@ class CKPTD_API Checkpointer {
   // Captures the state, which may change as soon as this returns. An earlier write's failure is thrown from
   // here, after the capture.
   Save save(std::int64_t step, const Value& state, const SaveOptions& options = {});
+  // Waits for a snapshot that is being copied in the background, and throws if it had to be dropped.
+  void fence();
+  // Has the ring made in the background, for a state that will be larger than this one by `growth_bytes`.
+  // A restore in place does the same.
+  void reserve(const Value& state, std::uint64_t growth_bytes = 0);
   // A slot with room for tensors of this size in all. Empty when none is free, unless `wait` is set.
   std::optional<Loan> loan(std::uint64_t size_bytes, bool wait = false);
 

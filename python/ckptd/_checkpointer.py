@@ -11,7 +11,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any
 
-from ckptd import _group, _native
+from ckptd import _group, _native, _overlap
 from ckptd._arguments import to_json, to_toml, whole_number
 from ckptd._errors import Error, with_warnings
 from ckptd._history import CheckpointInfo, PathLike, RunHistory, info_from
@@ -125,11 +125,32 @@ class Checkpointer:
         late = reading.late if reading.has_late else None
         described = to_json(metadata, "metadata")
         packer = self._packer(state)
-        native = self._client.save(step, state, packer, reading.known, late, described, bool(persist), False)
+        packer.guard = _overlap.Guard() if self._client.overlaps else None
+        try:
+            native = with_warnings(
+                self._client.save, step, state, packer, reading.known, late, described, bool(persist), False
+            )
+        finally:  # an earlier write's error comes with this snapshot under way
+            if packer.guard is not None and packer.guard.ranges:
+                _overlap.fence_before_next_step(self._client)
         self._mesh = packer.mesh
         if late and native.skipped:
             self._late.append((step, reading))
         return Save(native)
+
+    def fence(self) -> None:
+        """Waits for a snapshot that is being copied in the background, and raises if it had to be dropped.
+
+        With `capture = "overlap"`, call it before anything but an optimizer's step writes the parameters.
+        """
+        self._client.fence()
+
+    def reserve(self, state: Any) -> None:
+        """Has the ring made in the background, so that the first `save` is as quick as later ones.
+
+        `restore(state)` does the same. Raises if the memory budget cannot hold the state.
+        """
+        self._client.reserve(state, self._packer(state))
 
     def _packer(self, state: Any) -> Packer:
         among_ranks = self._place.reduce is not None

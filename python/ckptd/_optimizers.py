@@ -12,6 +12,34 @@ from ckptd._torch import is_a
 NAMES = "parameter_names"
 
 
+# How many tensors of a parameter's size each of PyTorch's optimizers always keeps. Options add more.
+_MOMENTS = dict.fromkeys(("Adadelta", "Adam", "Adamax", "AdamW", "NAdam", "RAdam", "Rprop", "SparseAdam"), 2)
+_MOMENTS |= {"ASGD": 1, "Muon": 0, "RMSprop": 1, "SGD": 0}
+
+
+def unwrapped(optimizer: Any) -> Any:
+    """Without wrappers such as Accelerate's and Lightning's."""
+    while is_a(inner := getattr(optimizer, "optimizer", None), "optim.Optimizer") and inner is not optimizer:
+        optimizer = inner
+    return optimizer
+
+
+def growth_bytes(optimizer: Any) -> int:
+    """What its first step will add to its state, as far as that is known."""
+    optimizer = unwrapped(optimizer)
+    known = (cls.__name__ for cls in type(optimizer).__mro__ if cls.__module__.startswith("torch.optim."))
+    moments = _MOMENTS.get(next(known, ""))
+    if moments is None or optimizer.state:
+        return 0
+    total = 0
+    for group in optimizer.param_groups:
+        count = moments + sum(bool(group.get(option)) for option in ("amsgrad", "centered", "momentum"))
+        for parameter in group["params"]:
+            local = parameter._local_tensor if _dtensor.is_dtensor(parameter) else parameter
+            total += count * local.numel() * local.element_size() if parameter.requires_grad else 0
+    return total
+
+
 def _keyed_parameters(optimizer: Any, state: Mapping[str, Any]) -> list[tuple[Any, Any]]:
     return [
         pair

@@ -8,6 +8,7 @@ from typing import Any
 
 from ckptd import _arrays, _dtensor, _flax, _graph, _jax, _optimizers, _rng, _torch, _values
 from ckptd._nodes import OPEN, PER_RANK, Node, Staged, UnstorableError, class_name
+from ckptd._overlap import Guard
 from ckptd._shards import DeviceMesh, PerRank, Shard
 
 _MODULE_DEPTH = 8  # how deep in a state its modules are looked for
@@ -72,6 +73,10 @@ class Packer:
         """That with the most axes."""
         self.dtensors: dict[int, Any] = {}
         """Those of a target, by the id of the array that stands in for each."""
+        self.growth_bytes = 0
+        """What the optimizers' first steps will add to the state."""
+        self.guard: Guard | None = None
+        """If set, it is shown the optimizers."""
 
     def __call__(self, value: Any, is_key: bool) -> object:
         target = self._target and not is_key
@@ -141,6 +146,9 @@ class Packer:
         if not is_stateful(value):
             return None
         if _torch.is_a(value, "optim.Optimizer"):
+            self.growth_bytes += _optimizers.growth_bytes(value)
+            if self.guard is not None:
+                self.guard.add(value, self._names)
             if target:
                 return _optimizers.target(value, self._names, self._pack_tensor)
             return _optimizers.pack(value, self._names, self._among_ranks)

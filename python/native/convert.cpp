@@ -131,6 +131,13 @@ nb::str from_utf8(std::string_view text) {
   return nb::borrow<nb::str>(checked(PyUnicode_DecodeUTF8(text.data(), size, "surrogateescape")));
 }
 
+std::shared_ptr<nb::object> share(nb::object object) {
+  return {new nb::object(std::move(object)), [](nb::object* kept) {
+            const nb::gil_scoped_acquire gil;
+            delete kept;
+          }};
+}
+
 Importer::Importer(nb::object translate)
     : translate_(std::move(translate)),
       support_(nb::module_::import_("ckptd._nodes")),

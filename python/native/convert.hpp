@@ -21,6 +21,9 @@ namespace nb = nanobind;
 std::string to_utf8(nb::handle text);
 nb::str from_utf8(std::string_view text);
 
+// It may be released on any thread.
+std::shared_ptr<nb::object> share(nb::object object);
+
 // The tensors that it makes point into Python objects, which it keeps alive. Each one's `owner` is that
 // object. Use it, and destroy it, with the GIL held.
 class Importer {

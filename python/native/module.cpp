@@ -4,6 +4,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/variant.h>
@@ -152,15 +153,26 @@ Save save(Client& client, std::int64_t step, nb::handle state, const nb::object&
           const nb::object& late_metrics, const std::string& metadata, bool persist, bool is_final) {
   Client::Extras extras{.began_at_s = monotonic_seconds(), .is_final = is_final};
   if (!late_metrics.is_none()) {
-    extras.late_metrics = [&late_metrics] {
+    extras.late_metrics = [read = share(late_metrics)] {
       const nb::gil_scoped_acquire gil;
-      return nb::cast<Metrics>(late_metrics());
+      return nb::cast<Metrics>((*read)());
     };
   }
-  const SaveOptions options{std::move(metrics), parse_json(metadata, "metadata"), persist};
+  SaveOptions options{std::move(metrics), parse_json(metadata, "metadata"), persist};
   Importer importer(packer);
   const Value tree = importer.tree(state);
   extras.mesh = mesh_of(packer.attr("mesh"));
+  if (const nb::object guard = packer.attr("guard"); !guard.is_none()) {
+    using Ranges = std::vector<std::pair<std::uintptr_t, std::int64_t>>;
+    for (const auto& [address, size] : nb::cast<Ranges>(guard.attr("ranges"))) {
+      auto* data = reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
+      options.guarded.push_back(Tensor::view(data, DType::uint8, {size}));
+    }
+    extras.find_change = [kept = share(guard)] {
+      const nb::gil_scoped_acquire gil;
+      return to_utf8(kept->attr("find_change")());
+    };
+  }
   return without_gil([&] { return client.save(step, tree, options, extras); });
 }
 
@@ -218,10 +230,23 @@ void bind_client(nb::module_& module) {
                  restore.emplace(request);
                });
              });
+             const auto growth_bytes =
+                 nb::cast<std::uint64_t>(request.attr("translate").attr("growth_bytes"));
              return restore->run([&](const Value* into, const RestoreOptions& options) {
-               return self.restore(into, options);
+               return self.restore(into, options, growth_bytes);
              });
            })
+      .def_prop_ro("overlaps", &Client::overlaps)
+      .def("fence", &Client::fence, Released())
+      .def(
+          "reserve",
+          [](Client& self, nb::handle state, const nb::object& packer) {
+            Importer importer(packer);
+            const Value tree = importer.tree(state);
+            const auto growth_bytes = nb::cast<std::uint64_t>(packer.attr("growth_bytes"));
+            without_gil([&] { self.reserve(tree, growth_bytes); });
+          },
+          "state"_a.none(), "packer"_a)
       .def("observe", &Client::observe, Released())
       .def("should_checkpoint", &Client::should_checkpoint, Released())
       .def(

@@ -9,14 +9,6 @@
 namespace ckptd::python {
 namespace {
 
-// It may be released on any thread.
-std::shared_ptr<nb::object> keep(nb::object object) {
-  return {new nb::object(std::move(object)), [](nb::object* kept) {
-            const nb::gil_scoped_acquire gil;
-            delete kept;
-          }};
-}
-
 template <class Call>
 auto calling_ranks(Call call) {
   const nb::gil_scoped_acquire gil;
@@ -50,9 +42,9 @@ nb::object export_layout(const DistributedCheckpoint& checkpoint) {
 
 AllReduceMax reducer_of(const nb::object& reduce) {
   if (reduce.is_none()) return nullptr;
-  return [start = keep(reduce)](std::span<std::int64_t> values) -> std::function<bool()> {
+  return [start = share(reduce)](std::span<std::int64_t> values) -> std::function<bool()> {
     const auto result =
-        calling_ranks([&] { return keep((*start)(nb::bytes(values.data(), values.size_bytes()))); });
+        calling_ranks([&] { return share((*start)(nb::bytes(values.data(), values.size_bytes()))); });
     return [result, values] {
       return calling_ranks([&] {
         const nb::object answer = (*result)();

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ckptd/checkpointer.hpp"
+#include "common/system.hpp"
 #include "common/tree.hpp"
 #include "tests/cpp/fake_cuda.hpp"
 #include "tests/cpp/support.hpp"
@@ -11,8 +12,21 @@ namespace ckptd::test {
 namespace {
 
 struct Gpu : Daemon {
-  Gpu() { fake_cuda::switches() = {}; }
+  Gpu() { fake_cuda::reset(); }
 };
+
+// Keeps background copies from ending while it lives.
+struct Stall {
+  Stall() { fake_cuda::switches().stall_other_threads = true; }
+  ~Stall() { fake_cuda::switches().stall_other_threads = false; }
+};
+
+Options capturing(const std::string& mode) { return {.config = "ring.capture = '" + mode + "'"}; }
+
+void eventually(const std::function<bool()>& condition) {
+  for (int i = 0; i < 60'000 && !condition(); ++i) sleep_seconds(0.001);
+  REQUIRE(condition());
+}
 
 Tensor on_device(int device, const Bytes& content) {
   Tensor tensor = Tensor::view(fake_cuda::allocate(device, content), DType::uint8, {std::ssize(content)});
@@ -41,7 +55,7 @@ TEST_CASE_METHOD(Gpu, "Tensors on two devices come back in place, pinned or not"
   checkpointer
       .save(1, List{on_device(0, contents[0]), on_device(1, contents[1]), empty, random_weights(random, 5)})
       .wait();
-  CHECK((fake_cuda::pinned_ranges() == 0) == refuse);
+  CHECK((fake_cuda::counts().pinned_ranges == 0) == refuse);
 
   const std::array targets{on_device(1, Bytes(contents[0].size())), on_device(0, Bytes(contents[1].size()))};
   Value into = List{targets[0], targets[1], empty, random_weights(random, 5)};
@@ -54,7 +68,7 @@ TEST_CASE_METHOD(Gpu, "Tensors on two devices come back in place, pinned or not"
   CHECK(on_host.as_tensor().device == "cuda:1");
 
   checkpointer.close();
-  CHECK(fake_cuda::pinned_ranges() == 0);
+  CHECK(fake_cuda::counts().pinned_ranges == 0);
   CHECK(fake_cuda::contexts_on_this_thread() == 0);
 }
 
@@ -106,6 +120,121 @@ TEST_CASE_METHOD(Gpu, "A failed copy is an error that keeps the last snapshot", 
   CHECK_FAILS(checkpointer.save(2, mislabelled), io, "device");
   CHECK(checkpointer.save(2, tensor).wait().step == 2);
   CHECK(fake_cuda::contexts_on_this_thread() == 0);
+}
+
+TEST_CASE_METHOD(Gpu, "Slots are pinned once, ahead of the first save, and copies go straight to them",
+                 "[cuda]") {
+  Value state = List{on_device(0, Bytes(3000, std::byte{1})), on_device(0, Bytes(70))};
+  Checkpointer checkpointer(run);
+  if (GENERATE(false, true)) {
+    checkpointer.reserve(state);
+  } else {
+    CHECK(!checkpointer.restore(state));
+  }
+  eventually([] { return fake_cuda::counts().pinned_ranges >= 3; });
+  for (int step = 1; step <= 5; ++step) checkpointer.save(step, state);
+  CHECK(checkpointer.restore(state).value().source == Source::memory);
+  CHECK(fake_cuda::counts().pin_calls == 0);
+  CHECK(fake_cuda::counts().unpinned_copies == 0);
+  CHECK(fake_cuda::counts().streams_and_events == 0);
+}
+
+TEST_CASE_METHOD(Gpu, "A background copy sees the step before it, and nothing of the next", "[cuda]") {
+  const std::string mode = GENERATE("overlap", "device");
+  const bool old_driver = GENERATE(false, true);
+  fake_cuda::switches().old_driver = old_driver;
+  const Tensor weights = on_device(0, Bytes(1000));
+  const Tensor buffer = on_device(0, Bytes(10));
+  const Tensor other_buffer = on_device(1, Bytes(10));
+  const Tensor counter = Tensor::zeros(DType::uint8, {1});
+  const auto change_loose = [&](std::byte value) {
+    fake_cuda::launch_fill(buffer.data, value);
+    fake_cuda::launch_fill(other_buffer.data, value);
+    counter.elements<std::byte>()[0] = value;
+  };
+  Checkpointer checkpointer(run, capturing(mode));
+  for (const std::byte value : {std::byte{1}, std::byte{2}}) {
+    fake_cuda::launch_fill(weights.data, value);
+    change_loose(value);
+    {
+      const Stall stall;
+      const std::size_t waits = fake_cuda::counts().waits;
+      checkpointer.save(static_cast<int>(value), List{weights, buffer, other_buffer, counter},
+                        {.guarded = {weights}});
+      CHECK((fake_cuda::counts().waits > waits) == old_driver);
+      change_loose(std::byte{9});
+      if (mode == "device") fake_cuda::launch_fill(weights.data, std::byte{9});
+      for (const int device : {0, 1}) fake_cuda::run_kernels(device);
+    }
+    checkpointer.fence();
+    fake_cuda::launch_fill(weights.data, std::byte{9});
+    fake_cuda::run_kernels(0);
+    const List saved = checkpointer.restore().value().state.as_list();
+    for (const Value& tensor : saved)
+      CHECK((host_bytes(tensor) == Bytes(tensor.as_tensor().size_bytes(), value)));
+  }
+  CHECK(fake_cuda::counts().own_allocations == (mode == "device" ? 2 : 0));
+  checkpointer.close();
+  CHECK(fake_cuda::counts().own_allocations == 0);
+  CHECK(fake_cuda::counts().streams_and_events == 0);
+}
+
+TEST_CASE_METHOD(Gpu, "A demanded snapshot reaches the disk without another call", "[cuda]") {
+  const std::string mode = GENERATE("overlap", "device");
+  const Tensor weights = on_device(0, Bytes(1000, std::byte{1}));
+  Checkpointer checkpointer(run, capturing(mode));
+  checkpointer.save(1, weights, {.persist = true, .guarded = {weights}});
+  eventually([&] { return RunHistory(run).latest().has_value(); });
+  CHECK((host_bytes(load(run).state) == Bytes(1000, std::byte{1})));
+}
+
+TEST_CASE_METHOD(Gpu, "Every call that needs the snapshot in flight waits for it", "[cuda]") {
+  const std::string mode = GENERATE("overlap", "device");
+  const Tensor weights = on_device(0, Bytes(1000));
+  Checkpointer checkpointer(run, capturing(mode));
+  const auto save = [&](int step) { return checkpointer.save(step, weights, {.guarded = {weights}}); };
+  CHECK(save(1).wait().step == 1);
+  save(2);
+  CHECK(!save(3).skipped());
+  CHECK(checkpointer.restore().value().step == 3);
+  save(4);
+  CHECK(checkpointer.loan(10).has_value());
+  save(5);
+  checkpointer.close();
+  CHECK(load(run).step == 5);
+}
+
+TEST_CASE_METHOD(Gpu, "A copy that fails in the background is thrown once, and the last snapshot stays",
+                 "[cuda]") {
+  const std::string mode = GENERATE("overlap", "device");
+  const Tensor weights = on_device(0, Bytes(1000));
+  Checkpointer checkpointer(run, capturing(mode));
+  const auto save = [&](int step) { return checkpointer.save(step, weights, {.guarded = {weights}}); };
+  save(1);
+  checkpointer.fence();
+  fake_cuda::switches().fail_downloads = true;
+  const Save failed = save(2);
+  CHECK_FAILS(checkpointer.fence(), io, "a fake failure");
+  CHECK_FAILS(failed.wait(), not_found, "dropped");
+  CHECK(checkpointer.restore().value().step == 1);
+  save(3);
+  CHECK_FAILS(checkpointer.close(), io, "a fake failure");
+  CHECK(load(run).step == 1);
+}
+
+TEST_CASE_METHOD(Gpu, "Without spare device memory a save warns once and blocks", "[cuda]") {
+  fake_cuda::switches().refuse_memory = true;
+  const Tensor weights = on_device(0, Bytes(1000, std::byte{1}));
+  Options options = capturing("device");
+  std::vector<std::string> warnings;
+  options.on_warning = [&warnings](const std::string& text) { warnings.push_back(text); };
+  Checkpointer checkpointer(run, options);
+  for (const int step : {1, 2}) checkpointer.save(step, weights);
+  fake_cuda::launch_fill(weights.data, std::byte{9});
+  fake_cuda::run_kernels(0);
+  CHECK((host_bytes(checkpointer.restore().value().state) == Bytes(1000, std::byte{1})));
+  REQUIRE(warnings.size() == 1);
+  CHECK(warnings[0].find("no room") != std::string::npos);
 }
 
 }  // namespace ckptd::test

@@ -1,0 +1,49 @@
+#include "libclient/flight.hpp"
+
+#include "common/system.hpp"
+
+namespace ckptd {
+
+Flight::~Flight() {
+  if (thread_.joinable()) thread_.join();
+}
+
+const Capture& Flight::start_copy(const Capture::Options& options) {
+  return capture_.emplace(prepared.description.arrays, prepared.tree.sources, loan_->slot(), options);
+}
+
+void Flight::seal(const SnapshotHeader& header, const SlotState& state) {
+  loan_->slot().describe(header, prepared.encoded);
+  session_.track(ticket);
+  state_ = state;
+}
+
+void Flight::go_on_in_background() {
+  thread_ = start_thread([this, publishes = is_sealed()] {
+    try {
+      capture_->finish();
+      if (publishes) publish();
+    } catch (const std::exception&) {
+      failure_ = std::current_exception();
+    }
+  });
+  in_background_ = true;
+}
+
+void Flight::finish_copy() {
+  if (!in_background_) return capture_->finish();
+  thread_.join();
+  if (failure_) std::rethrow_exception(failure_);
+}
+
+void Flight::publish() {
+  if (published_) return;
+  loan_->publish(state_.value());
+  published_ = true;
+  const auto control = session_.control();
+  ControlPage& page = control_page(*control);
+  ++page.captures;
+  if (page.wants_snapshot.exchange(0) != 0 || state_->owed) session_.notify(protocol::Wake{});
+}
+
+}  // namespace ckptd
