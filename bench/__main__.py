@@ -1,4 +1,4 @@
-"""Runs the benchmarks, prints Markdown tables and keeps every sample as JSON."""
+"""Runs the benchmarks, prints Markdown tables and keeps every sample as JSON and as a chart."""
 
 import argparse
 import os
@@ -8,12 +8,14 @@ from pathlib import Path
 
 import torch
 
-from bench import auto, differential, history, policy, ranks, small, speed
+from bench import auto, differential, history, policy, ranks, scale, slowdown, small, speed
 from bench.harness import Bench
 from bench.report import Report
 
 PARTS = {
     "speed": speed.run,
+    "slowdown": slowdown.run,
+    "scale": scale.run,
     "small": small.run,
     "history": history.run,
     "differential": differential.run,
@@ -37,8 +39,8 @@ def main() -> None:
     names = arguments.names or list(PARTS)
     if unknown := set(names) - set(PARTS):
         parser.error(f"no benchmark named {', '.join(sorted(unknown))}; choose from {', '.join(PARTS)}")
-    if "speed" in names and not shutil.which("fio"):
-        parser.error("speed compares with fio, which is not on the PATH; install the package fio")
+    if {"speed", "scale"} & set(names) and not shutil.which("fio"):
+        parser.error("speed and scale compare with fio, which is not on the PATH; install the package fio")
 
     directory = arguments.dir.resolve()
     directory.mkdir(parents=True, exist_ok=True)

@@ -16,7 +16,7 @@ from unittest import mock
 
 import ckptd
 
-from bench.harness import evict, timed
+from bench.harness import evict, finish_gpu_work, timed
 from bench.training import State
 
 # More saves than a ring has slots: the first use of each slot allocates it.
@@ -58,17 +58,21 @@ def _stop() -> None:
             raise TimeoutError(f"the daemon still runs {STOP_TIMEOUT_S} s after `ckpt stop`")
 
 
+def resident_bytes(pid: int) -> int:
+    """The rings are RssShmem, which is left out."""
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return 1024 * sum(int(line.split()[1]) for line in lines if line.startswith(("RssAnon:", "RssFile:")))
+
+
 @contextmanager
 def sampled_memory(pid: int) -> Iterator[list[int]]:
-    """Collects a process's resident bytes every 10 ms. The rings are RssShmem, which is left out."""
-    samples: list[int] = []
+    """Collects a process's resident bytes every 10 ms."""
+    samples = [resident_bytes(pid)]
     done = threading.Event()
 
     def sample() -> None:
         while not done.wait(0.01):
-            lines = Path(f"/proc/{pid}/status").read_text().splitlines()
-            sizes_kib = [int(line.split()[1]) for line in lines if line.startswith(("RssAnon:", "RssFile:"))]
-            samples.append(1024 * sum(sizes_kib))
+            samples.append(resident_bytes(pid))
 
     sampler = threading.Thread(target=sample)
     sampler.start()
@@ -91,7 +95,7 @@ class Run:
         self.directory = directory
         self.checkpointer = ckptd.Checkpointer(directory, config=config(**tables))
         self.written_shares: list[float] = []  # written over raw bytes, for each checkpoint
-        self._step = 0
+        self.step = 0
 
     def __enter__(self) -> "Run":
         return self
@@ -99,37 +103,45 @@ class Run:
     def __exit__(self, *_: object) -> None:
         self.checkpointer.close()
 
-    def warm_up(self, state: State) -> None:
+    def warm_up(self, state: object) -> None:
         for _ in range(WARM_UP_SAVES):
-            self._step += 1
-            self.checkpointer.save(self._step, state)
+            self.save(state)
 
-    def capture(self, state: State) -> float:
-        self._step += 1
+    def save(self, state: object, *, persist: bool = False) -> ckptd.Save:
+        self.step += 1
+        return self.checkpointer.save(self.step, state, persist=persist)
+
+    def is_durable(self, step: int) -> bool:
+        latest = self.checkpointer.latest()
+        return latest is not None and latest.step >= step
+
+    def capture(self, state: object) -> float:
+        finish_gpu_work()
         start = time.perf_counter()
-        save = self.checkpointer.save(self._step, state)
+        save = self.save(state)
         seconds = time.perf_counter() - start
         if save.skipped:
-            raise RuntimeError(f"step {self._step} was skipped, so its time is not that of a capture")
+            raise RuntimeError(f"step {self.step} was skipped, so its time is not that of a capture")
         return seconds
 
-    def persist(self, state: State) -> float:
+    def persist(self, state: object) -> float:
         os.sync()  # as before fio's write: blocks that were just freed may still have to be discarded
-        self._step += 1
+        finish_gpu_work()
         start = time.perf_counter()
-        info = self.checkpointer.save(self._step, state, persist=True).wait()
+        info = self.save(state, persist=True).wait()
         seconds = time.perf_counter() - start
         self.written_shares.append(info.written_bytes / info.raw_bytes)
         # Retention must not run into the next contender's time.
         self.checkpointer.flush()
         return seconds
 
-    def restore_from_ring(self, into: State) -> float:
+    def restore_from_ring(self, into: object) -> float:
         start = time.perf_counter()
         restored = self.checkpointer.restore(into)
         seconds = time.perf_counter() - start
         if restored is None or restored.source != "memory":
             raise RuntimeError("the restore did not come from the ring")
+        self.step = restored.step
         return seconds
 
     def load_cold(self, into: State) -> float:

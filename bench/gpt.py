@@ -40,5 +40,10 @@ class Gpt(nn.Module):
                 nn.init.zeros_(module.bias)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        x = self.tokens(tokens) + self.positions(torch.arange(tokens.shape[1]))
+        x = self.tokens(tokens) + self.positions(torch.arange(tokens.shape[1], device=tokens.device))
         return functional.linear(self.norm(self.blocks(x)), self.tokens.weight)
+
+
+def gpt2(*, width: int = 768, layers: int = 12) -> Gpt:
+    """By default, the one of 124M parameters."""
+    return Gpt(vocabulary=50257, context=1024, width=width, layers=layers)

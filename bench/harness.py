@@ -1,10 +1,13 @@
 """What every benchmark shares: its directories, and fair timing."""
 
+import multiprocessing
 import os
+import random
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +17,7 @@ from bench.report import Report
 from bench.training import State
 
 ROOT = Path(__file__).parent.parent
+NOISE_ELEMENTS = 2**22
 
 # Does one trial, with any preparation that it needs, and returns the seconds that count.
 Trial = Callable[[], float]
@@ -34,10 +38,26 @@ def built_program(name: str) -> Path:
     return ROOT / "build" / "release" / "bin" / name
 
 
+def devices() -> list[str]:
+    return ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+
+
+def finish_gpu_work() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
 def timed(action: Callable[[], object]) -> float:
+    finish_gpu_work()
     start = time.perf_counter()
     action()
+    finish_gpu_work()
     return time.perf_counter() - start
+
+
+def new_processes(count: int = 1) -> ProcessPoolExecutor:
+    """They share no mapping with this one."""
+    return ProcessPoolExecutor(count, mp_context=multiprocessing.get_context("spawn"))
 
 
 def interleave(trials: Mapping[str, Trial], *, rounds: int, warm_up: int = 1) -> dict[str, list[float]]:
@@ -55,9 +75,26 @@ def size_bytes(state: State) -> int:
     return sum(tensor.nbytes for tensor in state.values())
 
 
-def copy_state(source: State, destination: State, *, non_blocking: bool = False) -> None:
+def copy_state(source: State, destination: State) -> None:
+    """With a GPU on either side, it has only been queued."""
     for name, tensor in destination.items():
-        tensor.copy_(source[name], non_blocking=non_blocking)
+        tensor.copy_(source[name], non_blocking=True)
+
+
+def copy_trial(state: State) -> Trial:
+    """The limit of a capture: a copy into tensors that are warm, and pinned for a GPU."""
+    warm = {name: torch.zeros(t.shape, dtype=t.dtype, pin_memory=t.is_cuda) for name, t in state.items()}
+    return lambda: timed(lambda: copy_state(state, warm))
+
+
+def refill(state: State) -> None:
+    """Replaces every element, so that neither references nor differences can spare a write."""
+    first = next(iter(state.values()))
+    noise = torch.randn(NOISE_ELEMENTS + 2**16, device=first.device) * 0.02
+    for tensor in state.values():
+        for piece in tensor.view(-1).split(NOISE_ELEMENTS):
+            start = random.randrange(2**16)
+            torch.mul(noise[start : start + len(piece)], random.uniform(0.5, 1), out=piece)
 
 
 def require_same_bits(restored: State, saved: State) -> None:

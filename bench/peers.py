@@ -8,13 +8,14 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
 from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
-from bench.harness import copy_state, evict, files, timed
+from bench.harness import copy_state, evict, timed
 from bench.training import State
 
 warnings.filterwarnings("ignore", message="torch.distributed is (disabled|unavailable)")
@@ -23,12 +24,18 @@ warnings.filterwarnings("ignore", message="torch.distributed is (disabled|unavai
 @dataclass(frozen=True)
 class Peer:
     directory: Path
-    save: Callable[[State, Path], object]
-    load: Callable[[State, Path], object]
+    save: Callable[[Any, Path], object]
+    load: Callable[[Any, Path], object]
+    convert: Callable[[State], Any] = lambda state: state  # to the peer's own arrays, which is not timed
 
     def persist(self, state: State) -> float:
-        _empty(self.directory)
-        return timed(lambda: self.save(state, self.directory)) + timed(lambda: _sync(self.directory))
+        own = self.convert(state)
+        empty(self.directory)
+        return timed(lambda: self.save_and_sync(own))
+
+    def save_and_sync(self, own: Any) -> None:
+        self.save(own, self.directory)
+        sync(self.directory)
 
     def load_cold(self, into: State) -> float:
         evict(self.directory)
@@ -49,7 +56,9 @@ def peers(scratch: Path) -> dict[str, Peer]:
         "safetensors": Peer(
             scratch / "safetensors",
             save=lambda state, path: safetensors.torch.save_file(state, path / "state"),
-            load=lambda into, path: copy_state(safetensors.torch.load_file(path / "state"), into),
+            load=lambda into, path: copy_state(
+                safetensors.torch.load_file(path / "state", _device_of(into)), into
+            ),
         ),
         "DCP": Peer(
             scratch / "dcp",
@@ -76,25 +85,36 @@ class TunedStager(DefaultStager):
         """Does nothing: some versions of DCP call it after every save, which would drop the buffers."""
 
 
-def dcp_stall(state: State, directory: Path, stager: TunedStager | None) -> float:
-    """Seconds until `async_save` returns. Its write is then awaited, so that it slows no other trial."""
-    _empty(directory)
-    start = time.perf_counter()
+def start_dcp(state: State, directory: Path, stager: TunedStager | None) -> Future[Any]:
+    """Returns once the state is staged. DCP syncs its files itself."""
     written = state_dict_saver.async_save(state, checkpoint_id=directory, async_stager=stager, no_dist=True)
-    seconds = time.perf_counter() - start
     assert isinstance(written, Future), "staging is synchronous"
+    return written
+
+
+def dcp_in_background(state: State, directory: Path, stager: TunedStager | None) -> tuple[float, float]:
+    """Seconds until `async_save` returns, and from its start until it is durable."""
+    empty(directory)
+    start = time.perf_counter()
+    written = start_dcp(state, directory, stager)
+    stall = time.perf_counter() - start
     written.result()
-    return seconds
+    sync(directory)
+    return stall, time.perf_counter() - start
 
 
-def _empty(directory: Path) -> None:
+def _device_of(state: State) -> str:
+    return str(next(iter(state.values())).device)
+
+
+def empty(directory: Path) -> None:
     shutil.rmtree(directory, ignore_errors=True)
     directory.mkdir()
     os.sync()
 
 
-def _sync(directory: Path) -> None:
-    for path in [*files(directory), directory]:
+def sync(directory: Path) -> None:
+    for path in [*directory.rglob("*"), directory]:
         descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)

@@ -5,6 +5,7 @@ import math
 import subprocess
 from typing import Any
 
+from bench import svg
 from bench.harness import ROOT, Bench, built_program
 
 BEST = "best fixed"
@@ -59,16 +60,6 @@ def _duration(seconds: float) -> str:
     return f"{seconds / size:g} {unit}"
 
 
-def _text(x: float, y: float, text: str, anchor: str = "middle") -> str:
-    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}">{text}</text>'
-
-
-def _line(points: list[tuple[float, float]], colour: str, width: float = 1, dashes: str = "none") -> str:
-    path = " ".join(f"{x:.1f},{y:.1f}" for x, y in points)
-    style = f'fill="none" stroke="{colour}" stroke-width="{width}" stroke-dasharray="{dashes}"'
-    return f'<polyline points="{path}" {style}/>'
-
-
 def _panel(scenario: Json, left: float) -> list[str]:
     """Both axes are logarithmic."""
     points = scenario["points"]
@@ -80,28 +71,29 @@ def _panel(scenario: Json, left: float) -> list[str]:
         return top + PANEL_HEIGHT * math.log(share, WASTE_TICKS[0])
 
     parts = [
-        _text(middle, top - 14, f"Wasted time when a write takes {scenario['write_s']:g} s"),
-        _text(middle, bottom + 38, "mean time between failures"),
+        svg.text(middle, top - 14, f"Wasted time when a write takes {scenario['write_s']:g} s"),
+        svg.text(middle, bottom + 38, "mean time between failures"),
     ]
     for tick in WASTE_TICKS:
-        parts.append(_line([(left, y(tick)), (left + PANEL_WIDTH, y(tick))], "#e8e8e8"))
-        parts.append(_text(left - 8, y(tick) + 4, f"{100 * tick:g}%", "end"))
-    parts += [_text(x, bottom + 18, _duration(point["mtbf_s"])) for x, point in zip(xs, points, strict=True)]
+        parts.append(svg.line([(left, y(tick)), (left + PANEL_WIDTH, y(tick))], "#e8e8e8"))
+        parts.append(svg.text(left - 8, y(tick) + 4, f"{100 * tick:g}%", "end"))
+    parts += [
+        svg.text(x, bottom + 18, _duration(point["mtbf_s"])) for x, point in zip(xs, points, strict=True)
+    ]
     for name, style in LINES.items():
-        parts.append(_line([(x, y(p["wasted"][name])) for x, p in zip(xs, points, strict=True)], *style))
+        parts.append(svg.line([(x, y(p["wasted"][name])) for x, p in zip(xs, points, strict=True)], *style))
     return parts
 
 
 def _plot(scenarios: list[Json]) -> str:
     legend = len(scenarios) * (MARGIN + PANEL_WIDTH) + 25
-    size = f'width="{legend + 175}" height="{PANEL_HEIGHT + 90}"'
-    parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12">',
-        f'<rect {size} fill="white"/>',
-    ]
+    parts = []
     for index, scenario in enumerate(scenarios):
         parts += _panel(scenario, MARGIN + index * (MARGIN + PANEL_WIDTH))
     for index, (name, style) in enumerate(LINES.items()):
         y = 45 + 22 * index
-        parts += [_line([(legend, y), (legend + 28, y)], *style), _text(legend + 36, y + 4, name, "start")]
-    return "\n".join([*parts, "</svg>\n"])
+        parts += [
+            svg.line([(legend, y), (legend + 28, y)], *style),
+            svg.text(legend + 36, y + 4, name, "start"),
+        ]
+    return svg.picture(legend + 175, PANEL_HEIGHT + 90, parts)

@@ -1,10 +1,12 @@
-"""Prints results as Markdown as they come, and keeps them for a JSON file."""
+"""Prints results as Markdown as they come, and keeps them for a JSON file and a chart."""
 
 import json
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
+
+from bench import svg
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,7 @@ class Report:
     def __init__(self, name: str, machine: str) -> None:
         self._machine = machine
         self._tables: dict[str, object] = {}
+        self._charts: dict[str, Mapping[str, Sequence[float]]] = {}
         self._targets: list[Target] = []
         print(f"\n## {name}\n\n{machine}", flush=True)
 
@@ -37,6 +40,7 @@ class Report:
             rows.append([name, f"{medians[name] * 1e3:.2f}", spread, str(len(samples)), *rate])
         _print_table(title, ["", "median ms", "range ms", "samples", *(["GB/s"] if size_bytes else [])], rows)
         self._tables[title] = {"seconds": seconds, "size_bytes": size_bytes}
+        self._charts[title] = seconds
         return medians
 
     def figures(self, title: str, rows: Mapping[str, Mapping[str, float]]) -> None:
@@ -60,6 +64,8 @@ class Report:
         targets = [asdict(target) for target in self._targets]
         results = {"machine": self._machine, "tables": self._tables, "targets": targets}
         file.write_text(json.dumps(results, indent=2) + "\n")
+        if self._charts:
+            file.with_suffix(".times.svg").write_text(svg.bars(self._charts))
 
 
 def _print_table(title: str, header: list[str], rows: list[list[str]]) -> None:

@@ -1,109 +1,153 @@
 """Stall, time until durable and restore on a state of 1.5 GB, beside the machine's limits and the peers."""
 
-import random
+import os
 import statistics
+import time
 from functools import partial
+from pathlib import Path
 
 import torch
 
 from bench import fio
 from bench.daemon import Run, daemon_pid, private_daemon, sampled_memory
-from bench.gpt import Gpt
-from bench.harness import Bench, Trial, copy_state, interleave, size_bytes, timed
-from bench.peers import TunedStager, dcp_stall, peers
+from bench.gpt import gpt2
+from bench.harness import Bench, Trial, copy_trial, devices, interleave, new_processes, refill, size_bytes
+from bench.orbax_peer import Orbax
+from bench.peers import Peer, TunedStager, dcp_in_background, peers
 from bench.training import State
 
 ROUNDS = 5
-COPY_ROUNDS = 21
+QUICK_ROUNDS = 21
+DISK_ROUNDS = 11
+PAUSE_S = 4  # between a restore or a reservation and the first save
+KEEP_ONE = {"keep_last": 1}
 
 
 def run(bench: Bench) -> None:
-    state = _gpt2_with_moments()
-    noise = torch.randn(2 * max(tensor.numel() for tensor in state.values())) * 0.02
-    _refill(state, noise)
-    bench.report.note(
-        f"GPT-2 124M shapes with AdamW moments: {size_bytes(state) / 1e9:.2f} GB in {len(state)} tensors "
-        "of normal random numbers, all drawn anew before each durable save."
-    )
-    retention = {"keep_last": 1}
-    with (
-        private_daemon(),
-        Run(bench.scratch / "default", retention=retention) as default,
-        sampled_memory(daemon_pid()) as memory,
-    ):
-        _stall(bench, default, state)
-        # Two slots, so that both rings fit the default memory budget.
-        storage = {"compression": "off"}
-        with Run(bench.scratch / "off", retention=retention, storage=storage, ring={"slots": 2}) as off:
-            off.warm_up(state)
-            runs = {"ckptd": default, "ckptd, compression off": off}
-            _durable(bench, runs, state, noise)
-            _restore(bench, runs, state)
-        if torch.cuda.is_available():
-            _stall(bench, default, {name: tensor.cuda() for name, tensor in state.items()})
-    bench.report.at_most("the daemon's peak MiB beyond the rings", max(memory) / 2**20, 256)
+    for device in devices():
+        state = _gpt2_with_moments(device)
+        bench.report.note(
+            f"GPT-2 124M shapes with AdamW moments, on {device}: {size_bytes(state) / 1e9:.2f} GB in "
+            f"{len(state)} tensors of normal random numbers, all drawn anew before each durable save."
+        )
+        directory = bench.scratch / device
+        orbax = Orbax(bench.scratch / "orbax", device)
+        others = peers(bench.scratch) | {"Orbax": orbax.peer}
+        with private_daemon():
+            with Run(directory, retention=KEEP_ONE) as ours, sampled_memory(daemon_pid()) as memory:
+                _stall(bench, ours, state, device, orbax)
+                _durable(bench, ours, state, device, others)
+                _cold_restore(bench, ours, state, device, others)
+            bench.report.at_most(
+                f"{device}: the daemon's peak MiB beyond the rings", max(memory) / 2**20, 256
+            )
+            _restarts(bench, directory, state, device, others)
+        with private_daemon():
+            _new_runs(bench, device)
 
 
-def _gpt2_with_moments() -> State:
+def _gpt2_with_moments(device: str) -> State:
     with torch.device("meta"):
-        weights = Gpt(vocabulary=50257, context=1024, width=768, layers=12).state_dict()
-    kinds = ("model", "exp_avg", "exp_avg_sq")
-    return {f"{kind}.{name}": torch.empty(weight.shape) for kind in kinds for name, weight in weights.items()}
+        weights = gpt2().state_dict()
+    state = {
+        f"{kind}.{name}": torch.empty(weight.shape, device=device)
+        for kind in ("model", "exp_avg", "exp_avg_sq")
+        for name, weight in weights.items()
+    }
+    refill(state)
+    return state
 
 
-def _refill(state: State, noise: torch.Tensor) -> None:
-    """Replaces every element, so that neither references nor differences can spare a write."""
-    for tensor in state.values():
-        start = random.randrange(len(noise) - tensor.numel())
-        tensor.view(-1).copy_(noise[start : start + tensor.numel()])
-
-
-def _stall(bench: Bench, run: Run, state: State) -> None:
-    cuda = next(iter(state.values())).is_cuda
-    warm = {name: torch.zeros(tensor.shape, pin_memory=cuda) for name, tensor in state.items()}
-
-    def copy() -> None:
-        copy_state(state, warm, non_blocking=cuda)
-        if cuda:
-            torch.cuda.synchronize()
-
-    run.warm_up(state)
-    limit = "copy into pinned memory" if cuda else "warm copy_"
-    # The pair behind the target is quick, so it gets more rounds than DCP, which writes the state each time.
+def _stall(bench: Bench, ours: Run, state: State, device: str, orbax: Orbax) -> None:
+    ours.warm_up(state)
+    # The pair behind a target gets more rounds than the peers, which take longer.
     seconds = interleave(
-        {limit: partial(timed, copy), "ckptd": partial(run.capture, state)}, rounds=COPY_ROUNDS
+        {"copy_": copy_trial(state), "ckptd": partial(ours.capture, state)}, rounds=QUICK_ROUNDS
     )
-    dcp = partial(dcp_stall, state, bench.scratch / "dcp")
-    trials = {"DCP tuned": partial(dcp, TunedStager(cuda=cuda)), "DCP default": partial(dcp, None)}
+    dcp = partial(dcp_in_background, state, bench.scratch / "staged")
+    stager = TunedStager(cuda=device == "cuda")
+    trials = {
+        "DCP tuned": lambda: dcp(stager)[0],
+        "DCP": lambda: dcp(None)[0],
+        "Orbax": lambda: orbax.stall(state),
+    }
     seconds |= interleave(trials, rounds=3)
-    medians = bench.report.times(f"Stall, {'CUDA' if cuda else 'CPU'} state", seconds, size_bytes(state))
-    bench.report.at_most(f"stall over {limit}", medians["ckptd"] / medians[limit], 1.15)
+    medians = bench.report.times(f"Stall, {device}", seconds, size_bytes(state))
+    limit = 1.15 if device == "cuda" else 1.0
+    bench.report.at_most(f"{device}: stall over a warm copy_", medians["ckptd"] / medians["copy_"], limit)
 
 
-def _durable(bench: Bench, runs: dict[str, Run], state: State, noise: torch.Tensor) -> None:
-    def persist(run: Run) -> float:
-        _refill(state, noise)
-        return run.persist(state)
+def _durable(bench: Bench, ours: Run, state: State, device: str, others: dict[str, Peer]) -> None:
+    def persist() -> float:
+        refill(state)
+        return ours.persist(state)
 
-    trials: dict[str, Trial] = {"fio": partial(fio.write, bench.scratch, size_bytes(state))}
-    trials |= {name: partial(persist, run) for name, run in runs.items()}
-    trials |= {name: partial(peer.persist, state) for name, peer in peers(bench.scratch).items()}
-    seconds = interleave(trials, rounds=ROUNDS)
-    medians = bench.report.times("Until durable (ckptd's includes the stall)", seconds, size_bytes(state))
-    shares = {name: {"median": statistics.median(run.written_shares)} for name, run in runs.items()}
-    bench.report.figures("Written over raw bytes", shares)
-    for name in runs:
-        bench.report.at_least(f"durable rate over fio's: {name}", medians["fio"] / medians[name], 0.8)
+    pair = {"fio": partial(fio.write, bench.scratch, size_bytes(state)), "ckptd": persist}
+    seconds = interleave(pair, rounds=DISK_ROUNDS)
+    stager = TunedStager(cuda=device == "cuda")
+    trials: dict[str, Trial] = {name: partial(peer.persist, state) for name, peer in others.items()}
+    trials["DCP tuned"] = lambda: dcp_in_background(state, bench.scratch / "staged", stager)[1]
+    seconds |= interleave(trials, rounds=ROUNDS)
+    medians = bench.report.times(f"Until durable, stall included, {device}", seconds, size_bytes(state))
+    bench.report.note(f"ckptd wrote {statistics.median(ours.written_shares):.3f} of the raw bytes.")
+    bench.report.at_least(f"{device}: durable rate over fio's", medians["fio"] / medians["ckptd"], 0.9)
+    best = min(medians[name] for name in trials)
+    bench.report.at_least(f"{device}: durable rate over the best peer's", best / medians["ckptd"], 1)
 
 
-def _restore(bench: Bench, runs: dict[str, Run], into: State) -> None:
+def _cold_restore(bench: Bench, ours: Run, into: State, device: str, others: dict[str, Peer]) -> None:
     """Reads back the files that `_durable` left."""
-    others = peers(bench.scratch)
-    warm: dict[str, Trial] = {"ckptd, from the mapped ring": partial(runs["ckptd"].restore_from_ring, into)}
-    warm |= {name: partial(peer.load_warm, into) for name, peer in others.items()}
-    bench.report.times("Restore in place, warm", interleave(warm, rounds=3), size_bytes(into))
+    cold = {"fio": partial(fio.read, bench.scratch, size_bytes(into)), "ckptd": partial(ours.load_cold, into)}
+    seconds = interleave(cold, rounds=DISK_ROUNDS)
+    seconds |= interleave(
+        {name: partial(peer.load_cold, into) for name, peer in others.items()}, rounds=3, warm_up=0
+    )
+    medians = bench.report.times(f"Restore, cold, {device}", seconds, size_bytes(into))
+    bench.report.at_least(f"{device}: cold restore rate over fio's", medians["fio"] / medians["ckptd"], 0.85)
 
-    cold: dict[str, Trial] = {"fio": partial(fio.read, bench.scratch, size_bytes(into))}
-    cold |= {name: partial(run.load_cold, into) for name, run in runs.items()}
-    cold |= {name: partial(peer.load_cold, into) for name, peer in others.items()}
-    bench.report.times("Restore in place, cold", interleave(cold, rounds=ROUNDS, warm_up=0), size_bytes(into))
+
+def _life(directory: Path, device: str, resumes: bool) -> dict[str, float]:
+    """The start of a trainer, in a process of its own."""
+    state = _gpt2_with_moments(device)
+    copy = copy_trial(state)
+    found = {"copy_": statistics.median(copy() for _ in range(3))}
+    with sampled_memory(os.getpid()) as memory, Run(directory, retention=KEEP_ONE) as ours:
+        if resumes:
+            found["restore"] = ours.restore_from_ring(state)
+        else:
+            ours.checkpointer.reserve(state)
+        time.sleep(PAUSE_S)
+        found["first"] = ours.capture(state)
+        found["later"] = statistics.median(ours.capture(state) for _ in range(7))
+    return found | {"memory": max(memory) - memory[0]}
+
+
+def _lives(bench: Bench, directories: list[Path], device: str, call: str) -> dict[str, list[float]]:
+    lives = []
+    for directory in directories:
+        with new_processes() as process:
+            lives.append(process.submit(_life, directory, device, call == "restore").result())
+    found = {name: [life[name] for life in lives] for name in lives[0]}
+    saves = {f"ckptd, {name}": found[name] for name in ("first", "later")}
+    first, later = bench.report.times(f"Saves {PAUSE_S} s after {call}, {device}", saves).values()
+    bench.report.at_most(f"{device}: first save after {call} over later ones", first / later, 2)
+    bench.report.at_most(f"{device}: the trainer's added MiB, after {call}", max(found["memory"]) / 2**20, 64)
+    return found
+
+
+def _restarts(bench: Bench, directory: Path, into: State, device: str, others: dict[str, Peer]) -> None:
+    found = _lives(bench, [directory] * ROUNDS, device, "restore")
+    seconds = {"copy_": found["copy_"], "ckptd, in a new process": found["restore"]}
+    seconds |= interleave(
+        {name: partial(peer.load_warm, into) for name, peer in others.items()}, rounds=3, warm_up=0
+    )
+    medians = bench.report.times(f"Restore, warm, {device}", seconds, size_bytes(into))
+    ours = medians["ckptd, in a new process"]
+    if device == "cuda":
+        bench.report.at_least("cuda: ring restore rate over safetensors'", medians["safetensors"] / ours, 3)
+    else:
+        bench.report.at_most("cpu: ring restore over a warm copy_", ours / medians["copy_"], 1.5)
+
+
+def _new_runs(bench: Bench, device: str) -> None:
+    _lives(bench, [bench.scratch / f"new-{device}-{index}" for index in range(3)], device, "reserve")

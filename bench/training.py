@@ -27,7 +27,7 @@ def dense() -> Iterator[State]:
     loss = _byte_loss(model, corpus.source_code())
     for steps in (1000, STEPS_APART, STEPS_APART):
         _train(loss, optimizer, steps)
-        yield _whole_state(model, optimizer)
+        yield whole_state(model, optimizer)
 
 
 def bf16(pretrained: State) -> Iterator[State]:
@@ -61,7 +61,7 @@ def lora() -> Iterator[State]:
 
     for _ in range(3):
         _train(loss, optimizer, STEPS_APART)
-        yield _whole_state(model, optimizer)
+        yield whole_state(model, optimizer)
 
 
 def sparse_embedding() -> Iterator[State]:
@@ -112,7 +112,7 @@ def _train(loss: Callable[[], Tensor], optimizer: torch.optim.Optimizer, steps: 
         optimizer.step()
 
 
-def _whole_state(model: nn.Module, optimizer: torch.optim.Optimizer) -> State:
+def whole_state(model: nn.Module, optimizer: torch.optim.Optimizer) -> State:
     # named_parameters lists a tied weight once.
     state = {f"model.{name}": weight.detach() for name, weight in model.named_parameters()}
     for name, weight in model.named_parameters():
