@@ -36,7 +36,7 @@ class CheckpointIO(plugins.CheckpointIO):
 
     Their files are small, and point into the run `_ckptd` in the callback's `dirpath`. Files elsewhere, and
     those with only weights, stay ordinary. With `directory`, all files below it point into one run there.
-    `config` is as for `Checkpointer`, without retention, which is Lightning's.
+    `config` is as for `Checkpointer`, without retention, which is Lightning's, and without a remote.
     """
 
     def __init__(self, directory: PathLike | None = None, *, config: Mapping[str, Any] | None = None) -> None:
@@ -44,6 +44,8 @@ class CheckpointIO(plugins.CheckpointIO):
             raise Error(f"config must be a dict, not a {type(config).__qualname__}")
         if "retention" in (config or {}):
             raise Error("config cannot set retention, since ModelCheckpoint decides what is kept")
+        if "remote" in (config or {}):
+            raise Error("config cannot set a remote, which would lack the .ckpt files that lead to the run")
         if directory is not None and _local(directory) is None:
             raise Error(f'ckptd needs a directory on a mounted file system, not "{directory}"')
         self._directory = None if directory is None else Path(directory).expanduser().resolve()
