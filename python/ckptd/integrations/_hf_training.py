@@ -118,6 +118,15 @@ class Training:
         }
         return {name: part for name, part in parts.items() if part is not None}
 
+    def _saved_parts(self, trainer_part: Any, unlogged: Any) -> dict[str, Any]:
+        parts = self._parts(self._adapters, trainer_part, unlogged)
+        return {name: parts[name] for name in ("trainer", "model")} if self._args.save_only_model else parts
+
+    def reserve(self) -> None:
+        """Has the ring made while the first step runs."""
+        if self._takes_snapshots:
+            self._open().reserve(self._saved_parts({}, {}))
+
     def restore(self) -> bool:
         """Loads all but the generators. False when another state than the one laid out had to be taken."""
         resumption = self.resumption
@@ -208,23 +217,20 @@ class Training:
         """Without a folder, it is a snapshot between saves."""
         trainer = self._trainer
         step = trainer.state.global_step
-        names = self._adapters
 
         def trainer_part() -> dict[str, Any]:
             text = ""
             if self._folders:
                 text = _hf_state.trainer_state_text(trainer)
                 write_state(folder or self._folders.point_at(step), text)
-            return {"state": text, "adapters": names}
+            return {"state": text, "adapters": self._adapters}
 
         unlogged = {
             "loss": trainer._tr_loss,
             "since": trainer._globalstep_last_logged,
             "flos": trainer.current_flos,
         }
-        parts = self._parts(names, _hf_state.Computed(trainer_part), unlogged)
-        if self._args.save_only_model:
-            parts = {name: parts[name] for name in ("trainer", "model")}
+        parts = self._saved_parts(_hf_state.Computed(trainer_part), unlogged)
         self._last_is_saved = folder is not None
         metadata = {"call": self._call, "saved": self._last_is_saved, "parts": list(parts)}
         self._open().save(step, parts, metrics=metrics, metadata=metadata, persist=self._last_is_saved)

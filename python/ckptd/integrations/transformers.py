@@ -50,6 +50,12 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             except _RestagedError:
                 continue
 
+    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
+        prepared = super()._prepare_for_training(*args, **kwargs)
+        if self._ckptd:
+            self._ckptd.reserve()
+        return prepared
+
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
         if self._ckptd:
             self._ckptd.settle()
