@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from bench import auto, differential, history, policy, ranks, scale, slowdown, small, speed
+from bench import auto, differential, history, policy, ranks, scale, slowdown, small, speed, trainer
 from bench.harness import Bench
 from bench.report import Report
 
@@ -16,6 +16,7 @@ PARTS = {
     "speed": speed.run,
     "slowdown": slowdown.run,
     "scale": scale.run,
+    "trainer": trainer.run,
     "small": small.run,
     "history": history.run,
     "differential": differential.run,
