@@ -358,6 +358,7 @@ def test_a_load_waits_for_what_the_daemon_is_still_writing(folder, start_daemon,
 
 BREAK_THE_DISK = """
 from conftest import ckpt
+only_one = {"monitor": None, "save_top_k": 1, "save_last": False}
 def break_the_disk(*_):
     if rank == 0:
         ckpt("persist", run / "_ckptd")
@@ -370,8 +371,8 @@ hooks = {"on_train_epoch_start": lambda trainer, _: trainer.current_epoch == 1 a
 @pytest.mark.parametrize(
     ("layout", "script"),
     [
-        ("one", "fit(run, 2, hooks=hooks, keeper={'save_last': False}, **options())"),
-        ("sharded", "fit(run, 2, hooks=hooks, keeper={'save_last': False}, **options())"),
+        ("one", "fit(run, 2, hooks=hooks, keeper=only_one, **options())"),
+        ("sharded", "fit(run, 2, hooks=hooks, keeper=only_one, **options())"),
         (
             "one",
             "trainer = fit(run, 1); trainer.save_checkpoint(run / 'a.ckpt'); break_the_disk()\n"
@@ -380,14 +381,15 @@ hooks = {"on_train_epoch_start": lambda trainer, _: trainer.current_epoch == 1 a
     ],
     ids=["teardown", "sharded teardown", "exit"],
 )
-def test_a_failed_write_of_the_last_checkpoint_fails_the_job(folder, start_job, layout, script):
+def test_a_failed_last_write_fails_the_job_and_spares_the_one_before(folder, start_job, layout, script):
     job = start_job(2 if layout == "sharded" else 1, RANKS + BREAK_THE_DISK + script, layout=layout)
     job.wait(succeeds=False)
     assert all(process.exitcode == 1 for process in job.processes)
     assert "cannot persist step" in job.log.read_text()
     (folder / "_ckptd/packs").unlink()
     (folder / "packs").rename(folder / "_ckptd/packs")
-    assert torch.load(folder / "epoch=0-step=2.ckpt")["global_step"] == 2
+    oldest = history(folder / "_ckptd")[0]  # Lightning may have removed its file
+    assert CheckpointIO().load_checkpoint(oldest.path)["global_step"] == 2
 
 
 def test_forked_ranks_hand_their_weights_back_and_the_older_package_takes_the_plug_in(folder, start_job):

@@ -176,12 +176,13 @@ def _wait_for(run: Path, pointer: Pointer) -> dict[str, CheckpointInfo]:
     deadline = time.monotonic() + _PATIENCE_S
     while True:
         checkpoints = _checkpoints(run)
-        if pointer.token in checkpoints or any(info.time > pointer.time for info in checkpoints.values()):
+        if pointer.token in checkpoints:
             return checkpoints
-        if folder := find_folder(run):
+        overtaken = any(info.time > pointer.time for info in checkpoints.values())
+        if not overtaken and (folder := find_folder(run)):
             folder.wait()
-        if folder or not _native.is_held(os.fsencode(run)):
-            return _checkpoints(run)
+        if overtaken or find_folder(run) or not _native.is_held(os.fsencode(run)):
+            return _checkpoints(run)  # it may have come since the last look
         if time.monotonic() > deadline:
             raise Error(f'step {pointer.step} is still being written to "{run}". `ckpt status` may say why')
         time.sleep(0.05)
