@@ -18,7 +18,9 @@ class Orbax:
         import orbax.checkpoint
 
         self._jax = jax
-        self._device = jax.devices("cpu" if device == "cpu" else "gpu")[0]
+        # Without its CUDA plug-in, JAX has only the host, which spares Orbax a copy.
+        self._device = jax.devices("cpu" if device == "cpu" else None)[0]
+        self.name = "Orbax" if device == "cpu" or self._device.platform != "cpu" else "Orbax, on the host"
         self._checkpointer = orbax.checkpoint.StandardCheckpointer()
         self.peer = Peer(directory, self._save, self._load, self._convert)
 

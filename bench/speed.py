@@ -32,7 +32,7 @@ def run(bench: Bench) -> None:
         )
         directory = bench.scratch / device
         orbax = Orbax(bench.scratch / "orbax", device)
-        others = peers(bench.scratch) | {"Orbax": orbax.peer}
+        others = peers(bench.scratch) | {orbax.name: orbax.peer}
         with private_daemon():
             with Run(directory, retention=KEEP_ONE) as ours, sampled_memory(daemon_pid()) as memory:
                 _stall(bench, ours, state, device, orbax)
@@ -69,7 +69,7 @@ def _stall(bench: Bench, ours: Run, state: State, device: str, orbax: Orbax) -> 
     trials = {
         "DCP tuned": lambda: dcp(stager)[0],
         "DCP": lambda: dcp(None)[0],
-        "Orbax": lambda: orbax.stall(state),
+        orbax.name: lambda: orbax.stall(state),
     }
     seconds |= interleave(trials, rounds=3)
     medians = bench.report.times(f"Stall, {device}", seconds, size_bytes(state))

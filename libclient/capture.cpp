@@ -39,7 +39,7 @@ Capture::Capture(const std::vector<Array>& arrays, const std::vector<const Tenso
         strided.gather(download_extent(*source, strided).data() - strided.lowest(), 0, place_of(i));
     } else if (guarded.contains({source->data, source->size_bytes()})) {
       waiting_[i] = bytes_of(*source);
-      if (on_device) from_device_.push_back(i);
+      if (on_device) from_device_.emplace_back(i, cuda::device_of(source->data));
     } else if (on_device) {
       loose.push_back(i);
     }
@@ -71,7 +71,7 @@ std::span<std::byte> Capture::place_of(std::size_t array) const {
 void Capture::start_on_devices(const std::vector<const Tensor*>& sources,
                                const std::vector<std::size_t>& loose, cuda::Spare* spare) {
   // Now, so that the copies follow the work up to this save and not the next step's.
-  for (const std::size_t i : from_device_) device_.join(cuda::device_of(waiting_[i]));
+  for (const auto& [i, device] : from_device_) device_.join(device);
 
   std::map<int, std::vector<std::size_t>> by_device;
   for (const std::size_t i : loose) by_device[cuda::device_of(sources[i]->data)].push_back(i);
@@ -82,19 +82,20 @@ void Capture::start_on_devices(const std::vector<const Tensor*>& sources,
     lacked_room_ = lacked_room_ || (spare != nullptr && room == nullptr);
     for (const std::size_t i : indices) {
       if (room == nullptr) {
-        device_.download(place_of(i), bytes_of(*sources[i]), &slot_.pins);
+        device_.download(device, place_of(i), bytes_of(*sources[i]), &slot_.pins);
         continue;
       }
-      device_.duplicate({room, arrays_[i].size_bytes()}, bytes_of(*sources[i]));
+      device_.duplicate(device, {room, arrays_[i].size_bytes()}, bytes_of(*sources[i]));
       waiting_[i] = room;
-      from_device_.push_back(i);
+      from_device_.emplace_back(i, device);
       room += round_up(arrays_[i].size_bytes(), kSpareAlignment);
     }
   }
 }
 
 void Capture::finish() {
-  for (const std::size_t i : from_device_) device_.download(place_of(i), waiting_[i], &slot_.pins);
+  for (const auto& [i, device] : from_device_)
+    device_.download(device, place_of(i), waiting_[i], &slot_.pins);
   for_each_in_parallel(from_host_, slot_.payload(), threads_, [this](const ChunkPlace& place) {
     copy_bytes(place_of(place.array).data() + place.offset,
                {waiting_[place.array] + place.offset, place.size_bytes});

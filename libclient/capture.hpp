@@ -39,8 +39,8 @@ class Capture {
   const std::vector<Array>& arrays_;
   ClientSlot& slot_;
   unsigned threads_;
-  std::vector<const std::byte*> waiting_;  // where each array's bytes are, if it waits
-  std::vector<std::size_t> from_device_;
+  std::vector<const std::byte*> waiting_;                 // where each array's bytes are, if it waits
+  std::vector<std::pair<std::size_t, int>> from_device_;  // arrays, with their devices
   std::vector<ChunkPlace> from_host_;
   bool lacked_room_ = false;
   cuda::Copies device_;

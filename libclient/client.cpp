@@ -86,8 +86,8 @@ Client::~Client() {
   // A forked child has none of their threads, mappings or devices.
   if (process_ == ::getpid()) return;
   static_cast<void>(session_.release());  // NOLINT(bugprone-unused-return-value)
-  static_cast<void>(flight_.release());   // NOLINT(bugprone-unused-return-value)
-  static_cast<void>(spare_.release());    // NOLINT(bugprone-unused-return-value)
+  if (flight_) static_cast<void>(new auto(flight_));
+  static_cast<void>(spare_.release());  // NOLINT(bugprone-unused-return-value)
 }
 
 std::unique_lock<std::recursive_mutex> Client::enter() {
@@ -232,7 +232,10 @@ std::optional<Restored> Client::restore(const Value* into, const RestoreOptions&
 
 void Client::flush(Timeout timeout) {
   auto lock = enter();
-  settle();
+  land();
+  // One rank may flush alone, while the others have yet to land that snapshot.
+  if (!agreement_ || config_.capture == protocol::CaptureMode::blocking || agreement_->settles_soon())
+    settle();
   raise_drop();
   lock.unlock();  // other threads may go on saving
   const auto snapshots = ready_slots(session_->ring().slots);
@@ -248,13 +251,14 @@ void Client::remove(const std::vector<CheckpointId>& ids) {
 
 // Returns the sequence number up to which a close waits.
 std::uint64_t Client::owe_last(bool alone) {
+  const bool untold = alone && flight_;
   try {
-    land();
+    land(alone);
     if (!alone || (agreement_ && agreement_->settles_soon())) settle();
   } catch (const Error& error) {
     warn_(cat("closing without the other ranks: ", error.what()));
   }
-  if (!agreement_ || !agreement_->proposed_step()) {
+  if (!agreement_ || (!untold && !agreement_->proposed_step())) {
     if (newest_) owe(newest_->sequence, Cause::closing);
     return sequence_;
   }
@@ -271,6 +275,7 @@ void Client::close(const std::optional<CheckpointId>& finished_at, bool alone) {
   const std::lock_guard lock(mutex_);
   if (closed_.exchange(true)) return;
   const std::shared_ptr<void> done(nullptr, [this](void*) {
+    flight_.reset();
     session_->shut();
     spare_->clear();
   });

@@ -64,7 +64,8 @@ class Client : public std::enable_shared_from_this<Client> {
   CheckpointInfo finish();
 
   [[nodiscard]] Disk& disk() const { return *disk_; }
-  [[nodiscard]] const Group& group() const { return group_; }
+  // Ends any flight first, so that every rank starts its reductions in the same order.
+  const Group& group();
   [[nodiscard]] const std::optional<DeviceMesh>& mesh() const { return mesh_; }
 
  private:
@@ -78,8 +79,9 @@ class Client : public std::enable_shared_from_this<Client> {
              const std::function<std::unique_ptr<SlotLoan>()>& take_slot);
   void launch(Flight& flight, const SaveOptions& options);
   void seal(Flight& flight);
-  // Ends the flight, if there is one. A failure is kept for `raise_drop`.
-  void land();
+  // Ends the flight, if there is one. A failure is kept for `raise_drop`. With `alone`, the other ranks are
+  // not told.
+  void land(bool alone = false);
   void note_captured(Flight& flight);
   void raise_drop();
   void judge(std::int64_t step, const Metrics& metrics);
@@ -120,7 +122,7 @@ class Client : public std::enable_shared_from_this<Client> {
   std::uint64_t sequence_ = 0;
   std::unique_ptr<cuda::Spare> spare_ = std::make_unique<cuda::Spare>();
   bool spare_refused_ = false;
-  std::unique_ptr<Flight> flight_;
+  std::shared_ptr<Flight> flight_;
   std::exception_ptr drop_;
 
   HealthMonitor health_;

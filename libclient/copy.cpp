@@ -51,7 +51,8 @@ void for_each_in_parallel(const std::vector<ChunkPlace>& places, std::span<const
 std::vector<std::byte> download_extent(const Tensor& tensor, const Strided& strided) {
   std::vector<std::byte> extent(static_cast<std::size_t>(strided.extent()));
   cuda::Copies copies;
-  copies.download(extent, static_cast<const std::byte*>(tensor.data) + strided.lowest());
+  copies.download(cuda::device_of(tensor.data), extent,
+                  static_cast<const std::byte*>(tensor.data) + strided.lowest());
   copies.finish();
   return extent;
 }

@@ -129,8 +129,7 @@ Copies::Lane Copies::lane_of(int device) {
   return lane;
 }
 
-void Copies::download(std::span<std::byte> to, const std::byte* from, Pins* pins) {
-  const int device = device_of(from);
+void Copies::download(int device, std::span<std::byte> to, const std::byte* from, Pins* pins) {
   Handle stream = lane_of(device).stream;
   const OnDevice on(device);
   for_each_piece(to, device, pins, [&](std::size_t at, std::size_t size) {
@@ -139,8 +138,7 @@ void Copies::download(std::span<std::byte> to, const std::byte* from, Pins* pins
   });
 }
 
-void Copies::upload(std::byte* to, std::span<const std::byte> from, Pins& pins) {
-  const int device = device_of(to);
+void Copies::upload(int device, std::byte* to, std::span<const std::byte> from, Pins& pins) {
   Handle stream = lane_of(device).stream;
   const OnDevice on(device);
   for_each_piece(from, device, &pins, [&](std::size_t at, std::size_t size) {
@@ -149,16 +147,14 @@ void Copies::upload(std::byte* to, std::span<const std::byte> from, Pins& pins) 
   });
 }
 
-void Copies::duplicate(std::span<std::byte> to, const std::byte* from) {
-  const int device = device_of(from);
+void Copies::duplicate(int device, std::span<std::byte> to, const std::byte* from) {
   Handle stream = lane_of(device).stream;
   const OnDevice on(device);
   on.driver.check(on.driver.within_device(address_of(to.data()), address_of(from), to.size(), stream),
                   "copy within the GPU");
 }
 
-void Copies::upload(std::byte* to, std::span<const std::byte> from) {
-  const int device = device_of(to);
+void Copies::upload(int device, std::byte* to, std::span<const std::byte> from) {
   join(device);
   const OnDevice on(device);
   for_each_piece(from, device, nullptr, [&](std::size_t at, std::size_t size) {

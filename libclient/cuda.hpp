@@ -12,6 +12,7 @@
 
 namespace ckptd::cuda {
 
+// For the threads of the host, which have a device current.
 int device_of(const void* device_memory);
 std::string bus_id(int device);
 
@@ -70,11 +71,11 @@ class Copies {
   void join(int device) { lane_of(device); }
 
   // Both sides of these three stay in use until the end of `finish`. `pins` covers the host's side, if given.
-  void download(std::span<std::byte> to, const std::byte* from, Pins* pins = nullptr);
-  void upload(std::byte* to, std::span<const std::byte> from, Pins& pins);
-  void duplicate(std::span<std::byte> to, const std::byte* from);
+  void download(int device, std::span<std::byte> to, const std::byte* from, Pins* pins = nullptr);
+  void upload(int device, std::byte* to, std::span<const std::byte> from, Pins& pins);
+  void duplicate(int device, std::span<std::byte> to, const std::byte* from);
   // `from` is free again on return. It needs Waiter::host.
-  void upload(std::byte* to, std::span<const std::byte> from);
+  void upload(int device, std::byte* to, std::span<const std::byte> from);
 
   // Makes all later work on the devices wait for the copies so far, so their sources may then be changed.
   void hold_back_devices();

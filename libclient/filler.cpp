@@ -14,6 +14,8 @@ Filler::Filler(const std::vector<Array>& arrays, const std::vector<Fill>& fills)
     if (window) target.window.emplace(stored.dtype, stored.shape, stored.order, *window);
     if (tensor.memory == Memory::cuda && !target.strided.contiguous())
       target.staged.resize(tensor.size_bytes());
+    if (tensor.memory == Memory::cuda && tensor.size_bytes() > 0)
+      target.device = cuda::device_of(tensor.data);
     targets_[array].push_back(std::move(target));
   }
 }
@@ -37,7 +39,7 @@ void Filler::deliver(const ChunkPlace& place, std::span<const std::byte> chunk) 
     if (!target.staged.empty()) {
       copy_bytes(target.staged.data() + offset, bytes);
     } else if (target.tensor->memory == Memory::cuda) {
-      device_.upload(to + offset, bytes);
+      device_.upload(target.device, to + offset, bytes);
     } else if (target.strided.contiguous()) {
       copy_bytes(to + offset, bytes);
     } else {
@@ -53,7 +55,7 @@ void Filler::deliver_all(std::span<const std::byte> slot_data, cuda::Pins* pins,
       const std::uint64_t size = arrays_[i].size_bytes();
       target.is_filled = target.tensor->memory == Memory::cuda && !target.window && target.staged.empty();
       if (target.is_filled && size > 0)
-        device_.upload(static_cast<std::byte*>(target.tensor->data),
+        device_.upload(target.device, static_cast<std::byte*>(target.tensor->data),
                        slot_data.subspan(arrays_[i].slot_offset, size), *pins);
     }
   }
@@ -68,11 +70,11 @@ void Filler::finish() {
   device_.finish();
   // One at a time, since the gaps of one tensor may hold another.
   for (const auto& targets : targets_) {
-    for (const auto& [tensor, strided, staged, window, is_filled] : targets) {
+    for (const auto& [tensor, strided, staged, window, is_filled, device] : targets) {
       if (staged.empty()) continue;
       auto extent = download_extent(*tensor, strided);
       strided.scatter(extent.data() - strided.lowest(), 0, staged);
-      device_.upload(static_cast<std::byte*>(tensor->data) + strided.lowest(), extent);
+      device_.upload(device, static_cast<std::byte*>(tensor->data) + strided.lowest(), extent);
     }
   }
   device_.finish();

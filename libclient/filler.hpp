@@ -34,6 +34,7 @@ class Filler {
     std::vector<std::byte> staged;  // for device memory with gaps
     std::optional<Window> window;
     bool is_filled = false;
+    int device = 0;
   };
   const std::vector<Array>& arrays_;
   std::vector<std::vector<Target>> targets_;

@@ -31,9 +31,23 @@ void Flight::go_on_in_background() {
 }
 
 void Flight::finish_copy() {
-  if (!in_background_) return capture_->finish();
-  thread_.join();
+  if (!in_background_ && !std::exchange(copied_, true)) capture_->finish();
+  if (thread_.joinable()) thread_.join();
   if (failure_) std::rethrow_exception(failure_);
+}
+
+void Flight::let_go() {
+  capture_.reset();
+  loan_.reset();
+}
+
+void Flight::read_late_metrics() {
+  if (!late_metrics || has_late_metrics) return;
+  Metrics late = late_metrics();
+  if (std::exchange(has_late_metrics, true)) return;  // a signal handler got here meanwhile
+  prepared.description.metrics.merge(late);
+  check_metrics(prepared.description.metrics);
+  prepared.encoded = encode(prepared.description);
 }
 
 void Flight::publish() {

@@ -33,19 +33,25 @@ class Flight {
   ~Flight();
 
   const Capture& start_copy(const Capture::Options& options);
+  void read_late_metrics();
   // Writes the description, which is all that the slot needs besides the copy.
   void seal(const SnapshotHeader& header, const SlotState& state);
   [[nodiscard]] bool is_sealed() const { return state_.has_value(); }
   // Goes on with the copy on a thread, which also publishes the slot if it has been sealed by now.
   void go_on_in_background();
   [[nodiscard]] bool is_in_background() const { return in_background_; }
-  void finish_copy();
+  void finish_copy();  // it may be called again
   void publish();
+  // Hands the slot back, unless it has been published.
+  void let_go();
+  [[nodiscard]] bool is_over() const { return loan_ == nullptr; }
 
   Prepared prepared;
   const std::shared_ptr<Ticket> ticket;
   std::function<Metrics()> late_metrics;
   std::function<std::string()> find_change;
+  bool has_late_metrics = false;
+  bool was_interrupted = false;
   double stall_s = 0;
   bool wait_is_stall = true;  // a GPU goes on working while the host waits
   // What sealing took from the client, which a failure gives back.
@@ -58,6 +64,7 @@ class Flight {
   std::optional<Capture> capture_;
   std::optional<SlotState> state_;
   bool in_background_ = false;
+  bool copied_ = false;
   bool published_ = false;
   std::exception_ptr failure_;
   std::thread thread_;

@@ -85,7 +85,7 @@ Save Client::offer(std::int64_t step, Prepared prepared, const SaveOptions& opti
       // Waiting for memory or for the disk is no part of what a snapshot usually costs.
       extras.began_at_s += monotonic_seconds() - waiting_at_s;
       ticket = std::make_shared<Ticket>(Ticket{sequence_ + 1, *id});
-      auto flight = std::make_unique<Flight>(*session_, std::move(loan), std::move(prepared), ticket);
+      auto flight = std::make_shared<Flight>(*session_, std::move(loan), std::move(prepared), ticket);
       flight->late_metrics = std::move(extras.late_metrics);
       flight->find_change = std::move(extras.find_change);
       launch(*flight, options);
@@ -111,10 +111,12 @@ Save Client::offer(std::int64_t step, Prepared prepared, const SaveOptions& opti
 
 void Client::launch(Flight& flight, const SaveOptions& options) {
   Capture::Options how{config_.copy_threads};
-  // An overlapped snapshot may have to be dropped, which one that is owed never is.
-  if (overlaps() && flight.prepared.cause == Cause::none && alarm_ == Cause::none)
-    how.guarded = options.guarded;
-  if (config_.capture == protocol::CaptureMode::device && !spare_refused_) how.spare = spare_.get();
+  // An overlapped snapshot may have to be dropped, which one that is owed never is. Among ranks, one that is
+  // owed must be proposed at once, since a rank may wait for it alone.
+  const bool owed = flight.prepared.cause != Cause::none || alarm_ != Cause::none;
+  if (overlaps() && !owed) how.guarded = options.guarded;
+  if (config_.capture == protocol::CaptureMode::device && !spare_refused_ && !(owed && agreement_))
+    how.spare = spare_.get();
   const Capture& capture = flight.start_copy(how);
   if (capture.lacked_room()) {
     spare_refused_ = true;
@@ -124,20 +126,18 @@ void Client::launch(Flight& flight, const SaveOptions& options) {
   }
   if (!capture.can_wait() || capture.lacked_room()) return;
   // Nothing can spoil a copy in spare memory, so it need not wait for the trainer to be published.
-  if (how.spare != nullptr) seal(flight);
+  if (how.spare != nullptr) {
+    flight.read_late_metrics();
+    seal(flight);
+  }
   flight.wait_is_stall = !capture.waits_on_device();
   flight.go_on_in_background();
 }
 
 void Client::seal(Flight& flight) {
-  Prepared& prepared = flight.prepared;
+  const Prepared& prepared = flight.prepared;
   const Ticket& ticket = *flight.ticket;
-  if (flight.late_metrics) {
-    prepared.description.metrics.merge(flight.late_metrics());
-    check_metrics(prepared.description.metrics);
-    prepared.encoded = encode(prepared.description);
-    judge(ticket.id.step, prepared.description.metrics);
-  }
+  if (flight.has_late_metrics) judge(ticket.id.step, prepared.description.metrics);
   const Cause cause = prepared.cause != Cause::none ? prepared.cause : alarm_;
   flight.seal({ticket.id, session_->attempt().nonce, group_.rank(), group_.size(), wall_seconds(),
                prepared.data_bytes},
@@ -150,15 +150,20 @@ void Client::seal(Flight& flight) {
   flight.alarm = std::exchange(alarm_, Cause::none);
 }
 
-void Client::land() {
-  auto flight = std::move(flight_);
+void Client::land(bool alone) {
+  const auto flight = flight_;
   if (!flight) return;
   const auto ticket = flight->ticket;
   const double began_at_s = monotonic_seconds();
   try {
     flight->finish_copy();
-    const bool checks = flight->is_in_background() && flight->find_change;
-    if (const std::string changed = checks ? flight->find_change() : ""; !changed.empty()) {
+    // The host's signal handlers may run within these two, and land it themselves.
+    const std::string changed =
+        flight->is_in_background() && flight->find_change ? flight->find_change() : "";
+    flight->read_late_metrics();
+    if (flight_ != flight) return;
+    flight_.reset();
+    if (!changed.empty()) {
       fail(ErrorCode::invalid_argument, "the snapshot of step ", ticket->id.step, " was dropped, since ",
            changed,
            " was changed before the optimizer's step. With ring.capture = \"overlap\", call `fence` before "
@@ -169,15 +174,21 @@ void Client::land() {
     if (flight->wait_is_stall) flight->stall_s += monotonic_seconds() - began_at_s;
     if (!flight->is_in_background()) captured_at_s_ = monotonic_seconds();
     note_captured(*flight);
-  } catch (const std::exception&) {
+  } catch (const std::exception& error) {
+    // What the host throws is most likely an interrupt, which is no reason to lose a whole copy.
+    const bool is_hosts = dynamic_cast<const Error*>(&error) == nullptr;
+    if (flight->is_over() ||
+        (is_hosts && flight_ && flight->is_in_background() && !std::exchange(flight->was_interrupted, true)))
+      throw;
+    flight_.reset();
     ticket->dropped = true;
     drop_ = std::current_exception();
     if (flight->is_sealed()) previous_step_ = flight->previous_step;
     if (alarm_ == Cause::none) alarm_ = flight->alarm;
   }
-  flight.reset();
+  flight->let_go();
   if (spare_refused_) spare_->clear();
-  propose(ticket->id, ticket->dropped ? nullptr : ticket.get());
+  if (!alone) propose(ticket->id, ticket->dropped ? nullptr : ticket.get());
 }
 
 void Client::note_captured(Flight& flight) {
@@ -204,6 +215,13 @@ void Client::fence() {
   const std::lock_guard lock(mutex_);
   land();
   raise_drop();
+}
+
+const Group& Client::group() {
+  if (process_ != ::getpid()) return group_;
+  const std::lock_guard lock(mutex_);
+  land();
+  return group_;
 }
 
 void Client::propose(const CheckpointId& id, const Ticket* ticket) {

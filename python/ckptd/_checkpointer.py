@@ -16,6 +16,7 @@ from ckptd._arguments import to_json, to_toml, whole_number
 from ckptd._errors import Error, with_warnings
 from ckptd._history import CheckpointInfo, PathLike, RunHistory, info_from
 from ckptd._metrics import Reading
+from ckptd._nodes import imported
 from ckptd._output import RunOutput
 from ckptd._pack import Packer
 from ckptd._restore import Request, Restored, Step
@@ -105,6 +106,8 @@ class Checkpointer:
         self._mesh: DeviceMesh | None = None
         self._late: deque[tuple[int, Reading]] = deque(maxlen=64)
         weakref.finalize(self, _close_and_warn, self._client)
+        if self._client.overlaps and imported("torch") is not None:
+            _overlap.install_hooks()
 
     def save(
         self,

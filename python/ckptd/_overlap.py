@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import weakref
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,9 @@ if TYPE_CHECKING:
     from ckptd._native import Client
 
 _in_flight: set["Client"] = set()
+# The optimizers that were seen to end a step, and have not begun another. A save from within a step comes
+# after its fence, and some optimizers run no hooks at all.
+_resting: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 class Guard:
@@ -21,14 +25,16 @@ class Guard:
         self.ranges: list[tuple[int, int]] = []
         """Addresses and sizes."""
         self._versions: list[tuple[Any, int, str]] = []
-        self._storages: list[Any] = []  # a tensor may be given another, which must not free this one
+        # A tensor may be given another storage, which must not free this one.
+        self._storages: list[tuple[Any, int, str]] = []
 
     def add(self, optimizer: Any, names: Mapping[int, str]) -> None:
         optimizer = _optimizers.unwrapped(optimizer)
-        if not getattr(type(optimizer).step, "hooked", False):
-            return  # nothing would tell of its step
+        install_hooks()
+        if optimizer not in _resting:
+            return
         for group in optimizer.param_groups:
-            # A step that is replayed from a CUDA graph runs no hook either.
+            # A step that is replayed from a CUDA graph runs no hook.
             for parameter in () if group.get("capturable") else group["params"]:
                 name = f"the parameter {names[id(parameter)]!r}" if id(parameter) in names else "a parameter"
                 self._watch(parameter, name)
@@ -44,28 +50,36 @@ class Guard:
         if local.is_inference() or not (local.is_cuda or local.is_cpu):
             return
         self.ranges.append((local.data_ptr(), local.nbytes))
-        self._storages.append(local.untyped_storage())
+        storage = local.untyped_storage()
+        self._storages.append((storage, storage.data_ptr(), label))
         self._versions.append((local, local._version, label))
         if local is not tensor:
             self._versions.append((tensor, tensor._version, label))
 
     def find_change(self) -> str:
-        return next((label for tensor, version, label in self._versions if tensor._version != version), "")
+        written = (label for tensor, version, label in self._versions if tensor._version != version)
+        moved = (label for storage, address, label in self._storages if storage.data_ptr() != address)
+        return next(written, "") or next(moved, "")
 
 
 def fence_before_next_step(client: "Client") -> None:
-    _install_hook()
     _in_flight.add(client)
 
 
-def _fence(*_: object) -> None:
+def _before_step(optimizer: Any, *_: object) -> None:
     for client in tuple(_in_flight):
         client.fence()
         _in_flight.discard(client)
+    _resting.discard(optimizer)
+
+
+def _after_step(optimizer: Any, *_: object) -> None:
+    _resting.add(optimizer)
 
 
 @functools.cache
-def _install_hook() -> None:
-    """One for all optimizers: it runs before their own hooks, and leaves them fit to be copied or pickled."""
-    register = importlib.import_module("torch.optim.optimizer").register_optimizer_step_pre_hook
-    register(imported("torch").compiler.disable(_fence))
+def install_hooks() -> None:
+    """For all optimizers: these run around their own hooks, and leave them fit to be copied or pickled."""
+    module, uncompiled = importlib.import_module("torch.optim.optimizer"), imported("torch").compiler.disable
+    module.register_optimizer_step_pre_hook(uncompiled(_before_step))
+    module.register_optimizer_step_post_hook(uncompiled(_after_step))

@@ -170,6 +170,7 @@ CKPTD_API int cuGetErrorString(int /*error*/, const char** text) {
 }
 
 CKPTD_API int cuPointerGetAttribute(int* out, int attribute, Address address) {
+  if (!is_trainer && contexts.empty()) return kInvalidContext;
   const std::lock_guard lock(mutex);
   std::byte* bytes = nullptr;
   const Device* device = find(address, 1, bytes);

@@ -8,6 +8,7 @@ import ckptd
 import numpy as np
 import pytest
 import torch
+from ckptd._overlap import Guard
 from conftest import ckpt_json, run_status, wait_until
 from trainers import MIB, steps_in
 from trees import assert_same
@@ -70,7 +71,8 @@ def test_a_snapshot_holds_its_own_step_and_nothing_of_the_next(run, device, mode
 def test_the_optimizers_step_is_the_fence(run):
     training = Training()
     with ckptd.Checkpointer(run, config=OVERLAP) as checkpointer:
-        checkpointer.save(0, training.state)
+        training.step()
+        checkpointer.save(1, training.state)
         seen = [captures(run)]
         training.optimizer.register_step_pre_hook(lambda *_: seen.append(captures(run)))
         training.step()
@@ -80,6 +82,7 @@ def test_the_optimizers_step_is_the_fence(run):
 def test_only_what_is_sure_to_be_fenced_and_may_be_dropped_is_overlapped(run):
     training = Training()
     with ckptd.Checkpointer(run, config={**OVERLAP, "policy": {"every": 10}}) as checkpointer:
+        within = []
 
         def blocks(step, state, **options):
             checkpointer.flush()
@@ -87,10 +90,14 @@ def test_only_what_is_sure_to_be_fenced_and_may_be_dropped_is_overlapped(run):
             checkpointer.save(step, state, **options)
             return captures(run) > before
 
+        assert blocks(0, training.state)
+        training.step()
         assert blocks(1, training.state, persist=True)
         assert blocks(10, training.state)
         assert not blocks(11, training.state)
         assert blocks(12, {"model": training.model})
+        training.optimizer.step(lambda: within.append(blocks(12, training.state)))
+        assert within == [True]
         training.optimizer.param_groups[0]["capturable"] = True
         assert blocks(13, training.state)
 
@@ -101,6 +108,7 @@ def test_a_broken_promise_drops_the_snapshot_and_raises_before_the_step(run, dev
     training = Training(device)
     bias = training.model[0].bias
     with ckptd.Checkpointer(run, config=OVERLAP) as checkpointer:
+        training.step()
         checkpointer.save(1, training.state)
         training.step()
         save = checkpointer.save(2, training.state)
@@ -119,8 +127,9 @@ def test_a_broken_promise_drops_the_snapshot_and_raises_before_the_step(run, dev
 def test_a_fence_by_hand_frees_the_parameters(run):
     training = Training()
     weight = training.model[0].weight
-    expected = weight.detach().clone()
     with ckptd.Checkpointer(run, config=OVERLAP) as checkpointer:
+        training.step()
+        expected = weight.detach().clone()
         checkpointer.save(1, training.state)
         checkpointer.fence()
         weight.detach().zero_()
@@ -131,6 +140,7 @@ def test_a_fence_by_hand_frees_the_parameters(run):
 def test_the_final_state_is_kept_when_the_snapshot_before_it_is_dropped(run):
     training = Training()
     with ckptd.Checkpointer(run, config=OVERLAP) as checkpointer:
+        training.step()
         checkpointer.save(1, training.state)
         training.model[0].weight.detach().zero_()
         with pytest.raises(ckptd.Error, match="step 1 was dropped"):
@@ -141,9 +151,40 @@ def test_the_final_state_is_kept_when_the_snapshot_before_it_is_dropped(run):
 def test_memory_that_the_trainer_lets_go_of_is_still_read_safely(run):
     weight = torch.nn.Parameter(torch.ones(64 * MIB // 4))
     with ckptd.Checkpointer(run, config=OVERLAP) as checkpointer:
-        checkpointer.save(1, {"weight": weight, "optimizer": torch.optim.SGD([weight])})
+        optimizer = torch.optim.SGD([weight])
+        optimizer.step()
+        checkpointer.save(1, {"weight": weight, "optimizer": optimizer})
         weight.data = torch.zeros(1)
     assert ckptd.load(run).state["weight"].eq(1).all()
+
+
+@pytest.mark.filterwarnings("ignore:step 1 was offered")
+def test_a_storage_that_has_moved_counts_as_a_write(run):
+    training = Training()
+    with ckptd.Checkpointer(run, config=OVERLAP) as checkpointer:
+        training.step()
+        checkpointer.save(1, {"optimizer": training.optimizer})
+        training.model[0].bias.untyped_storage().resize_(MIB)
+        with pytest.raises(ckptd.Error, match="dropped"):
+            checkpointer.fence()
+
+
+@pytest.mark.parametrize("saves", [False, True])
+def test_a_signal_handler_that_runs_within_the_fence_loses_nothing(run, monkeypatch, saves):
+    training, find_change = Training(), Guard.find_change
+
+    def interrupted(guard):
+        monkeypatch.setattr(Guard, "find_change", find_change)
+        if saves:
+            checkpointer.save(2, training.state, persist=True)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Guard, "find_change", interrupted)
+    with pytest.raises(KeyboardInterrupt), ckptd.Checkpointer(run, config=OVERLAP) as checkpointer:
+        training.step()
+        checkpointer.save(1, training.state)
+        training.step()
+    assert steps_in(run) == [2 if saves else 1]
 
 
 def test_a_crash_loses_only_the_snapshot_in_flight(run, start_trainer):
@@ -177,6 +218,10 @@ def test_all_ranks_go_back_when_one_drops_its_snapshot(start_job):
         for step in (1, 2, 3):
             checkpointer.should_checkpoint(step)
             checkpointer.save(step, state)
+            if step == 2 and rank == 0:
+                checkpointer.flush()
+            if step == 2:
+                torch.distributed.barrier()
             if (step, rank) == (3, 1):
                 weight.detach().zero_()
             try:
@@ -184,6 +229,10 @@ def test_all_ranks_go_back_when_one_drops_its_snapshot(start_job):
             except ckptd.Error:
                 errors += 1
         report(step=checkpointer.restore(state).step, weight=weight[0].item(), errors=errors)
+        checkpointer.save(4, state)
+        if rank == 0:
+            checkpointer.fence()
+        assert checkpointer.restore(state).step == 4
     """
     assert start_job(2, script).wait() == [{"step": 2, "weight": 1, "errors": errors} for errors in (0, 1)]
 
