@@ -63,15 +63,15 @@ std::optional<Attempt> Attempt::read(Disk& disk, std::uint32_t number, std::uint
       attempt.directory_inode = parse_hex(json.at("directory_inode").as_string());
       attempt.started = json.at("started").as_real();
       attempt.renewed = json.at("renewed").as_real();
-      const auto* state = std::find(kStates.begin(), kStates.end(), json.at("state").as_string());
-      if (state == kStates.end()) fail(ErrorCode::corrupt, "its state is unknown");
-      attempt.state = static_cast<State>(state - kStates.begin());
+      const auto* found = std::find(kStates.begin(), kStates.end(), json.at("state").as_string());
+      if (found == kStates.end()) fail(ErrorCode::corrupt, "its state is unknown");
+      attempt.state = static_cast<State>(found - kStates.begin());
       attempt.world_size = static_cast<std::uint32_t>(natural(json.at("world_size"), limits::kRanks));
       attempt.progress = parse_hex(json.at("progress").as_string());
-      const Value& trainer = json.at("trainer");
-      attempt.trainer = {trainer.at("host").as_string(), trainer.at("boot").as_string(),
-                         natural(trainer.at("pid_namespace")), trainer.at("pid").as_int(),
-                         natural(trainer.at("start_ticks"))};
+      const Value& process = json.at("trainer");
+      attempt.trainer = {process.at("host").as_string(), process.at("boot").as_string(),
+                         natural(process.at("pid_namespace")), process.at("pid").as_int(),
+                         natural(process.at("start_ticks"))};
     });
     return attempt;
   } catch (const CorruptCheckpoint&) {
