@@ -1,4 +1,4 @@
-# scripts/setup lists the Debian and Ubuntu packages that provide these.
+# scripts/system-packages lists the Debian and Ubuntu packages that provide these.
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
 find_package(Boost 1.74 REQUIRED CONFIG)

@@ -18,7 +18,8 @@ ckptd_link_first(ckptd_tests ckptd_common ckptd_store_reader ckptd_store ckptd_c
 # An RPATH, unlike a RUNPATH, comes before any real driver on LD_LIBRARY_PATH.
 target_link_options(ckptd_tests PRIVATE -Wl,--disable-new-dtags)
 add_dependencies(ckptd_tests ckptd)
-catch_discover_tests(ckptd_tests PROPERTIES TIMEOUT 300)
+# A sanitizer's report from the daemon shows only in the output.
+catch_discover_tests(ckptd_tests PROPERTIES TIMEOUT 300 FAIL_REGULAR_EXPRESSION Sanitizer)
 
 # For tests/python/test_interop.py.
 ckptd_program(ckptd_interop interop.cpp)
