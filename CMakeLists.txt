@@ -11,6 +11,7 @@ include(cmake/Dependencies.cmake)
 
 add_subdirectory(common)
 add_subdirectory(store)
+add_subdirectory(remote)
 add_subdirectory(daemon/core)
 add_subdirectory(daemon/server)
 add_subdirectory(libclient)

@@ -21,6 +21,9 @@ struct Arguments {
   bool force = false;
   bool quiet = false;
   bool watch = false;
+  bool all = false;
+  std::string url;
+  std::string run_id;
   std::optional<std::uint64_t> keep_last;
   std::string file;
   std::vector<std::string> command;
@@ -38,6 +41,8 @@ int ls(const Arguments& arguments);
 int persist(const Arguments& arguments);
 int pin(const Arguments& arguments);
 int prune(const Arguments& arguments);
+int pull(const Arguments& arguments);
+int push(const Arguments& arguments);
 int rm(const Arguments& arguments);
 int run(const Arguments& arguments);
 int runs(const Arguments& arguments);
@@ -50,12 +55,14 @@ int verify(const Arguments& arguments);
 // Throws when the directory is not a run.
 std::shared_ptr<Disk> open_run(const std::string& directory);
 
-// `name` is a step, a checkpoint's name or path, "latest", "best" or "healthy". With `exact`, a step that
-// several checkpoints have is an error; otherwise it means the newest of them.
-CheckpointId find_checkpoint(Disk& disk, const std::string& name, bool exact);
+// Whether the remote's checkpoints count, and what a step means that several have: the newest, or an error.
+enum class Search : std::uint8_t { newest_here, newest_anywhere, exact_anywhere };
+// `name` is a step, a checkpoint's name or path, "latest", "best" or "healthy".
+CheckpointId find_checkpoint(Disk& disk, const std::string& name, Search search = Search::newest_here);
 // Throws when it is damaged or gone.
 Record record_of(Disk& disk, const CheckpointId& id);
 
+void refuse_live_run(Disk& disk);
 // A run has one deleter at a time, so this throws while a job is live.
 Archive::Access lock_for_deleting(Archive& archive, Disk& disk);
 // Removes the checkpoints, frees their space, and reports it.
@@ -68,6 +75,8 @@ void print_table(const std::vector<std::vector<std::string>>& rows);
 void print_json(const Value& value);
 std::string format_time(double unix_seconds);
 std::string format_metrics(const Metrics& metrics);
+// How far a remote is behind.
+std::string format_lag(std::uint64_t checkpoints, std::uint64_t bytes, double seconds);
 // "-" for none.
 std::string cell(const Value& value);
 

@@ -199,7 +199,7 @@ void print(const List& results) {
 int diff(const Arguments& arguments) {
   const auto disk = open_run(arguments.directory);
   const auto open = [&](const std::string& name) {
-    return exchange::open_whole(*disk, record_of(*disk, find_checkpoint(*disk, name, false)));
+    return exchange::open_whole(*disk, record_of(*disk, find_checkpoint(*disk, name)));
   };
   const Assembly a = open(arguments.checkpoints[0]);
   const List results = compare(*disk, a, open(arguments.checkpoints[1]));

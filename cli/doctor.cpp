@@ -12,6 +12,7 @@
 #include "common/system.hpp"
 #include "daemon/core/config.hpp"
 #include "libclient/admin.hpp"
+#include "remote/rclone.hpp"
 #include "store/files.hpp"
 
 namespace ckptd::cli {
@@ -150,6 +151,23 @@ class Doctor {
     return {Grade::ok, text};
   }
 
+  Finding remote() {
+    if (config_.remote.url.empty()) return {Grade::ok, "the daemon's config names none"};
+    const Fd root = open_directory("/");
+    remote::Pulse pulse;
+    remote::Rclone rclone(config_.remote, "", root.get(), 077, pulse);
+    const std::string version = rclone.version();
+    if (!rclone.exists()) {
+      return {Grade::warning, cat(version, " finds nothing at ", rclone.label()),
+              "The first upload will try to create it. If runs should be there, check remote.url."};
+    }
+    const std::string text = cat(version, " reaches ", rclone.label());
+    if (!daemon_ || !daemon_->at("descriptor_store").as_bool() || !config_.remote.rclone_config.empty())
+      return {Grade::ok, text};
+    return {Grade::warning, text + " from this shell, but systemd gives the daemon another environment",
+            "Keep the credentials in a file, and name it in remote.rclone_config."};
+  }
+
  private:
   [[nodiscard]] std::uint64_t latest_state_bytes() const {
     const auto disk = open_disk(directory_);
@@ -178,7 +196,9 @@ constexpr std::array kChecks{
     Check{"io_uring", &Doctor::io_uring, "Raise the limits on threads and open files."},
     Check{"direct I/O", &Doctor::direct_io,
           "Name a directory that you can write to: `ckpt doctor DIRECTORY`."},
-    Check{"space", &Doctor::space, "Name a directory that you can read: `ckpt doctor DIRECTORY`."}};
+    Check{"space", &Doctor::space, "Name a directory that you can read: `ckpt doctor DIRECTORY`."},
+    Check{"remote", &Doctor::remote,
+          "Try the URL with `rclone lsf`, and correct [remote] or rclone's own config."}};
 
 }  // namespace
 

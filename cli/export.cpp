@@ -39,7 +39,7 @@ Value report(const Record& record, const exchange::Exported& exported) {
 int export_files(const Arguments& arguments) {
   const auto disk = open_run(arguments.directory);
   const std::string name = arguments.checkpoints.empty() ? "latest" : arguments.checkpoints[0];
-  const Record record = record_of(*disk, find_checkpoint(*disk, name, false));
+  const Record record = record_of(*disk, find_checkpoint(*disk, name));
   exchange::Exported exported = write_files(*disk, record, arguments.exporting);
   if (!record.healthy) {
     exported.notes.push_back(

@@ -5,6 +5,9 @@
 
 #include "cli/cli.hpp"
 #include "common/json.hpp"
+#include "common/system.hpp"
+#include "remote/address.hpp"
+#include "remote/backlog.hpp"
 
 namespace ckptd::cli {
 namespace {
@@ -44,26 +47,65 @@ void print_losses(const History& history) {
   print_line(cat("loss  ", losses.front(), ' ', line, ' ', losses.back()));
 }
 
+// As of the last time that the remote was listed.
+class RemoteView {
+ public:
+  RemoteView(Catalog listed, const History& local)
+      : catalog(std::move(listed)), backlog_(remote::Backlog::of(local.entries, catalog)) {
+    for (const auto& [id, entry] : local.entries) here_.insert(id);
+  }
+
+  [[nodiscard]] std::string state_of(const CheckpointId& id) const {
+    if (catalog.whole.contains(id)) return here_.contains(id) ? "uploaded" : "only";
+    return backlog_.waiting.contains(id) ? "waiting" : "skipped";
+  }
+
+  void print_summary() const {
+    print_line("");
+    print_line(
+        cat("remote  ", remote::run_url(catalog.url, catalog.run_id), ": ",
+            format_lag(backlog_.waiting.size(), backlog_.bytes, wall_seconds() - backlog_.oldest_time)));
+  }
+
+  Catalog catalog;
+
+ private:
+  remote::Backlog backlog_;
+  std::set<CheckpointId> here_;
+};
+
 }  // namespace
 
 int ls(const Arguments& arguments) {
   const auto disk = open_run(arguments.directory);
-  const History history = History::read(*disk);
+  History history = History::read(*disk);
+  std::optional<RemoteView> view;
+  if (auto catalog = Catalog::read(*disk)) {
+    view.emplace(std::move(*catalog), history);
+    history.entries = with_remote(std::move(history.entries), view->catalog);
+    for (const auto& [id, fault] : view->catalog.damaged) {
+      if (!history.entries.contains(id)) history.damaged.emplace(id, fault);
+    }
+  }
   List infos;
   std::vector<std::vector<std::string>> rows{
       {"CHECKPOINT", "STEP", "TIME", "REASON", "RAW", "WRITTEN", "FLAGS", "METRICS"}};
+  if (view) rows[0].insert(rows[0].end() - 2, "REMOTE");
   for (const auto& [id, entry] : history.entries) {
     const Record& record = entry.record;
     if (arguments.json) {
       infos.push_back(info_to_value(record.info(disk->root(), entry.marks)));
+      if (view) infos.back()["remote"] = view->state_of(id);
     } else {
       rows.push_back({id.name(), cat(id.step), format_time(record.time), record.reason,
                       format_bytes(record.raw_bytes), format_bytes(record.written_bytes), flags_of(entry),
                       format_metrics(record.metrics)});
+      if (view) rows.back().insert(rows.back().end() - 2, view->state_of(id));
     }
   }
   arguments.json ? print_json(std::move(infos)) : print_table(rows);
   if (!arguments.json) print_losses(history);
+  if (!arguments.json && view) view->print_summary();
   for (const auto& [id, fault] : history.damaged)
     std::cerr << "ckpt: " << id.name() << " is damaged: " << fault << '\n';
   return history.damaged.empty() ? 0 : 1;

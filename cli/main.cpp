@@ -44,6 +44,7 @@ class CommandLine {
     add_run_verbs();
     add_export();
     add_import();
+    add_remote_verbs();
     add_daemon_verbs();
     add_setup_verbs();
   }
@@ -200,6 +201,35 @@ class CommandLine {
         ->type_name("NEW=OLD");
   }
 
+  CLI::App* remote_verb(const Help& help, const Action& action) {
+    CLI::App* command = run_verb(help, action);
+    command->add_option("URL", arguments_.url,
+                        "An rclone destination (default: the run's last, or remote.url)");
+    command->add_option("--run-id", arguments_.run_id, "Its name there (default: the run's last)")
+        ->type_name("ID");
+    command->add_option("--config", arguments_.file, "A config to apply on top of the daemon's")
+        ->type_name("FILE");
+    return command;
+  }
+
+  void add_remote_verbs() {
+    remote_verb({"push",
+                 "Upload what a run's remote lacks",
+                 {"runs/gpt2 s3:bucket/runs --run-id gpt2-a", "runs/gpt2"}},
+                push);
+    CLI::App* pulling = remote_verb({"pull",
+                                     "Fetch checkpoints from a run's remote, and mend damaged ones",
+                                     {"runs/gpt2 s3:bucket/runs --run-id gpt2-a", "runs/gpt2 --step best"}},
+                                    pull);
+    CLI::Option* all = pulling->add_flag("--all", arguments_.all, "Every checkpoint there");
+    pulling
+        ->add_option("--step", arguments_.checkpoints,
+                     "Which one; may be repeated (default: the newest there)")
+        ->allow_extra_args(false)
+        ->type_name("CHECKPOINT")
+        ->excludes(all);
+  }
+
   void add_daemon_verbs() {
     group_ = "The daemon";
     verb({"status", "Show the daemon's runs, and the work at risk", {"", "--watch"}}, status)
@@ -208,7 +238,8 @@ class CommandLine {
     verb({"persist", "Make the newest snapshot durable now", {"", "runs/gpt2"}}, persist)
         ->add_option("RUN", arguments_.directory, "By default, all runs");
     verb({"stop", "Persist every run's newest snapshot, then stop the daemon", {""}}, stop)
-        ->add_flag("--force", arguments_.force, "Even if a snapshot cannot be written");
+        ->add_flag("--force", arguments_.force,
+                   "Even if a snapshot cannot be written, and without waiting for uploads");
 
     CLI::App* running =
         plain_verb({"run",
@@ -222,8 +253,8 @@ class CommandLine {
       arguments_.retry_s = *seconds;
     };
     running
-        ->add_option_function<std::string>("--retry", set_retry,
-                                           "How long to retry a last write that fails (default: 2m)")
+        ->add_option_function<std::string>(
+            "--retry", set_retry, "How long to retry a last write or upload that fails (default: 2m)")
         ->type_name("TIME");
     running->add_option("COMMAND", arguments_.command, "The program and its arguments")->required();
   }

@@ -51,6 +51,12 @@ std::string format_metrics(const Metrics& metrics) {
   return join(parts, " ");
 }
 
+std::string format_lag(std::uint64_t checkpoints, std::uint64_t bytes, double seconds) {
+  if (checkpoints == 0) return "up to date";
+  return cat(checkpoints, checkpoints == 1 ? " checkpoint" : " checkpoints", " to upload, ",
+             format_bytes(bytes), ", ", format_seconds(std::max(0.0, seconds)), " behind");
+}
+
 std::string cell(const Value& value) { return value.is(Value::Kind::none) ? "-" : value_text(value); }
 
 }  // namespace ckptd::cli

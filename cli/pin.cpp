@@ -8,7 +8,8 @@ int set_pins(const Arguments& arguments, bool pinned) {
   // All are found first, so that a wrong name changes nothing.
   std::vector<CheckpointId> ids;
   ids.reserve(arguments.checkpoints.size());
-  for (const std::string& name : arguments.checkpoints) ids.push_back(find_checkpoint(*disk, name, true));
+  for (const std::string& name : arguments.checkpoints)
+    ids.push_back(find_checkpoint(*disk, name, Search::exact_anywhere));
   List names;
   for (const CheckpointId& id : ids) {
     set_pinned(*disk, id, pinned);

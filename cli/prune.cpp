@@ -1,4 +1,5 @@
 #include "cli/cli.hpp"
+#include "remote/backlog.hpp"
 #include "store/run_file.hpp"
 
 namespace ckptd::cli {
@@ -12,7 +13,13 @@ int prune(const Arguments& arguments) {
   retention.keep_last = arguments.keep_last.value_or(retention.keep_last);
   Archive archive(disk);
   auto access = arguments.dry_run ? archive.inspect() : lock_for_deleting(archive, *disk);
-  remove_and_report(access, access.plan(retention), arguments);
+  auto removals = access.plan(retention);
+  const std::size_t planned = removals.size();
+  if (const auto catalog = Catalog::read(*disk))
+    remote::Backlog::of(access.history().entries, *catalog).spare(removals, catalog->max_backlog);
+  remove_and_report(access, removals, arguments);
+  if (removals.size() < planned && !arguments.json)
+    print_line(cat(planned - removals.size(), " more stay until they are uploaded. `ckpt push` does that"));
   return 0;
 }
 

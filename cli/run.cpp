@@ -13,8 +13,10 @@
 #include <set>
 
 #include "cli/cli.hpp"
+#include "common/channel.hpp"
 #include "common/system.hpp"
 #include "libclient/admin.hpp"
+#include "store/catalog.hpp"
 
 namespace ckptd::cli {
 namespace {
@@ -51,6 +53,8 @@ class OwnRuns {
     if (!status) return check_disks();
     awaited_.clear();
     for (const Value& run : status->at("runs").as_list()) {
+      if (is_own(run) && !run.at("remote").is(Value::Kind::none))
+        mirrored_.insert(run.at("path").as_string());
       if (const Value& step = run.at("captured_step");
           is_own(run) && !is_settled(run) && step.is(Value::Kind::integer))
         awaited_[run.at("path").as_string()] = step.as_int();
@@ -67,6 +71,36 @@ class OwnRuns {
       }
     }
     if (failure) std::rethrow_exception(failure);
+  }
+
+  struct Uploads {
+    bool busy = false;
+    std::string error;
+  };
+  // Empty when the daemon has gone, which it does only after its last upload or on a failure.
+  [[nodiscard]] std::optional<Uploads> uploads() {
+    const auto status = admin::status();
+    if (!status) return std::nullopt;
+    Uploads uploads;
+    for (const Value& run : status->at("runs").as_list()) {
+      const Value& remote = run.at("remote");
+      if (remote.is(Value::Kind::none) || !is_own(run)) continue;
+      mirrored_.insert(run.at("path").as_string());
+      uploads.busy = uploads.busy || remote.at("busy").as_bool();
+      if (!remote.at("error").is(Value::Kind::none)) uploads.error = remote.at("error").as_string();
+    }
+    return uploads;
+  }
+
+  // By what the daemon has left in the directories.
+  void check_uploaded() const {
+    for (const std::string& path : mirrored_) {
+      const auto disk = open_disk(path);
+      const auto newest = newest_record(*disk);
+      if (newest && !Catalog::read(*disk).value_or(Catalog{}).whole.contains(newest->id))
+        fail(ErrorCode::io, "the daemon stopped before step ", newest->id.step, " of ", in_quotes(path),
+             " was uploaded");
+    }
   }
 
   // Whether an on_commit command has yet to finish.
@@ -107,6 +141,7 @@ class OwnRuns {
   }
 
   std::set<std::string> earlier_;
+  std::set<std::string> mirrored_;               // by path
   std::map<std::string, std::int64_t> awaited_;  // the newest step, by path
 };
 
@@ -120,6 +155,7 @@ class Saver {
   std::atomic<bool> warned = false;  // the job may be killed at any moment
   std::atomic<bool> command_ended = false;
   std::atomic<bool> saved = false;
+  std::atomic<bool> uploaded = false;
   std::atomic<bool> done = false;
 
  private:
@@ -130,12 +166,40 @@ class Saver {
     const double deadline_s = monotonic_seconds() + patience_s_;
     while (try_persist() && monotonic_seconds() < deadline_s) ::poll(nullptr, 0, 500);
     saved = durable_;
+    uploaded = durable_ && wait_for_uploads();
     try {
       while (durable_ && !warned && runs_.have_commands()) ::poll(nullptr, 0, 100);
     } catch (const Error& error) {
       say(error.what());
     }
     done = true;
+  }
+
+  // Each try has a deadline of its own, so this waits for as long as none fails.
+  bool wait_for_uploads() {
+    try {
+      for (double fine_at_s = monotonic_seconds();; ::poll(nullptr, 0, 100)) {
+        std::optional<OwnRuns::Uploads> uploads;
+        try {
+          uploads = runs_.uploads();
+        } catch (const Disconnected&) {
+          continue;  // it is exiting
+        }
+        if (!uploads) break;
+        if (uploads->error.empty()) {
+          if (!uploads->busy) return true;
+          fine_at_s = monotonic_seconds();
+          continue;
+        }
+        if (std::exchange(last_error_, uploads->error) != uploads->error) say(uploads->error);
+        if (!uploads->busy || monotonic_seconds() - fine_at_s > patience_s_) return false;
+      }
+      runs_.check_uploaded();
+      return true;
+    } catch (const Error& error) {
+      say(error.what());
+      return false;
+    }
   }
 
   // Returns whether another try could help.
@@ -225,7 +289,8 @@ int run(const Arguments& arguments) {
     }
   }
   if (!saver.saved) say("gave up waiting: the newest snapshot may not be on disk");
-  ::_exit(exit_status == 0 && !saver.saved ? 1 : exit_status);  // the thread may still run
+  if (saver.saved && !saver.uploaded) say("gave up waiting: the newest checkpoint may not be on the remote");
+  ::_exit(exit_status == 0 && !saver.uploaded ? 1 : exit_status);  // the thread may still run
 }
 
 }  // namespace ckptd::cli

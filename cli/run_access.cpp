@@ -4,10 +4,41 @@
 #include "common/system.hpp"
 #include "libclient/restore.hpp"
 #include "store/attempt.hpp"
+#include "store/catalog.hpp"
 #include "store/files.hpp"
 #include "store/run_file.hpp"
 
 namespace ckptd::cli {
+namespace {
+
+std::set<CheckpointId> matching(Disk& disk, const Catalog& remote, const std::string& name) {
+  std::set<CheckpointId> found;
+  if (name == "best") {
+    const auto ids = ranked(with_remote(History::read(disk).entries, remote),
+                            RunFile::read(disk).value_or(RunFile{}).retention.ranking);
+    if (!ids.empty()) found.insert(ids.front());
+  } else if (name == "latest" || name == "healthy") {
+    const auto fits = [&name](const Record& record) { return record.healthy || name == "latest"; };
+    if (const auto record = newest_record(disk, fits)) found.insert(record->id);
+    for (const auto& [id, entry] : remote.whole) {
+      if (fits(entry.record)) found.insert(id);
+    }
+    if (!found.empty()) found.erase(found.begin(), std::prev(found.end()));
+  } else {
+    for (const CheckpointId& id : list_checkpoints(disk)) found.insert(id);
+    for (const auto& [id, entry] : remote.whole) found.insert(id);
+    for (const auto& [id, fault] : remote.damaged) found.insert(id);
+    const auto named = CheckpointId::parse(std::filesystem::path(absolute_path(name)).filename().string());
+    const auto step = CheckpointId::parse("0-" + name);
+    std::erase_if(found, [&](const CheckpointId& id) {
+      if (named ? id != *named : !step || id.step != step->step) return true;
+      return !remote.holds(id) && !disk.exists(paths::record(id)) && !disk.exists(paths::witness(id));
+    });
+  }
+  return found;
+}
+
+}  // namespace
 
 std::shared_ptr<Disk> open_run(const std::string& directory) {
   auto disk = open_disk(absolute_path(directory));
@@ -18,35 +49,24 @@ std::shared_ptr<Disk> open_run(const std::string& directory) {
   return disk;
 }
 
-CheckpointId find_checkpoint(Disk& disk, const std::string& name, bool exact) {
-  std::vector<CheckpointId> found;
-  if (name == "best") {
-    found = ranked(History::read(disk).entries, RunFile::read(disk).value_or(RunFile{}).retention.ranking);
-    found.resize(std::min<std::size_t>(found.size(), 1));
-  } else if (name == "latest" || name == "healthy") {
-    const auto record =
-        newest_record(disk, [&name](const Record& r) { return r.healthy || name == "latest"; });
-    if (record) found.push_back(record->id);
-  } else {
-    const auto named = CheckpointId::parse(std::filesystem::path(absolute_path(name)).filename().string());
-    const auto step = CheckpointId::parse("0-" + name);
-    found = list_checkpoints(disk);
-    std::erase_if(found, [&](const CheckpointId& id) {
-      if (named ? id != *named : !step || id.step != step->step) return true;
-      return !disk.exists(paths::record(id)) && !disk.exists(paths::witness(id));
-    });
-  }
-  if (found.empty())
+CheckpointId find_checkpoint(Disk& disk, const std::string& name, Search search) {
+  const auto catalog = Catalog::read(disk);
+  const Catalog none;
+  auto found = matching(disk, catalog && search != Search::newest_here ? *catalog : none, name);
+  if (found.empty()) {
+    const bool is_remote = catalog && !matching(disk, *catalog, name).empty();
     fail(ErrorCode::not_found, "the run has no checkpoint ", in_quotes(name),
-         ". `ckpt ls` shows what it has");
-  if (exact && found.size() > 1) {
+         is_remote ? " here, but its remote does. `ckpt pull --step` fetches it"
+                   : ". `ckpt ls` shows what it has");
+  }
+  if (search == Search::exact_anywhere && found.size() > 1) {
     std::vector<std::string> names;
     names.reserve(found.size());
     for (const CheckpointId& id : found) names.push_back(id.name());
     fail(ErrorCode::invalid_argument, "several checkpoints have step ", name,
          ". Name one: ", join(names, ", "));
   }
-  return found.back();
+  return *found.rbegin();
 }
 
 Record record_of(Disk& disk, const CheckpointId& id) {
@@ -55,16 +75,17 @@ Record record_of(Disk& disk, const CheckpointId& id) {
   return std::move(*record);
 }
 
+void refuse_live_run(Disk& disk) {
+  const auto live = live_attempt(disk, wall_seconds());
+  if (!live) return;
+  fail(ErrorCode::busy, "the run is held by ", live->trainer.describe(),
+       " or its daemon, which alone may change it. Try again when that has ended");
+}
+
 Archive::Access lock_for_deleting(Archive& archive, Disk& disk) {
-  const auto refuse_if_live = [&disk] {
-    const auto live = live_attempt(disk, wall_seconds());
-    if (!live) return;
-    fail(ErrorCode::busy, "the run is held by ", live->trainer.describe(),
-         " or its daemon, which alone may delete from it. Try again when that has ended");
-  };
-  refuse_if_live();
+  refuse_live_run(disk);
   auto access = archive.lock(60);
-  refuse_if_live();
+  refuse_live_run(disk);
   return access;
 }
 

@@ -111,7 +111,7 @@ std::vector<std::string> leaf_row(const Value& leaf) {
 int show(const Arguments& arguments) {
   const auto disk = open_run(arguments.directory);
   const std::string name = arguments.checkpoints.empty() ? "latest" : arguments.checkpoints[0];
-  const Record record = record_of(*disk, find_checkpoint(*disk, name, false));
+  const Record record = record_of(*disk, find_checkpoint(*disk, name));
   const Assembly assembly = exchange::open_whole(*disk, record);
   if (arguments.graph) return show_graph(assembly.merged.tree, arguments.json);
 

@@ -39,6 +39,15 @@ void print_run(const Value& run) {
       {"", "ring", cat(cell(run.at("slots")), " slots, ", format_bytes(natural(run.at("ring_bytes"))))},
       {"", "I/O", cell(run.at("io"))}};
   if (!run.at("error").is(Kind::none)) rows.push_back({"", "error", cell(run.at("error"))});
+  if (const Value& remote = run.at("remote"); !remote.is(Kind::none)) {
+    rows.push_back({"", "remote", cell(remote.at("url"))});
+    rows.push_back({"", "remote step",
+                    cat(cell(remote.at("step")), " (",
+                        format_lag(natural(remote.at("backlog")), natural(remote.at("backlog_bytes")),
+                                   remote.at("lag_seconds").as_real()),
+                        ")")});
+    if (!remote.at("error").is(Kind::none)) rows.push_back({"", "remote error", cell(remote.at("error"))});
+  }
   print_table(rows);
 }
 

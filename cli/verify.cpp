@@ -4,14 +4,10 @@
 
 #include "cli/cli.hpp"
 #include "cli/progress.hpp"
+#include "common/json.hpp"
 
 namespace ckptd::cli {
 namespace {
-
-template <class Strings>
-List list_of(const Strings& strings) {
-  return {strings.begin(), strings.end()};
-}
 
 void print(const Verdict& verdict) {
   constexpr std::size_t kShown = 8;
@@ -29,8 +25,8 @@ void print(const Verdict& verdict) {
   print_line(cat(verdict.whole.size(), " checkpoints are whole and ", verdict.damaged.size(), " damaged"));
   if (!verdict.damaged.empty()) {
     print_line(
-        "A restore passes over damaged checkpoints. Put their files back from a backup, or remove them with "
-        "`ckpt rm`.");
+        "A restore passes over damaged checkpoints. Put their files back with `ckpt pull` or from a backup, "
+        "or remove them with `ckpt rm`.");
   }
   if (!verdict.leftovers.empty()) {
     print_line(

@@ -1,6 +1,5 @@
 ckptd_library(ckptd_common
-  boxes.cpp channel.cpp checkpoint_id.cpp description.cpp dtype.cpp fail.cpp json.cpp memory.cpp numa.cpp
-  process.cpp
-  shared_memory.cpp simd.cpp slot.cpp socket.cpp strides.cpp system.cpp tensor.cpp text.cpp tree.cpp
-  tree_codec.cpp triggers.cpp value.cpp)
+  boxes.cpp channel.cpp checkpoint_id.cpp child.cpp description.cpp dtype.cpp fail.cpp json.cpp memory.cpp
+  numa.cpp process.cpp shared_memory.cpp simd.cpp slot.cpp socket.cpp strides.cpp system.cpp tensor.cpp text.cpp
+  tree.cpp tree_codec.cpp triggers.cpp value.cpp)
 target_link_libraries(ckptd_common PRIVATE Boost::headers nlohmann_json::nlohmann_json PkgConfig::hwy Threads::Threads)

@@ -52,7 +52,9 @@ inline constexpr std::size_t kCauseCount = static_cast<std::size_t>(Cause::netwo
 constexpr bool is_regular(Cause cause) { return cause >= Cause::scheduled && cause <= Cause::closing; }
 constexpr bool is_emergency(Cause cause) { return cause >= Cause::trainer_died && cause <= Cause::requested; }
 // Whether a newer checkpoint would do as well.
-constexpr bool is_replaceable(Cause cause) { return cause == Cause::timed || is_emergency(cause); }
+constexpr bool is_replaceable(Cause cause, bool protect = false) {
+  return (cause == Cause::timed || is_emergency(cause)) && !protect;
+}
 
 // Why a snapshot is persisted, and whether retention must spare it.
 struct Terms {
@@ -60,6 +62,7 @@ struct Terms {
   bool protect = false;
   CKPTD_FIELDS(cause, protect)
   bool operator==(const Terms&) const = default;
+  [[nodiscard]] bool replaceable() const { return is_replaceable(cause, protect); }
 };
 
 std::string_view reason_of(Cause cause);

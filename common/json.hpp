@@ -19,6 +19,11 @@ Value from_json(std::string_view text);
 // to_json for what a user hands in; `what` names it in the error when it is too large or not JSON.
 std::string bounded_json(const Value& value, std::string_view what);
 
+template <class Range>
+List list_of(const Range& items) {
+  return {items.begin(), items.end()};
+}
+
 Value metrics_to_value(const Metrics& metrics);
 Metrics metrics_from_value(const Value& value);
 Value info_to_value(const CheckpointInfo& info);

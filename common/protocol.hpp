@@ -84,6 +84,7 @@ struct Begin {
 };
 
 // Says that a slot's state changed. It has no reply, and may be lost: the daemon also looks by itself.
+// From the daemon, it says that an Open is still being worked on.
 struct Wake {
   CKPTD_FIELDS()
 };
@@ -104,6 +105,20 @@ struct Damaged {
 struct Remove {
   std::vector<CheckpointId> ids;
   CKPTD_FIELDS(ids)
+};
+
+// Makes a checkpoint whole on disk, from the remote. Answered with Fetched, or after a second with a Retry,
+// upon which the same is sent again.
+struct Fetch {
+  CheckpointId id;
+  std::uint64_t token = 0;
+  CKPTD_FIELDS(id, token)
+};
+
+// Answered once the remote has all that it should, the mark of a finished run included, or keeps failing.
+struct Upload {
+  std::optional<CheckpointId> finished_at;
+  CKPTD_FIELDS(finished_at)
 };
 
 struct Close {
@@ -158,12 +173,19 @@ struct Opened {
   AttemptKey attempt;
   ClientConfig config;
   std::vector<std::string> changed_settings;
-  CKPTD_FIELDS(attempt, config, changed_settings)
+  bool mirrored = false;  // the run has a remote, and its catalog is up to date
+  CKPTD_FIELDS(attempt, config, changed_settings, mirrored)
 };
 
 struct Begun {
   AttemptKey attempt;
   CKPTD_FIELDS(attempt)
+};
+
+struct Fetched {
+  bool is_new = false;  // rather than mended
+  bool changed = false;
+  CKPTD_FIELDS(is_new, changed)
 };
 
 // ---- Events
@@ -196,7 +218,8 @@ struct Goodbye {
 
 // A Failure with request 0 ends the session.
 using Body = std::variant<Open, Reserve, Begin, Wake, Flush, Damaged, Remove, Close, Status, Persist, Release,
-                          Stop, Done, Failure, Retry, Opened, Begun, Ring, Committed, WriteFailed, Goodbye>;
+                          Stop, Done, Failure, Retry, Opened, Begun, Ring, Committed, WriteFailed, Goodbye,
+                          Fetch, Upload, Fetched>;
 
 struct Message {
   std::uint64_t request = 0;  // a reply repeats its request's number; events have 0

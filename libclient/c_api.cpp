@@ -124,7 +124,8 @@ void report(ckptd_restored* theirs, Restore restore) {
   const std::optional<Restored> restored = restore();
   if (theirs == nullptr) return;
   write_struct(theirs, restored ? ckptd_restored{0, 1, restored->source == Source::memory ? 1 : 0,
-                                                 restored->step, restored->differences.size()}
+                                                 restored->step, restored->differences.size(),
+                                                 restored->source == Source::remote ? 1 : 0}
                                 : ckptd_restored{});
 }
 

@@ -118,8 +118,8 @@ std::optional<Restored> Checkpointer::restore(Value& into, const RestoreOptions&
 bool Checkpointer::should_checkpoint(std::int64_t step, const Metrics& metrics) {
   return client().should_checkpoint(step, metrics);
 }
-std::optional<CheckpointInfo> Checkpointer::latest() const { return read_latest(client().disk()); }
-std::vector<CheckpointInfo> Checkpointer::history() const { return read_history(client().disk()); }
+std::optional<CheckpointInfo> Checkpointer::latest() const { return client().latest(); }
+std::vector<CheckpointInfo> Checkpointer::history() const { return client().history(); }
 void Checkpointer::flush(Timeout timeout) { client().flush(timeout); }
 void Checkpointer::close() { client().close(); }
 

@@ -72,11 +72,16 @@ Client::Client(std::shared_ptr<Disk> disk, std::unique_ptr<Session> session, Gro
   group_.timeout_s = config_.timeout_s;
   group_.progress = [this]() -> std::uint64_t { return control_page(*session_->control()).progress; };
   config_.schedule = group_.share(config_.schedule);  // the nodes' files may differ
+  mirrored_ = group_.share(session_->opened().mirrored);
   if (group_.size() > 1) agreement_.emplace(group_, *session_);
   const auto snapshots = ready_slots(session_->ring().slots);
   if (!snapshots.empty()) sequence_ = snapshots.back().state.sequence;
-  may_save_ =
-      !group_.any(!may_save_ && group_.rank() == 0 && (!snapshots.empty() || holds_checkpoints(*disk_)));
+  bool is_occupied = false;
+  group_.together([&] {
+    is_occupied = !may_save_ && group_.rank() == 0 &&
+                  (!snapshots.empty() || holds_checkpoints(*disk_) || remote_holds_checkpoints());
+  });
+  may_save_ = !group_.any(is_occupied);
   const auto& changed = session_->opened().changed_settings;
   if (!changed.empty() && !options.fresh)
     warn_(cat("the settings differ from the run's recorded ones: ", join(changed, "; ")));
@@ -200,6 +205,8 @@ std::optional<Restored> Client::restore(const Value* into, const RestoreOptions&
       if (demand || error.code() != ErrorCode::not_found) throw;
     }
   };
+  std::function<FetchOutcome(const CheckpointId&)> from_remote;
+  if (mirrored_) from_remote = [this](const CheckpointId& id) { return fetch(id); };
   auto recovered = recover({*disk_,
                             group_,
                             {group_.rank(), group_.size(), true},
@@ -208,7 +215,8 @@ std::optional<Restored> Client::restore(const Value* into, const RestoreOptions&
                             restorable(),
                             report,
                             persist,
-                            config_.copy_threads},
+                            config_.copy_threads,
+                            from_remote},
                            into, options);
   may_save_ = true;
   if (into != nullptr && options.keys.empty()) {
@@ -293,8 +301,13 @@ void Client::close(const std::optional<CheckpointId>& finished_at, bool alone) {
     if (error.code() == ErrorCode::timeout) throw;
     failure = std::current_exception();
   }
-  session_->request(protocol::Close{failure || group_.rank() != 0 ? std::nullopt : finished_at},
-                    "the daemon to close the run");
+  const auto finished = failure || group_.rank() != 0 ? std::nullopt : finished_at;
+  try {
+    if (mirrored_ && group_.rank() == 0 && !failure) wait_for_upload(finished);
+  } catch (const Error&) {
+    failure = std::current_exception();
+  }
+  session_->request(protocol::Close{finished}, "the daemon to close the run");
   if (failure) std::rethrow_exception(failure);
   raise_drop();
 }

@@ -52,6 +52,10 @@ class Client : public std::enable_shared_from_this<Client> {
   void observe(std::int64_t step, const Metrics& metrics);
   bool should_checkpoint(std::int64_t step, const Metrics& metrics);
 
+  // With what only the remote has.
+  [[nodiscard]] std::vector<CheckpointInfo> history() const;
+  [[nodiscard]] std::optional<CheckpointInfo> latest() const;
+
   void flush(Timeout timeout);
   // For a trainer that does its own retention, on rank 0. The daemon removes these checkpoints unless they
   // are pinned, and `flush` waits for that.
@@ -92,6 +96,9 @@ class Client : public std::enable_shared_from_this<Client> {
   [[nodiscard]] bool is_scheduled(std::int64_t step) const;
   bool owe(std::uint64_t sequence, Cause cause, bool protect = false);
   [[nodiscard]] std::optional<CheckpointInfo> known_info(const Ticket& ticket) const;
+  [[nodiscard]] bool remote_holds_checkpoints() const;
+  FetchOutcome fetch(const CheckpointId& id);
+  void wait_for_upload(const std::optional<CheckpointId>& finished_at);
   std::uint64_t owe_last(bool alone);
   void close(const std::optional<CheckpointId>& finished_at, bool alone);
 
@@ -102,6 +109,7 @@ class Client : public std::enable_shared_from_this<Client> {
   const std::function<void()> on_wait_;
   Group group_;
   protocol::ClientConfig config_;
+  bool mirrored_ = false;
   std::optional<Agreement> agreement_;  // with several ranks
   std::optional<DeviceMesh> mesh_;
 

@@ -135,6 +135,7 @@ protocol::Message Link::call(protocol::Body body, std::vector<Fd> fds, const std
       if (const auto* failure = std::get_if<protocol::Failure>(&message->body))
         throw_error(failure->code, failure->message);
       if (message->request != 0) return std::move(*message);
+      ++events_;
     }
     pollfd entry{fd(), static_cast<short>(channel_.has_backlog() ? POLLIN | POLLOUT : POLLIN), 0};
     if (::poll(&entry, 1, 50) <= 0) waiting();

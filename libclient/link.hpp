@@ -41,6 +41,8 @@ class Link {
   // Sends a request and waits for its answer, calling `waiting` meanwhile. Throws a Failure as an Error.
   protocol::Message call(protocol::Body body, std::vector<Fd> fds, const std::function<void()>& waiting);
 
+  // Those that `call` has passed over.
+  [[nodiscard]] std::uint64_t events() const { return events_; }
   [[nodiscard]] int fd() const { return socket_.get(); }
   Channel& channel() { return channel_; }
 
@@ -48,6 +50,7 @@ class Link {
   explicit Link(Fd socket) : socket_(std::move(socket)), channel_(socket_.get()) {}
   Fd socket_;
   Channel channel_;
+  std::uint64_t events_ = 0;
 };
 
 // The body of an answer. Throws a Failure as an Error.

@@ -14,6 +14,18 @@ namespace ckptd {
 using Warn = std::function<void(const std::string&)>;
 void warn_on_stderr(const std::string& message);
 
+struct Catalog;
+// For a run that was opened with a remote. Throws when there is none.
+Catalog read_catalog(Disk& disk);
+
+struct FetchOutcome {
+  bool is_new = false;
+  bool changed = false;
+  bool gone = false;  // from the remote, since it was listed
+  std::string fault;  // why the remote cannot make it whole
+  CKPTD_FIELDS(is_new, changed, gone, fault)
+};
+
 struct RestoreContext {
   Disk& disk;
   const Group& group;  // for `load`, just this process
@@ -25,6 +37,8 @@ struct RestoreContext {
   // Waits until the snapshot is durable or given up, if it is owed. With `demand`, it owes it first.
   std::function<void(std::uint64_t sequence, bool demand)> persist;
   unsigned copy_threads = 0;
+  // Set when the run has a remote. All ranks call it together, to make a checkpoint whole on disk.
+  std::function<FetchOutcome(const CheckpointId&)> fetch;
 };
 
 struct Recovered {
@@ -33,8 +47,8 @@ struct Recovered {
   std::uint64_t slot_bytes = 0;  // what saving the same state again would take; 0 after a change of layout
 };
 
-// Picks a snapshot from the ring and the disk, the same on all ranks, and loads it. Empty only when both hold
-// nothing at all.
+// Picks a snapshot from the ring, the disk and the remote, the same on all ranks, and loads it. Empty only
+// when they hold nothing at all.
 std::optional<Recovered> recover(const RestoreContext& context, const Value* into,
                                  const RestoreOptions& options);
 

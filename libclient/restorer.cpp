@@ -12,6 +12,7 @@
 #include "libclient/assembly.hpp"
 #include "libclient/plan.hpp"
 #include "libclient/restore.hpp"
+#include "store/catalog.hpp"
 #include "store/chunk_reader.hpp"
 #include "store/files.hpp"
 #include "store/run_file.hpp"
@@ -53,11 +54,12 @@ class Restorer {
       std::vector<CheckpointId> ids;
       // Whatever all ranks can restore, rank 0 can see.
       group_.together([&] {
+        if (leads && context_.fetch) remote_ = read_catalog(disk_);
         if (leads) ids = candidates(listed = list_checkpoints(disk_));
       });
       Finding finding = Finding::absent;
       for (const CheckpointId& id : group_.share(ids)) {
-        finding = attempt(id);
+        finding = attempt_anywhere(id);
         if (finding == Finding::ready) return announce(id);
         if (finding == Finding::overtaken) break;
       }
@@ -86,12 +88,20 @@ class Restorer {
   std::vector<CheckpointId> candidates(const std::vector<CheckpointId>& listed) {
     if (picks(Pick::best)) {
       ranking_ = RunFile::read(disk_).value_or(RunFile{}).retention.ranking;
-      const History history = History::read(disk_);
-      for (const auto& [id, fault] : history.damaged) faults_.push_back(fault);
-      return ranked(history.entries, ranking_);
+      History history = History::read(disk_);
+      history.damaged.insert(remote_.damaged.begin(), remote_.damaged.end());
+      const auto entries = with_remote(std::move(history.entries), remote_);
+      for (const auto& [id, fault] : history.damaged) {
+        if (!entries.contains(id)) faults_.push_back(fault);
+      }
+      return ranked(entries, ranking_);
     }
     std::set<CheckpointId> ids(listed.begin(), listed.end());
     for (const auto& [id, held] : in_ring_) ids.insert(id);
+    for (const auto& [id, fault] : remote_.damaged) ids.insert(id);
+    for (const auto& [id, entry] : remote_.whole) {
+      if (entry.record.healthy || !picks(Pick::healthy)) ids.insert(id);
+    }
     if (const auto* step = std::get_if<std::int64_t>(&options_.step)) {
       std::erase_if(ids, [step](const CheckpointId& id) { return id.step != *step; });
     } else if (const auto* info = std::get_if<CheckpointInfo>(&options_.step)) {
@@ -101,6 +111,38 @@ class Restorer {
       });
     }
     return {ids.rbegin(), ids.rend()};
+  }
+
+  Finding attempt_anywhere(const CheckpointId& id) {
+    Finding finding = attempt(id);
+    if (context_.fetch) finding = with_remote_help(id, finding);
+    if (finding != Finding::damaged) return finding;
+    if (!std::holds_alternative<Pick>(options_.step))
+      throw CorruptCheckpoint(faults_.back() + ". `ckpt verify` shows which are whole");
+    if (context_.viewer.world_size > group_.size())
+      throw CorruptCheckpoint(faults_.back() + ". The other ranks may not see that, so name an earlier step");
+    return finding;
+  }
+
+  // Even a checkpoint that was never uploaded may share its damaged pack with one that was.
+  Finding with_remote_help(const CheckpointId& id, Finding finding) {
+    const bool damaged = finding == Finding::damaged;
+    if (!damaged && (finding != Finding::absent || !group_.any(remote_.holds(id)))) return finding;
+    const FetchOutcome outcome = context_.fetch(id);
+    if (outcome.gone) return Finding::overtaken;
+    if (!outcome.fault.empty()) {
+      if (!damaged) faults_.push_back(cat("the checkpoint of step ", id.step, " is damaged"));
+      faults_.back() += (damaged ? "; and " : ": ") + outcome.fault;
+      return Finding::damaged;
+    }
+    if (outcome.is_new) fetched_.insert(id);
+    const std::string fault = damaged ? faults_.back() : "";
+    if (damaged) faults_.pop_back();
+    finding = attempt(id);
+    // The daemon may have mended it as soon as it heard of the damage.
+    if (damaged && (outcome.changed || finding == Finding::ready))
+      context_.warn(fault + ". It was mended from the remote");
+    return finding == Finding::absent ? Finding::overtaken : finding;
   }
 
   Finding attempt(const CheckpointId& id) {
@@ -152,10 +194,6 @@ class Restorer {
     const auto finding = static_cast<Finding>(worst / size);
     if (finding != Finding::damaged) return finding;
     faults_.push_back(group_.share(fault, static_cast<std::uint32_t>(worst % size)));
-    if (!std::holds_alternative<Pick>(options_.step))
-      throw CorruptCheckpoint(faults_.back() + ". `ckpt verify` shows which are whole");
-    if (context_.viewer.world_size > size)
-      throw CorruptCheckpoint(faults_.back() + ". The other ranks may not see that, so name an earlier step");
     return finding;
   }
 
@@ -336,8 +374,8 @@ class Restorer {
     const bool same_layout = assembly.parts().size() == 1 && first.header.world_size == group_.size();
     const std::uint64_t slot_bytes =
         same_layout ? first.header.data_bytes + encode(first.description).size() : 0;
-    return {{std::move(plan->state), id.step, slot ? Source::memory : Source::disk, std::move(info),
-             std::move(plan->differences)},
+    const Source source = slot ? Source::memory : fetched_.contains(id) ? Source::remote : Source::disk;
+    return {{std::move(plan->state), id.step, source, std::move(info), std::move(plan->differences)},
             id,
             slot_bytes};
   }
@@ -347,7 +385,7 @@ class Restorer {
     const std::string run = in_quotes(disk_.root());
     if (!faults_.empty())
       fail(ErrorCode::corrupt, "no whole checkpoint is left in ", run, ":\n  ", join(faults_, "\n  "));
-    if (in_ring_.empty() && !holds_checkpoints(disk_)) {
+    if (in_ring_.empty() && !holds_checkpoints(disk_) && remote_.whole.empty() && remote_.damaged.empty()) {
       if (lost_step_)
         context_.warn(
             cat("some rank's part of step ", *lost_step_, " is lost, and no earlier step was persisted"));
@@ -368,6 +406,8 @@ class Restorer {
   const Value* into_;
   const RestoreOptions& options_;
   std::map<CheckpointId, InRing> in_ring_;
+  Catalog remote_;  // on rank 0
+  std::set<CheckpointId> fetched_;
   Ranking ranking_;
   std::vector<std::string> faults_;
   std::optional<std::int64_t> lost_step_;

@@ -50,8 +50,9 @@ protocol::Opened Session::handshake(const std::function<void()>& on_wait) {
     for (const auto& slot : ring().slots) fds.push_back(duplicate(slot->memory().fd()));
     protocol::Message answer;
     try {
-      answer = link.call(request, std::move(fds),
-                         [&] { patience.check(0, cat("the daemon at ", in_quotes(socket_path_))); });
+      answer = link.call(request, std::move(fds), [&] {
+        patience.check(link.events(), cat("the daemon at ", in_quotes(socket_path_)));
+      });
     } catch (const Disconnected&) {
       continue;
     }

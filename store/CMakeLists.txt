@@ -1,6 +1,6 @@
 # What a trainer links.
 ckptd_library(ckptd_store_reader
-  attempt.cpp chunk_reader.cpp codec.cpp files.cpp hash.cpp history.cpp io_queues.cpp layout.cpp manifest.cpp
+  attempt.cpp catalog.cpp chunk_reader.cpp codec.cpp files.cpp hash.cpp history.cpp io_queues.cpp layout.cpp manifest.cpp
   posix_disk.cpp record.cpp run_file.cpp transfers.cpp)
 target_link_libraries(ckptd_store_reader
   PUBLIC ckptd_common PRIVATE PkgConfig::uring PkgConfig::xxhash PkgConfig::zstd)

@@ -27,8 +27,8 @@ void sync_unconfirmed(Disk& disk, const std::map<CheckpointId, Entry>& entries) 
 
 }  // namespace
 
-Archive::Access Archive::lock(double timeout_s) {
-  auto lock = wait_for_lock(*disk_, paths::kWriteLock, timeout_s);
+Archive::Access Archive::lock(double timeout_s, const std::function<void()>& on_wait) {
+  auto lock = wait_for_lock(*disk_, paths::kWriteLock, timeout_s, on_wait);
   const std::uint64_t note = random_u64() | 1;
   const std::uint64_t mine = std::exchange(note_, 0);
   if (lock->swap_note(note) != mine || mine == 0) reload();
@@ -45,7 +45,6 @@ void Archive::reload() {
   History found = History::read(*disk_);
   history_ = {{}, std::move(found.damaged), std::move(found.unfinished)};
   ledger_ = {};
-  pack_users_.clear();
   unused_packs_.clear();
   removed_.clear();
   for (auto& [id, entry] : found.entries) add(std::move(entry));
@@ -53,7 +52,6 @@ void Archive::reload() {
 }
 
 void Archive::add(Entry entry) {
-  for (const auto& [name, size] : entry.record.packs) ++pack_users_[name];
   const CheckpointId id = entry.record.id;
   std::erase(history_.unfinished, id);
   ledger_.add(history_.entries.emplace(id, std::move(entry)).first->second);
@@ -214,9 +212,7 @@ std::vector<CheckpointId> Archive::Access::remove(const std::vector<CheckpointId
     const auto node = archive_.history_.entries.extract(id);
     if (node.empty()) continue;
     for (const auto& [name, size] : node.mapped().record.packs) {
-      if (--archive_.pack_users_[name] > 0) continue;
-      archive_.pack_users_.erase(name);
-      archive_.unused_packs_.push_back(name);
+      if (!archive_.ledger_.needs(name)) archive_.unused_packs_.push_back(name);
     }
   }
   archive_.note_ = note;
@@ -240,8 +236,7 @@ void Archive::Access::sweep(Pacer& pacer) {
   const auto& damaged = archive_.history_.damaged;
   for (const std::string& name : packs) {
     const auto owner = pack_owner(name);
-    if (!owner || archive_.pack_users_.contains(name) || damaged.lower_bound(*owner) != damaged.end())
-      continue;
+    if (!owner || archive_.ledger_.needs(name) || damaged.lower_bound(*owner) != damaged.end()) continue;
     // Its checkpoint may be under way, or missing from a listing that lags.
     if (!archive_.history_.entries.contains(*owner) && !end_unfinished(*owner)) continue;
     disk_.remove(paths::pack(name));

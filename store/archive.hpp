@@ -18,7 +18,6 @@
 
 #include <memory>
 #include <optional>
-#include <unordered_map>
 
 #include "store/history.hpp"
 #include "store/retention.hpp"
@@ -74,7 +73,7 @@ class Archive {
     std::unique_ptr<FileLock> lock_;
   };
 
-  Access lock(double timeout_s);
+  Access lock(double timeout_s, const std::function<void()>& on_wait = {});
   // Takes no lock, so it is good for `history` and `plan` only.
   Access inspect();
 
@@ -88,7 +87,6 @@ class Archive {
       0;  // what this object last left in the lock file; any other means that its view is stale
   History history_;
   Ledger ledger_;  // of history_
-  std::unordered_map<std::string, std::size_t> pack_users_;
   std::vector<std::string> unused_packs_;
   std::vector<CheckpointId> removed_;
   bool look_for_leftovers_ = false;

@@ -170,7 +170,8 @@ void unseal_bytes(std::string_view magic, std::string_view bytes, std::string_vi
   }
 }
 
-std::unique_ptr<FileLock> wait_for_lock(Disk& disk, const std::string& path, double timeout_s) {
+std::unique_ptr<FileLock> wait_for_lock(Disk& disk, const std::string& path, double timeout_s,
+                                        const std::function<void()>& on_wait) {
   disk.make_directory(directory_of(path));
   const double deadline = monotonic_seconds() + timeout_s;
   while (true) {
@@ -179,6 +180,7 @@ std::unique_ptr<FileLock> wait_for_lock(Disk& disk, const std::string& path, dou
       fail(ErrorCode::busy, "another process has held ", disk.label(path), " for ", format_seconds(timeout_s),
            ". Try again when it has finished writing");
     }
+    if (on_wait) on_wait();
     std::this_thread::sleep_for(std::chrono::milliseconds(10));
   }
 }

@@ -26,6 +26,12 @@ inline constexpr const char* kDamaged = "damaged";
 inline constexpr const char* kRecent = "recent";
 inline constexpr const char* kWriteLock = "locks/write";
 inline constexpr const char* kPinLock = "locks/pin";
+// See store/catalog.hpp and remote/ for these.
+inline constexpr const char* kRemote = "remote";
+inline constexpr const char* kCatalog = "remote/catalog";
+inline constexpr const char* kCatalogLock = "locks/catalog";
+inline constexpr const char* kUploadLock = "locks/upload";
+inline constexpr const char* kFetchLock = "locks/fetch";
 
 inline std::string attempt(std::uint32_t number) { return cat(kAttempts, '/', attempt_name(number)); }
 inline std::string checkpoint(const CheckpointId& id) { return cat(kCheckpoints, '/', id.name()); }
@@ -38,6 +44,9 @@ inline std::string manifest(const CheckpointId& id, std::uint32_t rank) {
   return cat(checkpoint(id), "/rank-", rank, ".manifest");
 }
 inline std::string shared(const CheckpointId& id) { return checkpoint(id) + "/shared.manifest"; }
+inline std::string mark(const CheckpointId& id, const char* name) {
+  return cat(kMarks, '/', id.name(), '.', name);
+}
 // See store/joint.hpp for these four.
 inline std::string offer(const CheckpointId& id, std::uint32_t rank) {
   return cat(checkpoint(id), "/rank-", rank, ".offer");
@@ -100,6 +109,7 @@ T unseal(std::string_view magic, std::string_view bytes, std::string_view label,
 }
 
 // Throws Error when another process keeps it for `timeout_s`.
-std::unique_ptr<FileLock> wait_for_lock(Disk& disk, const std::string& path, double timeout_s);
+std::unique_ptr<FileLock> wait_for_lock(Disk& disk, const std::string& path, double timeout_s,
+                                        const std::function<void()>& on_wait = {});
 
 }  // namespace ckptd

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <unordered_set>
 
+#include "store/catalog.hpp"
 #include "store/files.hpp"
 
 namespace ckptd {
@@ -27,10 +28,6 @@ std::string read_checked(Disk& disk, const std::string& path, const std::string&
   if (!bytes) fail(ErrorCode::corrupt, disk.label(path), " is missing");
   if (to_hex(hash_of(*bytes)) != checksum) fail(ErrorCode::corrupt, disk.label(path), " fails its checksum");
   return std::move(*bytes);
-}
-
-std::string mark_path(const CheckpointId& id, const char* mark) {
-  return cat(paths::kMarks, '/', id.name(), '.', mark);
 }
 
 }  // namespace
@@ -155,8 +152,8 @@ Manifest ManifestReader::read(std::uint32_t rank) const {
 }
 
 Marks read_marks(Disk& disk, const CheckpointId& id) {
-  return {disk.exists(mark_path(id, kPinMark)), disk.exists(mark_path(id, kRegularMark)),
-          disk.exists(mark_path(id, kProtectMark))};
+  return {disk.exists(paths::mark(id, kPinMark)), disk.exists(paths::mark(id, kRegularMark)),
+          disk.exists(paths::mark(id, kProtectMark))};
 }
 
 std::map<CheckpointId, Marks> read_all_marks(Disk& disk) {
@@ -175,20 +172,20 @@ std::map<CheckpointId, Marks> read_all_marks(Disk& disk) {
 }
 
 void set_mark(Disk& disk, const CheckpointId& id, const char* mark, bool on) {
-  if (!on && !disk.exists(mark_path(id, mark))) return;
+  if (!on && !disk.exists(paths::mark(id, mark))) return;
   if (on) {
     disk.make_directory(paths::kMarks);
     disk.sync_directory(".");
-    touch_file(disk, mark_path(id, mark));
+    touch_file(disk, paths::mark(id, mark));
   } else {
-    disk.remove(mark_path(id, mark));
+    disk.remove(paths::mark(id, mark));
   }
   disk.sync_directory(paths::kMarks);
 }
 
 void set_pinned(Disk& disk, const CheckpointId& id, bool pinned) {
   const auto lock = wait_for_lock(disk, paths::kPinLock, 60);
-  if (!disk.exists(paths::record(id)))
+  if (!disk.exists(paths::record(id)) && !Catalog::read(disk).value_or(Catalog{}).holds(id))
     fail(ErrorCode::not_found, "checkpoint ", id.name(), " has been removed");
   set_mark(disk, id, kPinMark, pinned);
 }

@@ -81,7 +81,8 @@ Marks read_marks(Disk& disk, const CheckpointId& id);
 std::map<CheckpointId, Marks> read_all_marks(Disk& disk);
 // Durable on return.
 void set_mark(Disk& disk, const CheckpointId& id, const char* mark, bool on);
-// Throws when the checkpoint is not there. Once it returns, retention cannot be about to remove it.
+// Throws when the checkpoint is neither here nor on the remote. Once it returns, retention cannot be about to
+// remove it.
 void set_pinned(Disk& disk, const CheckpointId& id, bool pinned);
 
 // Packs in which some reader found damage. No new checkpoint refers to them.

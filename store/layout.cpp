@@ -2,17 +2,13 @@
 
 #include "common/boxes.hpp"
 #include "common/dtype.hpp"
+#include "common/json.hpp"
 #include "common/tree.hpp"
 #include "common/tree_codec.hpp"
 #include "store/record.hpp"
 
 namespace ckptd {
 namespace {
-
-template <class Range>
-List list_of(const Range& items) {
-  return {items.begin(), items.end()};
-}
 
 Shape shape_from(const Value& list) {
   Shape shape;

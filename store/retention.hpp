@@ -26,6 +26,7 @@ class Ledger {
   // The entry must stay where it is until it is erased. Adding it again takes note of its new marks.
   void add(const Entry& entry);
   void erase(const CheckpointId& id);
+  [[nodiscard]] bool needs(const std::string& pack) const { return pack_users_.contains(pack); }
 
   // The checkpoints to remove, oldest first. `marks` has all pins, and may have marks that are news.
   // Never among them, whatever the quota: the newest, the newest healthy one, and the pinned.

@@ -36,29 +36,33 @@ std::string RunFile::serialize() const {
                     {"finished_at", optional_id_to_value(finished_at)}});
 }
 
+RunFile RunFile::parse(std::string_view text, std::string_view label) {
+  RunFile run;
+  unseal_json(text, label, [&run](const Value& json) {
+    run.id = json.at("id").as_string();
+    run.uuid = json.at("uuid").as_string();
+    run.created = json.at("created").as_real();
+    run.settings = json.at("settings");
+    const Value& kept = json.at("retention");
+    run.retention = {
+        natural(kept.at("keep_last")), natural(kept.at("keep_every")),
+        natural(kept.at("keep_best")), natural(kept.at("keep_protected")),
+        natural(kept.at("max_bytes")), {kept.at("metric").as_string(), kept.at("maximize").as_bool()}};
+    run.finished_at = optional_id_from(json.at("finished_at"));
+  });
+  return run;
+}
+
 std::optional<RunFile> RunFile::read(Disk& disk) {
   const auto text = read_file(disk, paths::kRun, limits::kRecordBytes);
   if (!text) return std::nullopt;
-  RunFile run;
   try {
-    unseal_json(*text, disk.label(paths::kRun), [&run](const Value& json) {
-      run.id = json.at("id").as_string();
-      run.uuid = json.at("uuid").as_string();
-      run.created = json.at("created").as_real();
-      run.settings = json.at("settings");
-      const Value& kept = json.at("retention");
-      run.retention = {
-          natural(kept.at("keep_last")), natural(kept.at("keep_every")),
-          natural(kept.at("keep_best")), natural(kept.at("keep_protected")),
-          natural(kept.at("max_bytes")), {kept.at("metric").as_string(), kept.at("maximize").as_bool()}};
-      run.finished_at = optional_id_from(json.at("finished_at"));
-    });
+    return parse(*text, disk.label(paths::kRun));
   } catch (const CorruptCheckpoint& error) {
     fail(ErrorCode::corrupt, error.what(),
          ". It was edited, damaged or written by another program. Move it away: the checkpoints do not need "
          "it");
   }
-  return run;
 }
 
 RunFile RunFile::read_or_create(Disk& disk, const std::string& id, const Retention& retention, double now) {

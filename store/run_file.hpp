@@ -16,6 +16,8 @@ struct RunFile {
   Retention retention;  // as last configured, for `ckpt prune` and for ranking without a daemon
   std::optional<CheckpointId> finished_at;
 
+  // Throws CorruptCheckpoint, naming `label`.
+  static RunFile parse(std::string_view text, std::string_view label);
   // Empty when there is none. Throws CorruptCheckpoint.
   static std::optional<RunFile> read(Disk& disk);
   // Makes the directory a run if it is not one yet.

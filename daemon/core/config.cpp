@@ -207,6 +207,25 @@ std::vector<std::string> read_command(const Setting& setting) {
   return command;
 }
 
+// No message quotes it, since it may hold credentials.
+std::string read_url(const Setting& setting) {
+  if (!setting.node.is_string()) setting.refuse(R"(must be text such as "s3:bucket/prefix", or "off")");
+  std::string url = setting.node.value_or(std::string());
+  if (url.empty() || setting.word() == "off") return {};
+  if (const std::string fault = remote::url_fault(url); !fault.empty()) setting.refuse(fault);
+  return url;
+}
+
+// The daemon's working directory is not the trainer's.
+std::string read_path(const Setting& setting, bool or_name) {
+  std::string path = setting.node.value_or(std::string());
+  const bool is_name = or_name && !path.empty() && path.find('/') == std::string::npos;
+  if ((!path.starts_with('/') && !is_name) || path.find('\0') != std::string::npos)
+    setting.expected(or_name ? "an absolute path, or a name on the daemon's PATH"
+                             : R"(an absolute path, or "auto")");
+  return path;
+}
+
 using S = const Setting&;
 using Key = Setting::Key;
 
@@ -282,6 +301,14 @@ Value show_best(const Retention& retention) {
               {"count", retention.keep_best}};
 }
 
+// For a key that has no default of its own.
+Key if_set(const Config& config, Key key) {
+  key.show = [&config, name = key.name, show = key.show] {
+    return config.origins.contains(name) ? show() : Value();
+  };
+  return key;
+}
+
 Setting::Keys keys_of(Config& c) {
   HealthConfig& health = c.client.health;
   return {
@@ -347,8 +374,21 @@ Setting::Keys keys_of(Config& c) {
       {"hooks.on_commit", [&](S s) { c.hooks.on_commit = read_command(s); },
        [&] { return List(c.hooks.on_commit.begin(), c.hooks.on_commit.end()); }},
       time_key("hooks.timeout", c.hooks.timeout_s),
-      {"remote.url", [](S s) { s.refuse("is set, but this release cannot mirror runs. Remove it"); },
-       [] { return Value(); }},
+      {"remote.url", [&](S s) { c.remote.url = read_url(s); },
+       [&] { return c.remote.url.empty() ? "off" : remote::shown_url(c.remote.url); }},
+      {"remote.rclone", [&](S s) { c.remote.rclone = read_path(s, true); }, [&] { return c.remote.rclone; }},
+      {"remote.rclone_config",
+       [&](S s) { c.remote.rclone_config = s.word() == "auto" ? "" : read_path(s, false); },
+       [&] { return c.remote.rclone_config.empty() ? "auto" : c.remote.rclone_config; }},
+      cap_key("remote.max_upload_rate", c.remote.max_upload_rate, 100 * kKiB),
+      count_key("remote.max_backlog", c.remote.max_backlog, 1),
+      time_key("remote.timeout", c.remote.timeout_s),
+      if_set(c, count_key("remote.keep_last", c.remote_overrides.keep_last, 1)),
+      if_set(c, {"remote.keep_best", [&](S s) { read_best(s, c.remote_overrides); },
+                 [&] { return show_best(c.remote_overrides); }}),
+      if_set(c, count_key("remote.keep_every", c.remote_overrides.keep_every, 0, INT64_MAX, "off")),
+      if_set(c, count_key("remote.keep_protected", c.remote_overrides.keep_protected, 0)),
+      if_set(c, cap_key("remote.max_size", c.remote_overrides.max_bytes, kKiB)),
   };
 }
 
@@ -404,6 +444,18 @@ void apply_config(Config& config, std::string_view text, std::string_view name, 
   // A schedule of one endless stage is shown as `every`.
   if (root["policy"]["schedule"]) changed.origins["policy.every"] = changed.origins["policy.schedule"];
   config = std::move(changed);
+}
+
+Retention Config::remote_retention() const {
+  Retention kept = retention;
+  const Retention& own = remote_overrides;
+  if (origins.contains("remote.keep_last")) kept.keep_last = own.keep_last;
+  if (origins.contains("remote.keep_best"))
+    std::tie(kept.keep_best, kept.ranking) = std::tie(own.keep_best, own.ranking);
+  if (origins.contains("remote.keep_every")) kept.keep_every = own.keep_every;
+  if (origins.contains("remote.keep_protected")) kept.keep_protected = own.keep_protected;
+  if (origins.contains("remote.max_size")) kept.max_bytes = own.max_bytes;
+  return kept;
 }
 
 std::vector<ConfigEntry> describe_config(Config config) {

@@ -9,6 +9,7 @@
 #include "common/protocol.hpp"
 #include "daemon/core/interval.hpp"
 #include "daemon/core/log.hpp"
+#include "remote/address.hpp"
 #include "store/retention.hpp"
 #include "store/writer.hpp"
 
@@ -45,7 +46,12 @@ struct Config {
     std::vector<std::string> on_commit;
     double timeout_s = 600;
   } hooks;
+  remote::Options remote;
+  Retention remote_overrides;
   std::map<std::string, std::string> origins;  // FILE:LINE, for each key that a file set
+
+  // [retention], except where [remote] has the same key.
+  [[nodiscard]] Retention remote_retention() const;
 };
 
 enum class ConfigScope : std::uint8_t { daemon, run };

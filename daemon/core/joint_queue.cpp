@@ -48,7 +48,7 @@ JointWrite::Situation JointQueue::situation(const SlotState& state) const {
     return item.first != state.sequence && item.second.assigned;
   });
   for (const SlotView& view : ring_.snapshots()) {
-    const bool must_come = view.state.owed && (!is_replaceable(view.state.cause) || view.state.protect);
+    const bool must_come = view.state.owed && !is_replaceable(view.state.cause, view.state.protect);
     if (view.state.sequence < state.sequence && must_come) situation.another_goes_first = true;
     if (view.state.sequence <= state.sequence) continue;
     situation.newer_pending = situation.newer_pending || view.state.owed;

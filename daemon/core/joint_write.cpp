@@ -19,8 +19,6 @@ bool has_passed(std::optional<double>& last_at_s, double period_s, double now_s)
   return true;
 }
 
-bool is_replaceable(const Terms& terms) { return is_replaceable(terms.cause) && !terms.protect; }
-
 }  // namespace
 
 Fate JointWrite::advance(const Situation& situation, const Snapshot& snapshot, const WriteOptions& options,
@@ -62,7 +60,7 @@ JointWrite::Step JointWrite::next_step(const Situation& situation) {
   if (situation.leaving && !leaving_at_s_) leaving_at_s_ = situation.now_s;
   if (!commit_.has_offered()) return Step::offer;
   assigned_ = assigned_ || commit_.is_assigned();
-  if (header_.rank == 0 && !assigned_ && situation.newer_whole && is_replaceable(situation.terms))
+  if (header_.rank == 0 && !assigned_ && situation.newer_whole && situation.terms.replaceable())
     return Step::give_up;
   if (!assigned_) call(situation);
   return commit_.has_delivered() ? after_delivery(situation) : before_delivery(situation);
@@ -76,7 +74,7 @@ JointWrite::Step JointWrite::before_delivery(const Situation& situation) {
   if (const auto rank = commit_.missing_offer())
     return watch(*rank, paths::offer(header_.id, *rank), situation);
   const bool yields =
-      situation.newer_pending && is_replaceable(situation.terms) && situation.now_s - *began_at_s_ < kYield_s;
+      situation.newer_pending && situation.terms.replaceable() && situation.now_s - *began_at_s_ < kYield_s;
   return situation.another_goes_first || yields ? Step::wait : Step::assign;
 }
 

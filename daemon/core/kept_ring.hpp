@@ -15,16 +15,18 @@ struct KeptRing {
 
   struct Note {
     std::uint64_t key = 0;
-    protocol::Open request;    // its `resume` names the attempt, and its `run_id` is never empty
+    protocol::Open request;    // its `resume` names the attempt
+    std::string id;            // of the run, even if the request has none
     std::uint64_t device = 0;  // of the directory
     std::uint64_t inode = 0;
     std::uint32_t deleter = 0;  // as in Persister::Target
     Trainer trainer = Trainer::attached;
-    CKPTD_FIELDS(key, request, device, inode, deleter, trainer)
+    CKPTD_FIELDS(key, request, id, device, inode, deleter, trainer)
   } note;
   std::shared_ptr<const Fd> directory;
   std::shared_ptr<const Fd> pidfd;  // may be null
   std::vector<Fd> slots;            // none: the ring is gone
+  bool uploads = false;             // the run is worth keeping even so
 };
 
 }  // namespace ckptd

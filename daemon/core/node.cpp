@@ -46,7 +46,8 @@ void Node::reconfigure(Config config, std::uint64_t memory_bytes) {
   for (const auto& [key, run] : runs_) {
     Config& old = run->persister.target.config;
     Config fresh = config_of_known(run->request());
-    std::tie(fresh.slots, fresh.client, fresh.disk) = std::tie(old.slots, old.client, old.disk);
+    std::tie(fresh.slots, fresh.client, fresh.disk, fresh.remote.url) =
+        std::tie(old.slots, old.client, old.disk, old.remote.url);
     old = std::move(fresh);
   }
 }
@@ -123,6 +124,8 @@ void Node::dispatch(protocol::Message message, const Reply& reply) {
     run->persister.remove(removal->ids);
     return reply(Done{});
   }
+  if (const auto* fetch = std::get_if<Fetch>(&body)) return run->mirror.fetch(*fetch, reply);
+  if (const auto* upload = std::get_if<Upload>(&body)) return run->upload(*upload, reply);
   if (const auto* close = std::get_if<Close>(&body)) return run->close(*close, reply);
   fail(ErrorCode::invalid_argument, "that message is not a request");
 }
@@ -144,6 +147,11 @@ void Node::open(protocol::Open request, std::vector<Fd> fds, const Reply& reply)
   auto opening = std::make_shared<Opening>(Opening{std::move(request), config_});
   apply_config(opening->config, opening->request.config_text, opening->request.config_name, ConfigScope::run);
   opening->config.disk.umask = opening->request.umask;
+  // A trainer that connects again must get its ring back, whatever has become of the remote.
+  if (!opening->config.remote.url.empty() && opening->request.rank == 0 && !opening->request.resume) {
+    remote::check_run_id(opening->request.run_id);
+    opening->pulse = greeter_.watch(reply.peer);
+  }
   opening->directory_fd = std::make_shared<const Fd>(duplicate(fds[0].get()));
   if (opening->request.has_pidfd) opening->pidfd = std::make_shared<const Fd>(duplicate(fds[1].get()));
   opening->disk = services_.open_disk(std::move(fds[0]), opening->request.path, opening->config.disk);
@@ -157,6 +165,7 @@ void Node::open(protocol::Open request, std::vector<Fd> fds, const Reply& reply)
     opening->directory = opening->disk->identity();
     opening->disk->make_queue(
         1);  // a back end that is demanded but missing fails here, not at the first write
+    if (opening->pulse && !RunFile::read(*opening->disk)) opening->read_remote();
     opening->file = RunFile::read_or_create(*opening->disk,
                                             asked.run_id.empty() ? directory_name(asked.path) : asked.run_id,
                                             opening->config.retention, wall_s());
@@ -283,14 +292,19 @@ void Node::stop(bool force) {
 }
 
 // A trainer that outlives the daemon keeps what it captures later, and hands it to the next one.
-std::uint64_t Node::owed_limit(const Run& run) const {
-  const auto stuck = [](const auto& item) {
-    return item.second->persister.failure() && item.second->persister.owes();
-  };
-  // While one run's failing disk keeps the daemon from exiting, the others are served as usual.
-  if (stopping_ && !forced_ && std::any_of(runs_.begin(), runs_.end(), stuck)) return UINT64_MAX;
+std::uint64_t Node::owed_at_stop(const Run& run) const {
   const auto found = newest_at_stop_.find(&run);
   return found != newest_at_stop_.end() && run.is_owned() ? found->second : UINT64_MAX;
+}
+
+std::uint64_t Node::owed_limit(const Run& run) const {
+  const auto stuck = [](const auto& item) {
+    return (item.second->persister.failure() && item.second->persister.owes()) ||
+           item.second->mirror.is_leaving();
+  };
+  // While a failing disk or a last upload keeps the daemon from exiting, all runs are served as usual.
+  if (stopping_ && !forced_ && std::any_of(runs_.begin(), runs_.end(), stuck)) return UINT64_MAX;
+  return owed_at_stop(run);
 }
 
 void Node::start_writes() {
@@ -345,15 +359,19 @@ void Node::advance() {
   for (const auto& [key, run] : runs_) {
     if (stopping_ && !newest_at_stop_.contains(run.get()))
       newest_at_stop_[run.get()] = run->persist_newest(Cause::daemon_stopping);
+    if (forced_) run->mirror.abandon();
+    if (stopping_ && !run->is_recovering() && !run->persister.owes(owed_at_stop(*run), Until::delivered))
+      run->mirror.leave();
     if (!paused.contains(run->directory())) run->advance(stopping_);
     progress += run->persister.progress();
   }
+  greeter_.advance(services_.now_s(), forced_);
   expire_rings();
   start_writes();
   for (const auto& [key, run] : runs_) run->publish_progress(progress);
   std::erase_if(runs_, [this](const auto& item) {
     const Run& run = *item.second;
-    const bool done = run.is_idle() && run.ring.size() == 0 && !run.is_working();
+    const bool done = run.is_idle() && run.ring.size() == 0 && !run.is_working() && !run.mirror.owes();
     if (done) newest_at_stop_.erase(&run);
     return done;
   });
@@ -363,14 +381,15 @@ bool Node::may_exit() const {
   return stopping_ && opening_.empty() && std::all_of(runs_.begin(), runs_.end(), [this](const auto& item) {
            const Run& run = *item.second;
            const bool given_up = forced_ && run.persister.failure();
-           return newest_at_stop_.contains(&run) && !run.is_working() &&
+           return newest_at_stop_.contains(&run) && !run.is_working() && !run.mirror.owes() &&
                   (given_up || !run.persister.owes(owed_limit(run), Until::delivered));
          });
 }
 
 bool Node::is_idle() const {
-  return opening_.empty() &&
-         std::all_of(runs_.begin(), runs_.end(), [](const auto& item) { return item.second->is_idle(); });
+  return opening_.empty() && std::all_of(runs_.begin(), runs_.end(), [](const auto& item) {
+           return item.second->is_idle() && !item.second->mirror.owes();
+         });
 }
 
 bool Node::has_unwritten() const {
@@ -384,7 +403,7 @@ Value Node::status() const {
   std::uint64_t progress = 0;
   for (const auto& [key, run] : runs_) {
     if (run->persister.target.disk) runs.push_back(run->status());
-    progress += run->persister.progress();
+    progress += run->persister.progress() + run->mirror.progress();
   }
   Value status = services_.about();
   status["memory_budget"] = budget_bytes_;

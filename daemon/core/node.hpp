@@ -25,7 +25,8 @@ class Node {
   // To be called after each event, and several times a second.
   void advance();
 
-  // Persists every run's newest snapshot, after which `may_exit`. With `force`, failing writes are given up.
+  // Persists and uploads every run's newest snapshot, after which `may_exit`. With `force`, failing writes
+  // and all uploads are given up.
   void stop(bool force);
   [[nodiscard]] bool is_stopping() const { return stopping_; }
   [[nodiscard]] bool is_forced() const { return forced_; }
@@ -46,6 +47,7 @@ class Node {
   void expire_rings();
   [[nodiscard]] Config config_of_known(const protocol::Open& request) const;
   [[nodiscard]] std::set<DirectoryId> recovering() const;
+  [[nodiscard]] std::uint64_t owed_at_stop(const Run& run) const;
   [[nodiscard]] std::uint64_t owed_limit(const Run& run) const;
   [[nodiscard]] std::vector<Run*> runs_in(const std::vector<Fd>& directory) const;
   [[nodiscard]] Run* run_of(const Peer& peer) const;
@@ -59,6 +61,7 @@ class Node {
   DiskShare share_;
   std::map<std::uint64_t, std::unique_ptr<Run>> runs_;  // by ring key
   std::set<const Peer*> opening_;
+  Greeter greeter_;
   bool stopping_ = false;
   bool forced_ = false;
   std::map<const Run*, std::uint64_t> newest_at_stop_;

@@ -23,6 +23,16 @@ void delete_carefully(const Persister::Target& target, const std::function<void(
   }
 }
 
+// Returns those that were.
+std::set<CheckpointId> remove_unless_spared(const Persister::Target& target, Archive::Access& access,
+                                            std::vector<CheckpointId> ids) {
+  std::set<CheckpointId> spared(ids.begin(), ids.end());
+  if (target.spare) target.spare(target, access.history(), ids);
+  for (const CheckpointId& id : ids) spared.erase(id);
+  access.remove(ids);
+  return spared;
+}
+
 std::uint32_t newest_committed_attempt(Disk& disk) {
   try {
     const auto record = newest_record(disk);
@@ -92,7 +102,7 @@ std::optional<SlotView> Persister::next() const {
     if (!state.owed || (item != nullptr && !item->ready)) continue;
     const auto header = view.slot->header(state.sequence);
     const bool is_joint = header && header->world_size > 1;
-    const bool replaceable = is_joint && is_replaceable(state.cause) && !state.protect;
+    const bool replaceable = is_joint && is_replaceable(state.cause, state.protect);
     const std::tuple order(!is_joint || item != nullptr, replaceable,
                            replaceable ? ~state.sequence : state.sequence);
     if (!first || order < first->first) first.emplace(order, view);
@@ -167,7 +177,8 @@ void Persister::write(const Target& target, const Slot& slot, const SlotState& t
   result.set(access.commit(snapshot, terms.cause, terms.protect, target.config.write, turn));
   // This is quick, and keeps the history that the trainer sees in step with what it is told. The space is
   // freed later.
-  delete_carefully(target, [&] { access.remove(access.plan(target.config.retention)); });
+  delete_carefully(target,
+                   [&] { remove_unless_spared(target, access, access.plan(target.config.retention)); });
 }
 
 void Persister::write_jointly(const Target& target, const Snapshot& snapshot, Turn& turn, Result& result) {
@@ -185,7 +196,7 @@ void Persister::write_jointly(const Target& target, const Snapshot& snapshot, Tu
   result.set(entry);
   delete_carefully(target, [&] {
     auto access = lock();
-    access.remove(access.plan(target.config.retention));
+    remove_unless_spared(target, access, access.plan(target.config.retention));
   });
 }
 
@@ -294,25 +305,35 @@ void Persister::remove(const std::vector<CheckpointId>& ids) {
   advance();
 }
 
+void Persister::retain() {
+  retention_due_ = true;
+  advance();
+}
+
 void Persister::tidy_up() {
+  unwanted_.merge(spared_);
+  spared_.clear();
+  const auto unwanted = std::make_shared<std::set<CheckpointId>>(std::exchange(unwanted_, {}));
   services_.background(
-      [job = target, turn = turn_.get(), unwanted = std::exchange(unwanted_, {})] {
+      [job = target, turn = turn_.get(), unwanted, with_retention = std::exchange(retention_due_, false)] {
+        std::set<CheckpointId> ids = std::exchange(*unwanted, {});
         delete_carefully(job, [&] {
           auto access = job.archive->lock(job.config.client.timeout_s);
-          std::vector<CheckpointId> ids(unwanted.begin(), unwanted.end());
+          if (with_retention) remove_unless_spared(job, access, access.plan(job.config.retention));
           std::erase_if(ids, [&](const CheckpointId& id) { return !access.history().entries.contains(id); });
-          access.remove(ids);
+          if (!ids.empty()) *unwanted = remove_unless_spared(job, access, {ids.begin(), ids.end()});
           access.sweep(*turn);
         });
       },
-      [this](const std::exception_ptr&) {
+      [this, unwanted](const std::exception_ptr&) {
+        spared_ = std::move(*unwanted);
         turn_.reset();
         advance();
       });
 }
 
 void Persister::advance() {
-  if (!turn_ && !unwanted_.empty()) {
+  if (!turn_ && (retention_due_ || !unwanted_.empty())) {
     turn_ = std::make_unique<Turn>(share_, target.config.max_write_rate, progress_);
     tidy_up();
   }

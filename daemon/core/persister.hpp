@@ -27,6 +27,8 @@ class Persister {
     std::string label;
     std::uint32_t rank = 0;
     std::uint32_t first_attempt = 0;  // of the newest trainer
+    // Takes what a remote still needs out of retention's plan. It runs on the write's thread.
+    std::function<void(const Target&, const History&, std::vector<CheckpointId>&)> spare;
   };
   enum class Until : std::uint8_t {
     durable,
@@ -60,8 +62,11 @@ class Persister {
   void advance();
   // Calls back once nothing up to `sequence` is owed, or with the next failure.
   void when_settled(std::uint64_t sequence, Until until, Outcome outcome);
-  // Removes them as soon as no write is under way. Only rank 0 deletes.
+  // Removes them as soon as no write is under way, and any upload that needs them is over. Only rank 0
+  // deletes.
   void remove(const std::vector<CheckpointId>& ids);
+  // Applies retention again, as soon as no write is under way.
+  void retain();
   // Stops owing what cannot be written, if a later attempt has a checkpoint.
   void give_up_superseded();
 
@@ -100,9 +105,11 @@ class Persister {
   std::unique_ptr<Turn> turn_;
   std::vector<Waiter> waiters_;
   std::set<CheckpointId> unwanted_;
+  std::set<CheckpointId> spared_;  // unwanted too, once they are uploaded
   std::optional<protocol::Failure> failure_;
   std::uint32_t committed_attempt_ = 0;  // the newest on disk, as of the last failure
   int failures_in_a_row_ = 0;
+  bool retention_due_ = false;
   double retry_at_s_ = 0;
   double last_turn_at_s_ = 0;
   double write_s_ = 0;

@@ -43,25 +43,32 @@ void Run::keep_ring() {
   if (!services_.keep_ring || !kept_.directory) return;
   using Trainer = KeptRing::Trainer;
   KeptRing::Note& note = kept_.note;
-  note.request.run_id = id_;
+  note.id = id_;
   note.request.resume = attempt_;
   note.deleter = persister.target.attempt;
   note.trainer = is_owned() ? Trainer::attached : crashed_ ? Trainer::crashed : Trainer::closed;
-  services_.keep_ring({note, kept_.directory, is_owned() ? kept_.pidfd : nullptr, ring.descriptors()});
+  kept_.uploads = mirror.owes();
+  services_.keep_ring(
+      {note, kept_.directory, is_owned() ? kept_.pidfd : nullptr, ring.descriptors(), kept_.uploads});
 }
 
 void Run::recover(KeptRing kept, const Config& config) {
   const protocol::Open& request = kept.note.request;
   ring.adopt(std::move(kept.slots));
-  if (ring.size() == 0 || !request.resume) fail(ErrorCode::not_found, "none of its slots is left");
+  const bool uploads = request.rank == 0 && !request.run_id.empty() && !config.remote.url.empty();
+  if ((ring.size() == 0 && !uploads) || !request.resume)
+    fail(ErrorCode::not_found, "none of its slots is left");
   const auto disk = services_.open_disk(duplicate(kept.directory->get()), request.path, config.disk);
   attempt_ = *request.resume;
   aim({.request = request,
        .config = config,
        .disk = disk,
+       .file = {kept.note.id},
        .directory_fd = kept.directory,
        .pidfd = kept.pidfd},
       kept.note.deleter, attempt_.number);
+  resume_mirror();
+  kept_.uploads = uploads;
   trainer_ = request.process;
   crashed_ = kept.note.trainer == KeptRing::Trainer::crashed;
   if (kept.note.trainer == KeptRing::Trainer::attached)
@@ -114,6 +121,8 @@ Config Node::config_of_known(const protocol::Open& request) const {
   } catch (const Error& error) {
     log::warning("retention is off for ", in_quotes(request.path), ": ", error.what());
     config.retention = {.keep_last = INT64_MAX, .keep_protected = INT64_MAX};
+    config.remote.url.clear();  // the run may have named another
+    config.origins.clear();
   }
   config.disk.umask = request.umask;
   return config;

@@ -14,6 +14,12 @@ constexpr double kAssumedBytesPerSecond = 500e6;  // until a write has been meas
 
 }  // namespace
 
+std::uint32_t Opening::read_remote() {
+  if (newest_remote_attempt) return *newest_remote_attempt;
+  remote::Site site(disk, directory_fd->get(), config.remote, request.run_id, request.umask, *pulse);
+  return newest_remote_attempt.emplace(remote::survey(site, {.adopt = true}).newest_attempt);
+}
+
 struct Run::Claim {
   std::optional<protocol::Retry> retry;
   protocol::AttemptKey attempt;
@@ -29,7 +35,12 @@ Run::Run(const Services& services, DiskShare& share, std::uint64_t ring_key, Dir
              keep_ring();
              announce_ring(error);
            }),
-      persister(services, share, ring, [this](protocol::Body event) { tell(std::move(event)); }),
+      persister(services, share, ring,
+                [this](protocol::Body event) {
+                  if (std::holds_alternative<protocol::Committed>(event)) mirror.wake();
+                  tell(std::move(event));
+                }),
+      mirror(services, persister),
       services_(services),
       directory_(directory),
       calls_(services, ring),
@@ -72,7 +83,9 @@ void Run::attach(Opening opening, const Reply& reply) {
   const auto work = [shared, tenure, claim, previous = tenure_, ending, snapshots = ring.snapshots(),
                      wall_s = services_.wall_s] {
     if (previous) tenure->succeed(*previous, ending, wall_s());
-    claim->retry = tenure->claim(wall_s());
+    std::function<std::uint32_t()> read_remote;
+    if (shared->pulse) read_remote = [&shared] { return shared->read_remote(); };
+    claim->retry = tenure->claim(wall_s(), read_remote);
     if (claim->retry) return;
     claim->attempt = tenure->attempt();
     claim->changed_settings = tenure->changed_settings();
@@ -118,6 +131,14 @@ void Run::aim(const Opening& opening, std::uint32_t deleter, std::uint32_t first
   kept_.note.request.settings = "null";  // large, and of use to `begin` alone
   kept_.directory = opening.directory_fd;
   kept_.pidfd = opening.pidfd;
+  mirror.aim(opening.directory_fd, request.run_id);
+}
+
+// A trainer that has saved under the last daemon does not say so again.
+void Run::resume_mirror() {
+  const auto newest = ring.newest();
+  const auto header = newest ? newest->slot->header(newest->state.sequence) : std::nullopt;
+  if (header && header->nonce == attempt_.nonce) mirror.begin(attempt_);
 }
 
 void Run::on_claimed(Opening& opening, const Claim& claim, const Reply& reply) {
@@ -132,6 +153,7 @@ void Run::on_claimed(Opening& opening, const Claim& claim, const Reply& reply) {
   for (const SlotView& view : claim.stale) Ring::forget(view);
   ring.adopt(std::move(opening.slots));
   if (!resumes) ring.abandon_captures();
+  resume_mirror();
   if (owner_ !=
       reply.peer) {  // it died while it waited, and may have handed back the only copy of a snapshot
     persist_newest(Cause::trainer_died);
@@ -148,7 +170,8 @@ void Run::on_claimed(Opening& opening, const Claim& claim, const Reply& reply) {
   std::vector<Fd> fds = ring.descriptors();
   fds.insert(fds.begin(), duplicate(control.fd()));
   control_.emplace(std::move(control));
-  reply(protocol::Opened{attempt_, opening.config.client, claim.changed_settings}, std::move(fds));
+  reply(protocol::Opened{attempt_, opening.config.client, claim.changed_settings, mirror.is_on()},
+        std::move(fds));
   announce_ring();
   log::info(label(), ": attempt ", attempt_.number,
             opening.request.resume ? " handed back by " : " opened by ", trainer_.describe());
@@ -177,6 +200,7 @@ void Run::detach(bool crashed) {
   crashed_ = crashed;
   detached_at_s_ = services_.now_s();
   ring.abandon_captures();
+  mirror.cancel_fetch();
   persist_newest(Cause::trainer_died);
   // A crashed job will be back for its warm slots.
   if (!crashed) ring.shrink(true);
@@ -199,8 +223,22 @@ void Run::begin(const protocol::Begin& request, const Reply& reply) {
           if (is_open()) control_page(*control_).skipped_below_step = 0;
         }
         persister.target.attempt = std::max(persister.target.attempt, attempt->number);
+        mirror.begin(*attempt);
         keep_ring();
         reply(protocol::Begun{*attempt});
+      });
+}
+
+void Run::upload(const protocol::Upload& request, const Reply& reply) {
+  push(
+      [tenure = tenure_, request] {
+        if (request.finished_at) tenure->finish(*request.finished_at);
+      },
+      [this, request, reply, attempt = attempt_](const std::exception_ptr& error) {
+        if (error) return reply.done_or(error);
+        if (request.finished_at) mirror.begin(attempt);  // it may have saved nothing
+        mirror.when_uploaded(
+            [reply](const auto& failure) { failure ? reply(*failure) : reply(protocol::Done{}); });
       });
 }
 
@@ -316,9 +354,13 @@ void Run::advance(bool exiting) {
   }
   if (!exiting) listen_for_calls();
   if (!exiting && is_open() && !persister.is_writing()) scrubber_.advance(persister.target);
+  if (std::exchange(scrub_faults_, scrubber_.faults()) != scrubber_.faults()) mirror.wake();  // to mend them
   persister.joint.live_attempt = is_open() ? attempt_.number : 0;
   persister.joint.look(exiting);
   persister.advance();
+  mirror.advance();
+  if (kept_.uploads && !mirror.owes() && !exiting && ring.size() == 0)
+    keep_ring();  // no daemon need resume it now
   renew_lease();
 }
 
@@ -327,12 +369,13 @@ void Run::publish_progress(std::uint64_t others) {
   const std::uint64_t all = own + persister.joint.progress();
   // Only rank 0 passes on the others' progress, or two waiting ranks would keep each other going.
   progress_ = persister.target.rank == 0 ? all : own;
-  if (is_open()) control_page(*control_).progress = all;
+  if (is_open()) control_page(*control_).progress = all + mirror.heartbeat();
 }
 
 bool Run::is_working() const {
   return strand_.size() > 0 || ring.is_working() || persister.is_writing() || persister.joint.is_looking() ||
-         calls_.is_working() || scrubber_.is_working() || (tenure_ && !owner_ && !persister.owes());
+         calls_.is_working() || scrubber_.is_working() || mirror.is_working() ||
+         (tenure_ && !owner_ && !persister.owes());
 }
 
 Value Run::next_persist() const {
@@ -400,6 +443,7 @@ Value Run::status() const {
       {"write_seconds", persister.totals.write_s},
       {"write_rate", persister.totals.last_bytes_per_s},
       {"scrub_faults", scrubber_.faults()},
+      {"remote", mirror.status()},
       {"slots", ring.size()},
       {"ring_bytes", ring.resident_bytes()},
       {"io", persister.target.disk->describe_io()},

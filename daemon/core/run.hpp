@@ -5,6 +5,7 @@
 
 #include "daemon/core/calls.hpp"
 #include "daemon/core/kept_ring.hpp"
+#include "daemon/core/mirror.hpp"
 #include "daemon/core/persister.hpp"
 #include "daemon/core/scrubber.hpp"
 #include "daemon/core/tenure.hpp"
@@ -20,7 +21,12 @@ struct Opening {
   RunFile file;
   DirectoryId directory;
   std::shared_ptr<const Fd> directory_fd;
-  std::shared_ptr<const Fd> pidfd;  // may be null
+  std::shared_ptr<const Fd> pidfd;       // may be null
+  std::shared_ptr<remote::Pulse> pulse;  // set when the remote is to be read before the run opens
+  std::optional<std::uint32_t> newest_remote_attempt;
+
+  // Blocks, the first time. An empty directory becomes the remote's run.
+  std::uint32_t read_remote();
 };
 
 // One rank of a run as this daemon serves it: its ring, the trainer that owns it if any, and its way to the
@@ -35,6 +41,7 @@ class Run {
   // The trainer closed the run or is gone. Its newest snapshot is then owed.
   void detach(bool crashed);
   void begin(const protocol::Begin& request, const Reply& reply);
+  void upload(const protocol::Upload& request, const Reply& reply);
   void close(const protocol::Close& request, const Reply& reply);
   void record_damage(const protocol::Damaged& request, const Reply& reply);
   // Owes the floor and all above it, and returns the newest one's sequence number, or 0.
@@ -64,11 +71,13 @@ class Run {
 
   Ring ring;
   Persister persister;
+  Mirror mirror;
 
  private:
   struct Claim;
   void on_claimed(Opening& opening, const Claim& claim, const Reply& reply);
   void aim(const Opening& opening, std::uint32_t deleter, std::uint32_t first_attempt);
+  void resume_mirror();
   void keep_ring();
   void push(Work work, Completion completion);
   void renew_lease();
@@ -106,6 +115,7 @@ class Run {
   std::weak_ptr<Peer> absent_;  // owns a recovered run until its trainer connects or dies
   CallListener calls_;
   Scrubber scrubber_;
+  std::uint64_t scrub_faults_ = 0;
   Strand strand_;
 };
 

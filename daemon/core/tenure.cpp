@@ -25,7 +25,8 @@ void Tenure::retire(std::optional<Lease> lease, Attempt::State ending, double no
   earlier_.emplace(attempt.number, std::move(*lease)).first->second.renew(Attempt::State::draining, now);
 }
 
-std::optional<protocol::Retry> Tenure::claim(double now) {
+std::optional<protocol::Retry> Tenure::claim(double now,
+                                             const std::function<std::uint32_t()>& newest_elsewhere) {
   if (request_.resume) {
     // The last daemon may have begun this trainer's next attempt, and died before it could say so.
     protocol::AttemptKey key = *request_.resume;
@@ -42,7 +43,13 @@ std::optional<protocol::Retry> Tenure::claim(double now) {
   }
   const std::uint32_t newest = newest_attempt(*disk_);
   if (auto retry = check_free(newest, now)) return retry;
-  if (!start_attempt(newest + 1, std::nullopt, now)) return protocol::Retry{"another job is opening it"};
+  const std::uint32_t last = std::max(newest, newest_elsewhere ? newest_elsewhere() : 0);
+  if (last == UINT32_MAX)
+    fail(ErrorCode::corrupt, "the run in ", in_quotes(request_.path), " has no attempt number left");
+  const bool overtaken = newest_elsewhere && newest_attempt(*disk_) != newest;
+  if (overtaken || !start_attempt(last + 1, std::nullopt, now))
+    return protocol::Retry{"another job is opening it"};
+  if (last > newest) disk_->make_directory(paths::attempt(newest + 1));  // which is what supersedes `newest`
   return std::nullopt;
 }
 

@@ -23,8 +23,10 @@ class Tenure {
   // Ends the last trainer's lease. One that other ranks watch is kept instead, until `renew` finds nothing of
   // its attempt owed.
   void succeed(Tenure& previous, Attempt::State ending, double now);
-  // Empty once the run is this trainer's. Throws when a live job holds it.
-  std::optional<protocol::Retry> claim(double now);
+  // Empty once the run is this trainer's. Throws when a live job holds it. Once the run is found free,
+  // `newest_elsewhere` is asked for the remote's newest attempt, which a new one must follow too.
+  std::optional<protocol::Retry> claim(double now,
+                                       const std::function<std::uint32_t()>& newest_elsewhere = {});
   // Records what the trainer is about to do; until then, opening a run has changed nothing in run.json.
   void begin(const protocol::Begin& request, double now);
   // Throws when another job has taken the run.

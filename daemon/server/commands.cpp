@@ -1,14 +1,12 @@
 #include "daemon/server/commands.hpp"
 
-#include <fcntl.h>
 #include <poll.h>
-#include <sys/stat.h>
 #include <sys/wait.h>
 
 #include <algorithm>
 #include <array>
-#include <csignal>
 
+#include "common/child.hpp"
 #include "common/system.hpp"
 #include "daemon/core/log.hpp"
 #include "store/files.hpp"
@@ -45,58 +43,12 @@ std::string filled(std::string_view word, const Fields& fields) {
 }
 
 std::vector<std::string> environment_with(const Fields& fields) {
-  std::vector<std::string> variables;
-  for (char** entry = environ; *entry != nullptr; ++entry) {
-    const std::string_view variable = *entry;
-    const auto replaces = [variable](const Field& field) { return variable.starts_with(field.variable); };
-    if (!variable.starts_with("NOTIFY_SOCKET=") && std::none_of(fields.begin(), fields.end(), replaces))
-      variables.emplace_back(variable);
-  }
+  std::vector<std::string> variables = inherited_variables([&fields](std::string_view variable) {
+    return std::ranges::any_of(
+        fields, [variable](const Field& field) { return variable.starts_with(field.variable); });
+  });
   for (const Field& field : fields) variables.push_back(cat(field.variable, field.value));
   return variables;
-}
-
-std::vector<char*> pointers_to(std::vector<std::string>& words) {
-  std::vector<char*> pointers(words.size() + 1);
-  std::transform(words.begin(), words.end(), pointers.begin(), [](std::string& word) { return word.data(); });
-  return pointers;
-}
-
-// Never execvp, which hands a file that it cannot execute to a shell, and may search the run's directory.
-std::string find_program(const std::string& name) {
-  if (name.starts_with('/')) return name;
-  const std::string path = environment("PATH").empty() ? "/usr/local/bin:/usr/bin:/bin" : environment("PATH");
-  for (std::size_t at = 0, end = 0; at < path.size(); at = end + 1) {
-    end = std::min(path.find(':', at), path.size());
-    std::string candidate = cat(path.substr(at, end - at), '/', name);
-    if (path[at] == '/' && ::access(candidate.c_str(), X_OK) == 0) return candidate;
-  }
-  fail(ErrorCode::not_found, in_quotes(name), " is not on the daemon's PATH. Give its absolute path");
-}
-
-// posix_spawn cannot set the umask, and fork would make pages copy-on-write under direct I/O. The calling
-// thread has all signals blocked, so no handler runs in the child.
-[[gnu::noinline]] pid_t spawn(const char* program, char* const* words, char* const* variables,
-                              const Commit& commit) {
-  volatile int error = 0;
-  const pid_t child = ::vfork();
-  if (child == 0) {
-    for (int number = 1; number < NSIG; ++number) std::signal(number, SIG_DFL);
-    sigset_t none;
-    sigemptyset(&none);
-    ::umask(commit.umask);
-    if (::setpgid(0, 0) == 0 && ::fchdir(commit.directory->get()) == 0 &&
-        ::dup2(::open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO) >= 0 &&
-        ::dup2(STDERR_FILENO, STDOUT_FILENO) >= 0 && ::sigprocmask(SIG_SETMASK, &none, nullptr) == 0) {
-      ::execve(program, words, variables);
-    }
-    error = errno;
-    ::_exit(127);
-  }
-  if (child < 0) fail_errno("cannot start ", in_quotes(program));
-  if (error == 0) return child;
-  ::waitpid(child, nullptr, 0);
-  throw SystemError(error, "cannot start " + in_quotes(program));
 }
 
 void execute(const Commit& commit, const std::atomic<double>& deadline_s) {
@@ -104,18 +56,18 @@ void execute(const Commit& commit, const std::atomic<double>& deadline_s) {
   const Fields fields = fields_of(commit);
   std::vector<std::string> words = commit.hooks.on_commit;
   for (std::size_t i = 1; i < words.size(); ++i) words[i] = filled(words[i], fields);
-  std::vector<std::string> variables = environment_with(fields);
+  const auto program = find_on_path(words[0]);
+  if (!program)
+    fail(ErrorCode::not_found, in_quotes(words[0]), " is not on the daemon's PATH. Give its absolute path");
   const pid_t child =
-      spawn(find_program(words[0]).c_str(), pointers_to(words).data(), pointers_to(variables).data(), commit);
+      start_child({*program, words, environment_with(fields), commit.directory->get(), commit.umask});
 
   const double timeout_at_s = monotonic_seconds() + commit.hooks.timeout_s;
   int status = 0;
   while (::waitpid(child, &status, WNOHANG) == 0) {
     const double now_s = monotonic_seconds();
     if (now_s > std::min<double>(timeout_at_s, deadline_s)) {
-      ::kill(-child, SIGKILL);
-      ::kill(child, SIGKILL);  // it may have left its group
-      ::waitpid(child, nullptr, 0);
+      kill_child(child);
       if (now_s <= timeout_at_s) fail(ErrorCode::timeout, "it was killed, since the daemon stops");
       fail(ErrorCode::timeout, "it was killed after ", format_seconds(commit.hooks.timeout_s),
            ". Raise hooks.timeout");

@@ -39,6 +39,18 @@ constexpr std::array kOfRun{
     Series{"durable_age_seconds", "durable_age", "The time since the newest durable snapshot was captured."},
     Series{"at_risk_seconds", "seconds_at_risk", "The training that is only in memory."}};
 
+constexpr std::array kOfRemote{
+    Series{"remote_step", "step", "The newest step on the remote."},
+    Series{"remote_lag_seconds", "lag_seconds",
+           "The age of the oldest checkpoint that waits for its upload."},
+    Series{"remote_backlog_checkpoints", "backlog", "Checkpoints that wait for their upload."},
+    Series{"remote_backlog_bytes", "backlog_bytes", "What the remote lacks of them."},
+    Series{"remote_uploads_total", "uploads", "Checkpoints uploaded."},
+    Series{"remote_uploaded_bytes_total", "uploaded_bytes", "What rclone has sent, retries included."},
+    Series{"remote_failures_total", "failures", "Tries to bring the remote up to date that failed."},
+    Series{"remote_dropped_total", "dropped",
+           "Checkpoints that local retention removed before their upload."}};
+
 std::string label_value(const std::string& text) {
   std::string out = "\"";
   for (const char byte : printable(text)) out += cat(byte == '"' || byte == '\\' ? "\\" : "", byte);
@@ -78,6 +90,12 @@ std::string prometheus_text(const Value& status, double wall_s) {
     text += heading(metric);
     for (const auto& [labels, run] : runs) text += sample(metric, labels, run);
   }
+  for (const Series& metric : kOfRemote) {
+    text += heading(metric);
+    for (const auto& [labels, run] : runs) {
+      if (!run.at("remote").is(Value::Kind::none)) text += sample(metric, labels, run.at("remote"));
+    }
+  }
   return text;
 }
 
@@ -88,6 +106,9 @@ std::string status_line(const Value& status) {
   for (const Value& run : status.at("runs").as_list()) {
     if (run.at("state").as_string() == "running") running.insert(run.at("path").as_string());
     if (run.at("writing").as_bool()) writing.insert(run.at("path").as_string());
+    if (const Value& remote = run.at("remote");
+        error.empty() && !remote.is(Value::Kind::none) && !remote.at("error").is(Value::Kind::none))
+      error = "; " + remote.at("error").as_string();
     if (!run.at("error").is(Value::Kind::none)) error = "; " + run.at("error").as_string();
   }
   if (const Value& reload = status.at("config_error"); !reload.is(Value::Kind::none))

@@ -82,7 +82,7 @@ std::vector<KeptRing> RingStore::recover(const std::map<std::string, Fd>& stored
 
 void RingStore::keep(const KeptRing& ring) {
   if (!is_enabled()) return;
-  if (ring.slots.empty()) return drop(ring.note.key);
+  if (ring.slots.empty() && !ring.uploads) return drop(ring.note.key);
   std::set<std::string> names;
   const auto add = [&](const std::string& name, const Fd& fd) {
     names.insert(name);
@@ -104,7 +104,7 @@ void RingStore::keep(const KeptRing& ring) {
       inventory.slots.push_back(add(cat("slot-", inode_of(slot.get())), slot));
     add(note_prefix() + format_hex(++generation_), write_inventory(inventory));
   } catch (const Error& error) {
-    log::warning("run ", in_quotes(ring.note.request.run_id),
+    log::warning("run ", in_quotes(ring.note.id),
                  ": cannot keep the ring in systemd's store: ", error.what());
     return drop(ring.note.key);  // a part of a ring might pass an older snapshot off as the newest
   }

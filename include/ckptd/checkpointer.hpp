@@ -29,7 +29,7 @@ using Timeout = std::optional<std::chrono::duration<double>>;
 struct Options {
   std::filesystem::path config_file;  // TOML
   std::string config;                 // or TOML text
-  std::string run_id;                 // by default the directory's name
+  std::string run_id;                 // by default the directory's name; a remote needs one
   Value settings;                     // JSON-like; a resume under different ones warns
   bool fresh = false;  // allows saving into a run that holds checkpoints without restoring first
   std::optional<std::uint32_t> rank;  // these two default to the launcher's
@@ -66,7 +66,7 @@ struct RestoreOptions {
   std::optional<std::uint32_t> world_size;
 };
 
-enum class Source : std::uint8_t { memory, disk };
+enum class Source : std::uint8_t { memory, disk, remote };
 
 struct Restored {
   Value state;
@@ -172,12 +172,13 @@ class CKPTD_API Checkpointer {
   // Whether a snapshot is worth taking now. Cheap enough for every step.
   bool should_checkpoint(std::int64_t step, const Metrics& metrics = {});
 
+  // Both count the checkpoints that only the remote has, whose paths exist once they are restored.
   [[nodiscard]] std::optional<CheckpointInfo> latest() const;
   [[nodiscard]] std::vector<CheckpointInfo> history() const;
 
   // Waits for every write that is under way or owed.
   void flush(Timeout timeout = {});
-  // Makes the newest snapshot durable, and throws any background error not thrown yet.
+  // Makes the newest snapshot durable, waits for any upload, and throws any background error not thrown yet.
   void close();
   // Persists the final state, closes the run and marks it finished.
   RunOutput finish(std::int64_t step, const Value& state);

@@ -71,6 +71,7 @@ typedef struct ckptd_restored {
   int from_memory;
   int64_t step;
   size_t differences;
+  int from_remote;
 } ckptd_restored;
 
 typedef struct ckptd_tensor {

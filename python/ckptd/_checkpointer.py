@@ -187,18 +187,19 @@ class Checkpointer:
             self._client.observe(step, reading.late())
 
     def latest(self) -> CheckpointInfo | None:
-        return self._history.latest()
+        native = self._client.latest()
+        return info_from(native) if native else None
 
     def history(self) -> list[CheckpointInfo]:
-        """The durable checkpoints, oldest first."""
-        return self._history.history()
+        """The durable checkpoints, oldest first, with those that only the remote has."""
+        return [info_from(native) for native in self._client.history()]
 
     def flush(self, timeout: float | None = None) -> None:
         """Waits for every write that is under way or owed."""
         self._client.flush(timeout)
 
     def close(self) -> None:
-        """Makes the newest snapshot durable, and raises any background error not raised yet."""
+        """Makes the newest snapshot durable, waits for any upload, and raises any error not raised yet."""
         with_warnings(self._client.close, False)
 
     def finish(self, step: int | None = None, state: Any = None) -> RunOutput:

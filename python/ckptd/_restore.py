@@ -52,7 +52,7 @@ class Request:
         self.check, self.allocate = self._unpacker.check, self._unpacker.allocate
 
     def complete(
-        self, result: tuple[Any, Literal["memory", "disk"], tuple[str, bytes], list[str]]
+        self, result: tuple[Any, Literal["memory", "disk", "remote"], tuple[str, bytes], list[str]]
     ) -> Restored:
         tree, source, native_info, differences = result
         state = self._unpacker.build(tree) if self.into is None else self._unpacker.fill(self.into, tree)

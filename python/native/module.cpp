@@ -88,8 +88,10 @@ class Restore {
     nb::list differences;
     for (const std::string& line : restored->differences) differences.append(from_utf8(line));
     return nb::make_tuple(export_tree(restored->state),
-                          restored->source == Source::memory ? "memory" : "disk", export_info(restored->info),
-                          differences);
+                          restored->source == Source::memory ? "memory"
+                          : restored->source == Source::disk ? "disk"
+                                                             : "remote",
+                          export_info(restored->info), differences);
   }
 
  private:
@@ -208,6 +210,12 @@ void translate_error(const std::exception_ptr& thrown, void* /*payload*/) {
   }
 }
 
+nb::list export_infos(const std::vector<CheckpointInfo>& infos) {
+  nb::list exported;
+  for (const CheckpointInfo& info : infos) exported.append(export_info(info));
+  return exported;
+}
+
 void bind_client(nb::module_& module) {
   using namespace nb::literals;
   nb::class_<Save>(module, "Save")
@@ -247,6 +255,12 @@ void bind_client(nb::module_& module) {
             without_gil([&] { self.reserve(tree, growth_bytes); });
           },
           "state"_a.none(), "packer"_a)
+      .def("history", [](Client& self) { return export_infos(without_gil([&] { return self.history(); })); })
+      .def("latest",
+           [](Client& self) {
+             const auto info = without_gil([&] { return self.latest(); });
+             return info ? export_info(*info) : nb::none();
+           })
       .def("observe", &Client::observe, Released())
       .def("should_checkpoint", &Client::should_checkpoint, Released())
       .def(
@@ -274,10 +288,7 @@ void bind_runs(nb::module_& module) {
         });
   });
   module.def("history", [](const nb::bytes& directory) {
-    nb::list infos;
-    for (const auto& info : without_gil([path = text_of(directory)] { return RunHistory(path).history(); }))
-      infos.append(export_info(info));
-    return infos;
+    return export_infos(without_gil([path = text_of(directory)] { return RunHistory(path).history(); }));
   });
   module.def("latest", [](const nb::bytes& directory) {
     const auto info = without_gil([path = text_of(directory)] { return RunHistory(path).latest(); });

@@ -9,7 +9,7 @@ ckptd_library(ckptd_simulation simulation/cluster.cpp simulation/volume.cpp)
 target_link_libraries(ckptd_simulation PUBLIC ckptd_core ckptd_exchange)
 
 ckptd_program(ckptd_tests api_test.cpp common_test.cpp crash_test.cpp cuda_test.cpp disk_test.cpp
-  fuzz_test.cpp numa_test.cpp policy_test.cpp ranks_test.cpp store_test.cpp support.cpp)
+  fuzz_test.cpp numa_test.cpp policy_test.cpp ranks_test.cpp remote_test.cpp store_test.cpp support.cpp)
 target_link_libraries(ckptd_tests PRIVATE
   ckptd_simulation ckptd_fuzz_targets ckptd_server ckptd_fake_cuda Catch2::Catch2WithMain)
 target_compile_definitions(ckptd_tests PRIVATE CKPTD_DAEMON_PROGRAM="$<TARGET_FILE:ckptd>")

@@ -1,6 +1,7 @@
 import json
 import os
 import signal
+import socket as sockets
 import subprocess
 import sys
 import time
@@ -136,3 +137,27 @@ def start_job(run, socket, tmp_path):
     yield start
     for job in started:
         job.kill()
+
+
+@pytest.fixture
+def port():
+    with sockets.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@pytest.fixture
+def bucket(tmp_path, monkeypatch, socket):
+    """An S3 server, which is all that any rclone of this test knows."""
+    from buckets import SERVER, Bucket  # it imports this module
+
+    if not SERVER.exists():
+        pytest.skip("there is no S3 server. scripts/install-rclone says how to get one")
+    for name in [name for name in os.environ if name.startswith(("AWS_", "RCLONE_"))]:
+        monkeypatch.delenv(name)
+    bucket = Bucket(tmp_path / "s3")
+    monkeypatch.setenv("RCLONE_CONFIG", str(bucket.rclone_config))
+    monkeypatch.setenv("PATH", f"{bucket.spy.parent}{os.pathsep}{os.environ['PATH']}")
+    bucket.start()
+    yield bucket
+    bucket.close()

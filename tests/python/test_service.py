@@ -108,13 +108,6 @@ def test_a_ring_that_cannot_be_written_is_freed_once_a_newer_attempt_has_a_check
     assert_holds(ckptd.load(run), 2)
 
 
-@pytest.fixture
-def port():
-    with sockets.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
 def fetch(port, path="/metrics"):
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with direct.open(f"http://127.0.0.1:{port}{path}", timeout=60) as response:

@@ -1,0 +1,63 @@
+#pragma once
+
+// The only way to a remote: rclone, as a child process.
+
+#include <atomic>
+#include <functional>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "remote/address.hpp"
+
+namespace ckptd::remote {
+
+// How other threads follow some work with a remote, and end it.
+struct Pulse {
+  std::atomic<bool> cancelled = false;
+  std::atomic<std::uint64_t> beats = 0;     // counts up while the work advances or waits within a deadline
+  std::atomic<std::uint64_t> progress = 0;  // only while it advances
+  std::atomic<std::uint64_t> sent_bytes = 0;
+  std::function<void()> on_beat;
+
+  // Throws once the work is cancelled.
+  void beat(bool advanced);
+};
+
+// Sizes by path. A directory's path ends in a slash.
+using Listing = std::map<std::string, std::uint64_t>;
+using Paths = std::vector<std::string>;
+
+// Each call starts one rclone, which dies with this process, and throws Error when that fails or makes no
+// progress for `timeout_s`. Remote paths are below the run's URL, and local ones below `directory`.
+class Rclone {
+ public:
+  // Throws when there is no such program.
+  Rclone(Options options, const std::string& run_id, int directory, std::uint32_t umask, Pulse& pulse);
+
+  // Such as "the remote "s3:bucket/run"", without credentials.
+  [[nodiscard]] std::string label() const;
+  std::string version();
+  bool exists();
+  Listing list();
+  // Sends all of them, whatever is there. `from` is a directory, and so is `to` unless it is empty.
+  void upload(const std::string& from, const std::string& to, const Paths& names);
+  // Passes over what is missing.
+  void download(const Paths& paths, const std::string& to);
+  void remove(const Paths& paths);
+  void remove_empty_directories(const std::string& below);
+
+ private:
+  struct Result;
+  Result run(std::string_view purpose, std::vector<std::string> words, const Paths& operands,
+             const Paths& files, bool may_be_missing = false);
+
+  Options options_;
+  std::string url_;
+  std::string program_;
+  int directory_;
+  std::uint32_t umask_;
+  Pulse& pulse_;
+};
+
+}  // namespace ckptd::remote

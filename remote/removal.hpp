@@ -1,0 +1,28 @@
+#pragma once
+
+// Retention on a remote, in the order of a local removal: the records first, then what no record needs.
+
+#include "remote/backlog.hpp"
+#include "remote/survey.hpp"
+
+namespace ckptd::remote {
+
+struct Removal {
+  struct Powers {
+    bool retention = false;  // otherwise only what `ckpt rm` and `ckpt unpin` took away goes
+    bool sweep = false;      // no other job can be uploading, so files that nothing needs are leftovers
+  };
+
+  // Notes what retention takes as dropped, so that nobody pins it while it goes.
+  static Removal plan(Site& site, const Survey& survey, const Backlog& backlog, const Powers& powers);
+  void carry_out(Site& site) const;
+  [[nodiscard]] bool empty() const { return checkpoints.empty() && files.empty(); }
+
+  std::set<CheckpointId> checkpoints;
+  Paths files;  // other than their records
+};
+
+// On a remote that has real directories. It asks rclone only when the listing shows some.
+void remove_empty_directories(Site& site, const Survey& survey);
+
+}  // namespace ckptd::remote

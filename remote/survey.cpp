@@ -1,0 +1,343 @@
+#include "remote/survey.hpp"
+
+#include <algorithm>
+#include <charconv>
+
+#include "common/system.hpp"
+#include "remote/staging.hpp"
+#include "store/attempt.hpp"
+#include "store/files.hpp"
+#include "store/run_file.hpp"
+
+namespace ckptd::remote {
+namespace {
+
+constexpr std::string_view kClaims = "claims/";
+constexpr int kMostListings = 3;
+
+class Surveyor {
+ public:
+  Surveyor(Site& site, const SurveyOptions& options)
+      : site_(site),
+        disk_(*site.disk),
+        options_(options),
+        staging_(disk_, site.rclone, cat(paths::kRemote, "/survey")) {
+    const auto last = Catalog::read_as_listed(disk_);
+    const std::string url = shown_url(site.options.url);
+    // Until a job or a user says what the remote should keep, it keeps all.
+    if (!last || last->url != url || last->run_id != site.run_id) {
+      last_ = {url, site.run_id, {.keep_last = INT64_MAX, .keep_protected = INT64_MAX}};
+    } else {
+      last_ = *last;
+    }
+    found_.catalog = {url, site.run_id, options.retention.value_or(last_.retention),
+                      site.options.max_backlog};
+  }
+
+  // Empty when a file went between the listing and its download.
+  std::optional<Survey> run() {
+    found_.files = site_.rclone.list();
+    sort_files();
+    if (!download_news()) return std::nullopt;
+    for (const auto& [id, size_bytes] : records_) judge(id, size_bytes);
+    found_.local = History::read(disk_);
+    identify();
+    take_notes();
+    return std::move(found_);
+  }
+
+ private:
+  void sort_files() {
+    for (const auto& [path, size_bytes] : found_.files) {
+      std::uint32_t attempt = 0;
+      if (const auto claim = Claim::parse(path)) {
+        claims_.push_back(*claim);
+        attempt = claim->attempt;
+      } else if (const auto owner = pack_owner(pack_at(path))) {
+        attempt = owner->attempt;
+      } else if (const auto belonging = belonging_of(path)) {
+        attempt = belonging->id.attempt;
+        if (path == paths::record(belonging->id)) records_[belonging->id] = size_bytes;
+      }
+      found_.newest_attempt = std::max(found_.newest_attempt, attempt);
+    }
+    for (const Claim& claim : claims_) {
+      if (claim.attempt == found_.newest_attempt) found_.newest_claims.push_back(claim);
+    }
+    found_.is_ours =
+        !found_.newest_claims.empty() && std::ranges::all_of(found_.newest_claims, [this](auto& claim) {
+          return disk_.exists(cat(kSent, '/', claim.path())) || nonce_of(claim.attempt) == claim.nonce;
+        });
+    rotten_ = noted_subjects(disk_, kRottenNote);
+  }
+
+  std::optional<std::uint64_t> nonce_of(std::uint32_t attempt) {
+    const auto lease = Attempt::read(disk_, attempt);
+    return lease ? std::optional(lease->nonce) : std::nullopt;
+  }
+
+  [[nodiscard]] bool was_sent(const std::string& path) const {
+    const auto sent = options_.sent.find(path);
+    return sent != options_.sent.end() && found_.has(path, sent->second.size());
+  }
+
+  [[nodiscard]] bool is_known(const CheckpointId& id, std::uint64_t size_bytes) const {
+    const auto known = last_.record_bytes.find(id);
+    return known != last_.record_bytes.end() && known->second == size_bytes;
+  }
+
+  bool download_news() {
+    Paths news;
+    const auto want = [&](const std::string& path) {
+      const auto file = found_.files.find(path);
+      if (file != found_.files.end() && file->second <= limits::kRecordBytes && !was_sent(path))
+        news.push_back(path);
+    };
+    for (const auto& [id, size_bytes] : records_) {
+      if (!is_known(id, size_bytes)) want(paths::record(id));
+    }
+    // Another job may have rewritten it. The one that holds the newest claim knows that none has.
+    if (found_.is_ours && !options_.adopt && !was_sent(paths::kRun) &&
+        found_.has(paths::kRun, last_.run_file.size())) {
+      found_.catalog.run_file = last_.run_file;
+    } else {
+      want(paths::kRun);
+    }
+    if (!staging_.download(news)) return false;
+    if (found_.catalog.run_file.empty()) found_.catalog.run_file = text_of(paths::kRun);
+    return true;
+  }
+
+  std::string text_of(const std::string& path) {
+    if (was_sent(path)) return options_.sent.at(path);
+    return staging_.files().contains(path) ? read_file(staging_, path, limits::kRecordBytes).value_or("")
+                                           : "";
+  }
+
+  [[nodiscard]] std::string label_of(const std::string& path) const {
+    return cat(in_quotes(path), " on ", site_.rclone.label());
+  }
+
+  void judge(const CheckpointId& id, std::uint64_t size_bytes) {
+    Catalog& catalog = found_.catalog;
+    const auto marked = [&](const char* mark) { return found_.files.contains(paths::mark(id, mark)); };
+    Entry entry{{}, {marked(kPinMark), marked(kRegularMark), marked(kProtectMark)}};
+    // A pin that is new there holds here too. Whether an older one stays is the directory's to say.
+    const auto before = last_.whole.find(id);
+    if (entry.marks.pinned && (before == last_.whole.end() || !before->second.marks.pinned))
+      new_pins_.push_back(id);
+    try {
+      const std::string path = paths::record(id);
+      const std::string text = is_known(id, size_bytes) ? "" : text_of(path);
+      if (text == given_up_marker()) {  // in a directory that was copied there by hand
+        found_.dropped.insert(id);
+        return;
+      }
+      entry.record = is_known(id, size_bytes) ? before->second.record : Record::parse(text, label_of(path));
+      if (entry.record.id != id) fail(ErrorCode::corrupt, label_of(path), " belongs to another checkpoint");
+    } catch (const CorruptCheckpoint& error) {
+      catalog.damaged[id] = error.what();
+      return;
+    }
+    entry.record.layout = {};
+    nonces_[id.attempt] = entry.record.nonce;
+    if (std::string fault = fault_of(entry.record); !fault.empty()) {
+      catalog.damaged[id] = std::move(fault);
+      found_.broken[id] = std::move(entry);
+      return;
+    }
+    catalog.whole[id] = std::move(entry);
+    catalog.record_bytes[id] = size_bytes;
+  }
+
+  [[nodiscard]] std::string fault_of(const Record& record) const {
+    if (rotten_.contains(record.id.name()))
+      return label_of(paths::checkpoint(record.id)) + " fails its checksums";
+    for (const std::string& path : manifests_of(record)) {
+      if (!found_.files.contains(path)) return label_of(path) + " is missing";
+    }
+    for (const auto& [name, size_bytes] : record.packs) {
+      const std::string path = paths::pack(name);
+      if (!found_.has(path, size_bytes))
+        return label_of(path) + (found_.files.contains(path) ? " has the wrong size" : " is missing");
+    }
+    return {};
+  }
+
+  [[noreturn]] void refuse(const std::string& why) const {
+    throw Refusal(
+        ErrorCode::invalid_argument,
+        cat(why,
+            ", so nothing was overwritten. Choose another run_id, or start from an empty directory to "
+            "go on from the remote"));
+  }
+
+  // Returns whether some attempt has checkpoints on both sides.
+  bool compare_attempts() {
+    std::optional<std::uint32_t> disputed;
+    bool shared = false;
+    for (const auto& [id, entry] : found_.local.entries) {
+      const auto theirs = nonces_.find(id.attempt);
+      if (theirs == nonces_.end()) continue;
+      shared = true;
+      if (theirs->second != entry.record.nonce) disputed = id.attempt;
+    }
+    if (!disputed) return shared;
+    refuse(cat(in_quotes(disk_.root()), " and ", site_.rclone.label(),
+               " have checkpoints of different jobs as attempt ", *disputed));
+  }
+
+  std::optional<RunFile> their_run_file() {
+    if (!found_.files.contains(paths::kRun)) return std::nullopt;
+    try {
+      return RunFile::parse(found_.catalog.run_file, label_of(paths::kRun));
+    } catch (const CorruptCheckpoint& error) {
+      if (!claims_.empty()) return std::nullopt;  // they say whose it is, and the next upload replaces it
+      throw Refusal(ErrorCode::invalid_argument,
+                    cat(error.what(), ", and may be another program's. Choose another run_id"));
+    }
+  }
+
+  void identify() {
+    const auto ours = RunFile::read(disk_);
+    if (!ours && !options_.adopt)
+      throw Refusal(ErrorCode::not_found, cat(disk_.label(paths::kRun), " is missing"));
+    auto theirs = their_run_file();
+    std::set<std::string> uuids;
+    for (const Claim& claim : claims_) uuids.insert(claim.uuid);
+    if (theirs) uuids.insert(theirs->uuid);
+    found_.uuid = ours ? ours->uuid : uuids.empty() ? "" : *uuids.begin();
+    const std::string another =
+        cat(site_.rclone.label(), " holds another run than ", in_quotes(disk_.root()));
+    for (const std::string& uuid : uuids) {
+      if (uuid != found_.uuid)
+        refuse(cat(another, ": its UUID is ", printable(uuid), ", not ", printable(found_.uuid)));
+    }
+    // Where a UUID is lost, only the checkpoints can show that both are one run.
+    const bool akin = compare_attempts();
+    const bool both_hold = !found_.local.entries.empty() && (!uuids.empty() || !records_.empty());
+    if ((!ours || uuids.empty()) && both_hold && !akin) refuse(another);
+    if (!options_.adopt || uuids.empty()) return;
+
+    const auto& entries = found_.local.entries;
+    const bool ahead = !entries.empty() && entries.rbegin()->first.attempt > found_.newest_attempt;
+    if (!ours) {
+      publish_file(disk_, paths::kRun,
+                   theirs.value_or(RunFile{site_.run_id, found_.uuid, wall_seconds()}).serialize());
+      disk_.sync_directory("..");
+    } else if (theirs && !found_.newest_claims.empty() && !found_.is_ours && !ahead) {
+      theirs->write(disk_);
+    }
+  }
+
+  void take_notes() {
+    for (const CheckpointId& id : new_pins_) {
+      if (!found_.catalog.whole.contains(id) && last_.damaged.contains(id)) continue;
+      set_mark(disk_, id, kPinMark, true);
+      if (const auto local = found_.local.entries.find(id); local != found_.local.entries.end())
+        local->second.marks.pinned = true;
+    }
+    found_.catalog.write(disk_);
+    const auto record_of = [this](const std::string& name) {
+      const auto id = CheckpointId::parse(name);
+      return id && records_.contains(*id) ? id : std::nullopt;
+    };
+    for (const std::string& name : noted_subjects(disk_, kDroppedNote)) {
+      const auto id = record_of(name);
+      if (!id) set_note(disk_, name, kDroppedNote, false);
+      if (!id) continue;
+      found_.dropped.insert(*id);
+      found_.broken.erase(*id);
+    }
+    for (const std::string& name : rotten_) {
+      if (!record_of(name)) set_note(disk_, name, kRottenNote, false);
+    }
+    found_.catalog.apply_local_notes(disk_);
+  }
+
+  Site& site_;
+  Disk& disk_;
+  const SurveyOptions& options_;
+  Staging staging_;
+  Catalog last_;
+  Survey found_;
+  std::vector<Claim> claims_;
+  std::map<CheckpointId, std::uint64_t> records_;  // their sizes
+  std::map<std::uint32_t, std::uint64_t> nonces_;  // of the attempts that have checkpoints there
+  std::set<std::string> rotten_;
+  std::vector<CheckpointId> new_pins_;
+};
+
+}  // namespace
+
+Site::Site(std::shared_ptr<Disk> run_disk, int directory, const Options& chosen, const std::string& id,
+           std::uint32_t umask, Pulse& work_pulse)
+    : disk(std::move(run_disk)),
+      options(chosen),
+      run_id(id),
+      pulse(work_pulse),
+      rclone(chosen, id, directory, umask, work_pulse) {
+  check_run_id(run_id);
+}
+
+std::unique_ptr<FileLock> Site::lock(const char* path) {
+  if (disk->is_deleted())
+    throw Refusal(ErrorCode::not_found, cat("the run in ", in_quotes(disk->root()), " was deleted"));
+  disk->make_directory(paths::kRemote);
+  return wait_for_lock(*disk, path, 2 * options.timeout_s, [this] { pulse.beat(false); });
+}
+
+std::string Claim::path() const {
+  return cat(kClaims, attempt_name(attempt), '.', format_hex(nonce), '.', uuid);
+}
+
+std::optional<Claim> Claim::parse(std::string_view path) {
+  if (!path.starts_with(kClaims)) return std::nullopt;
+  Claim claim;
+  const char* at = std::from_chars(path.begin() + kClaims.size(), path.end(), claim.attempt).ptr;
+  if (at != path.end()) at = std::from_chars(at + 1, path.end(), claim.nonce, 16).ptr;
+  if (at != path.end()) claim.uuid.assign(at + 1, path.end());
+  const bool is_uuid =
+      !claim.uuid.empty() && claim.uuid.find_first_not_of("0123456789abcdef-") == std::string::npos;
+  return is_uuid && claim.path() == path ? std::optional(claim) : std::nullopt;
+}
+
+std::optional<Belonging> belonging_of(std::string_view path) {
+  const std::string_view directory = path.substr(0, path.find('/'));
+  if ((directory != paths::kCheckpoints && directory != paths::kMarks) || directory == path)
+    return std::nullopt;
+  path.remove_prefix(directory.size() + 1);
+  const std::string_view name = path.substr(0, path.find(directory == paths::kMarks ? '.' : '/'));
+  const auto id = CheckpointId::parse(name);
+  if (!id || id->name() != name || name == path) return std::nullopt;
+  return Belonging{*id, std::string(path.substr(name.size() + 1))};
+}
+
+std::string pack_at(std::string_view path) {
+  const std::string_view name = path.substr(path.rfind('/') + 1);
+  return path == paths::pack(name) && pack_owner(name) ? std::string(name) : "";
+}
+
+Paths manifests_of(const Record& record) {
+  Paths manifests;
+  for (std::uint32_t rank = 0; rank < record.manifests.size(); ++rank)
+    manifests.push_back(paths::manifest(record.id, rank));
+  if (manifests.size() > 1) manifests.push_back(paths::shared(record.id));
+  return manifests;
+}
+
+bool Survey::has(const std::string& path, std::uint64_t size_bytes) const {
+  const auto file = files.find(path);
+  return file != files.end() && file->second == size_bytes;
+}
+
+Survey survey(Site& site, const SurveyOptions& options) {
+  // One at a time, so that an older listing never replaces a newer one in the catalog.
+  const auto lock = site.lock(paths::kCatalogLock);
+  for (int listings = 0; listings < kMostListings; ++listings) {
+    if (auto found = Surveyor(site, options).run()) return std::move(*found);
+  }
+  fail(ErrorCode::io, site.rclone.label(), " lists files that cannot be fetched from it");
+}
+
+}  // namespace ckptd::remote

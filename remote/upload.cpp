@@ -1,0 +1,275 @@
+#include "remote/upload.hpp"
+
+#include <algorithm>
+
+#include "remote/fetch.hpp"
+#include "remote/removal.hpp"
+#include "store/attempt.hpp"
+#include "store/files.hpp"
+
+namespace ckptd::remote {
+
+// One step.
+class Uploader::Turn {
+ public:
+  Turn(Uploader& uploader, Site& site, const Orders& orders)
+      : memory_(uploader),
+        site_(site),
+        disk_(*site.disk),
+        orders_(orders),
+        lock_(site.lock(paths::kUploadLock)),
+        deed_before_(std::exchange(uploader.last_deed_, {})) {}
+
+  Step run() {
+    look();
+    auto& local = survey_.local.entries;
+    if (orders_.last) local.erase(local.upper_bound(*orders_.last), local.end());
+    std::erase_if(memory_.unfit_, [&local](const auto& item) { return !local.contains(item.first); });
+    backlog_ = Backlog::of(local, survey_.catalog, memory_.unfit_ids());
+    const Role role = find_role();
+    const bool uploads = role != Role::bystander && !backlog_.waiting.empty();
+    const auto next = uploads ? std::optional(*backlog_.waiting.rbegin()) : std::nullopt;
+    orders_.on_plan(backlog_, next);
+    const bool noted = role != Role::bystander && send_notes(role, next);
+    if (role != Role::bystander && !noted && remove(role)) return step_;
+    if (next) upload(*next);
+    if (next || noted || mend_known_damage()) return step_;
+
+    memory_.removals_fail_ = false;
+    step_.done = true;
+    const auto newest = local.empty() ? memory_.unfit_.end() : memory_.unfit_.find(local.rbegin()->first);
+    if (newest != memory_.unfit_.end() && !survey_.catalog.whole.contains(newest->first))
+      step_.newest_fault = newest->second;
+    return step_;
+  }
+
+ private:
+  enum class Role : std::uint8_t {
+    bystander,  // writes nothing
+    guest,      // adds to another directory's attempt, which may be under way
+    claimant,
+    owner,
+  };
+
+  void look() {
+    // A directory that was emptied may hold a new run by now.
+    if (const auto& claim = orders_.attempt) {
+      const auto lease = Attempt::read(disk_, claim->attempt);
+      if (lease ? lease->nonce != claim->nonce : !disk_.exists(paths::attempt(claim->attempt)))
+        throw Refusal(ErrorCode::not_found, cat("the run in ", in_quotes(disk_.root()), " was deleted"));
+    }
+    survey_ = survey(site_, {.retention = orders_.retention, .sent = std::exchange(memory_.sent_, {})});
+  }
+
+  // Empty while the directory has nothing to its name.
+  [[nodiscard]] std::optional<Claim> own_claim() const {
+    if (orders_.attempt) return Claim{orders_.attempt->attempt, orders_.attempt->nonce, survey_.uuid};
+    if (survey_.local.entries.empty()) return std::nullopt;
+    const Record& newest = survey_.local.entries.rbegin()->second.record;
+    return Claim{newest.id.attempt, newest.nonce, survey_.uuid};
+  }
+
+  Role find_role() {
+    const std::uint32_t theirs = survey_.newest_attempt;
+    const auto& claims = survey_.newest_claims;
+    const auto own = own_claim();
+    if (orders_.attempt && is_superseded(disk_, own->attempt) && own->attempt < theirs && survey_.is_ours)
+      return Role::bystander;  // the daemon of this directory's next job has the work now
+    if (own && (own->attempt > theirs || (own->attempt == theirs && claims.empty()))) return Role::claimant;
+    const bool disputed =
+        own && own->attempt == theirs &&
+        std::ranges::any_of(claims, [&own](const Claim& claim) { return claim.nonce != own->nonce; });
+    if (survey_.is_ours && !disputed) return Role::owner;
+    if (!orders_.attempt && !orders_.by_hand) return Role::bystander;
+    if (orders_.by_hand && !disputed && theirs <= newest_attempt(disk_)) return Role::guest;
+    throw Refusal(ErrorCode::busy,
+                  cat("another job has taken over ", site_.rclone.label(), " as attempt ", theirs,
+                      ", so nothing more from ", in_quotes(disk_.root()), " goes there. ",
+                      orders_.by_hand && !disputed ? "`ckpt pull` catches up with it"
+                                                   : "Give each job its own run_id"));
+  }
+
+  // A remote that takes files and then does not list them would keep this busy for ever.
+  void begin_deed(const std::string& deed) {
+    if (deed == deed_before_)
+      fail(ErrorCode::io, site_.rclone.label(), " does not list what rclone has just done there");
+    memory_.last_deed_ = deed;
+  }
+
+  // The claim, run.json and the marks. Returns whether any was due.
+  bool send_notes(Role role, const std::optional<CheckpointId>& next) {
+    std::map<std::string, std::string> notes;
+    if (role == Role::claimant) notes[own_claim()->path()];
+    const std::string run_file = read_file(disk_, paths::kRun, limits::kRecordBytes).value_or("");
+    const bool is_sound = survey_.catalog.run_file.starts_with('{');
+    if (run_file != survey_.catalog.run_file && (role != Role::guest || !is_sound))
+      notes[paths::kRun] = run_file;
+    for (const auto& [id, marks] : read_all_marks(disk_)) {
+      if (id != next && !survey_.catalog.whole.contains(id)) continue;
+      for (const auto& [mark, on] :
+           {std::pair(kPinMark, marks.pinned), std::pair(kRegularMark, marks.regular),
+            std::pair(kProtectMark, marks.protect)}) {
+        if (on && !survey_.files.contains(paths::mark(id, mark))) notes[paths::mark(id, mark)];
+      }
+    }
+    if (notes.empty()) return false;
+    Paths names;
+    std::string deed;
+    disk_.make_directory(kSent);
+    for (const auto& [path, text] : notes) {
+      if (const std::size_t slash = path.find('/'); slash != std::string::npos)
+        disk_.make_directory(cat(kSent, '/', path.substr(0, slash)));
+      replace_file(disk_, cat(kSent, '/', path), text);
+      names.push_back(path);
+      deed += path + text;
+    }
+    begin_deed(deed);
+    site_.rclone.upload(kSent, "", names);
+    memory_.sent_ = std::move(notes);
+    return true;
+  }
+
+  // Retention that fails leaves too much behind, which must not hold up an upload.
+  bool remove(Role role) {
+    if (orders_.last || memory_.removals_fail_) return false;
+    try {
+      const bool owns = role == Role::owner;
+      const bool leads = orders_.attempt ? !is_superseded(disk_, orders_.attempt->attempt) : orders_.by_hand;
+      const Removal removal = Removal::plan(site_, survey_, backlog_, {owns && leads, owns});
+      if (removal.empty()) {
+        if (owns) remove_empty_directories(site_, survey_);
+        return false;
+      }
+      begin_deed(cat("remove ", removal.checkpoints.size(), join(removal.files, " ")));
+      removal.carry_out(site_);
+      step_.removed = removal.checkpoints;
+    } catch (const Error& error) {
+      if (site_.pulse.cancelled) throw;
+      memory_.removals_fail_ = true;
+      step_.warnings.push_back(cat("retention on the remote stopped: ", error.what()));
+    }
+    return true;
+  }
+
+  void upload(const CheckpointId& id) {
+    // It is wanted again, as by a pin, and its removal has not got through.
+    if (survey_.dropped.contains(id)) return set_note(disk_, id.name(), kDroppedNote, false);
+    const Record record = survey_.local.entries.at(id).record;  // the survey will be replaced
+    try {
+      send(record);
+    } catch (const Error& error) {
+      memory_.last_deed_.clear();
+      if (!disk_.exists(paths::record(id)) && !disk_.is_deleted()) return;  // retention was quicker
+      if (error.code() != ErrorCode::corrupt) throw;
+      memory_.unfit_[id] = cat("step ", id.step, " is damaged, and was not uploaded: ", error.what());
+      step_.warnings.push_back(memory_.unfit_[id]);
+    }
+  }
+
+  // Throws CorruptCheckpoint unless the local copy is whole, or can be made so.
+  void check(const Record& record) {
+    std::unordered_set<std::uint64_t> pieces;
+    const auto is_unproven = [&](const std::string& pack, std::uint64_t offset) {
+      const std::uint64_t piece = HashBits()(hash_of(cat(pack, offset)));
+      pieces.insert(piece);
+      const auto size = record.packs.find(pack);
+      return !memory_.sound_.contains(piece) || size == record.packs.end() ||
+             !survey_.has(paths::pack(pack), size->second);
+    };
+    const auto damage = find_damage(disk_, record, site_.pulse, is_unproven);
+    if (!damage.empty()) {
+      if (!disk_.exists(paths::record(record.id))) fail(ErrorCode::not_found, "it has been removed");
+      for (const auto& [name, fault] : damage) mark_damaged(disk_, name);
+      try {
+        fetch(site_, survey_, record.id);
+      } catch (const CorruptCheckpoint&) {
+        throw CorruptCheckpoint(damage.begin()->second);
+      }
+      for (const auto& [name, fault] : damage) step_.mended.insert(name);
+    }
+    memory_.sound_ = std::move(pieces);
+  }
+
+  void send(const Record& record) {
+    const CheckpointId& id = record.id;
+    check(record);
+    begin_deed(memory_.last_deed_ + id.name());
+    // Which of a rotten copy's packs is to blame is not known. One that is damaged here, if only where this
+    // checkpoint does not need it, must not replace it.
+    const bool is_rotten = noted_subjects(disk_, kRottenNote).contains(id.name());
+    const std::set<std::string> doubtful = damaged_packs(disk_);
+    Listing files;
+    Paths packs;
+    for (const auto& [name, size_bytes] : record.packs) {
+      files[paths::pack(name)] = size_bytes;
+      if (survey_.has(paths::pack(name), size_bytes) && (!is_rotten || doubtful.contains(name))) continue;
+      packs.push_back(name);
+      step_.bytes += size_bytes;
+    }
+    site_.rclone.upload(paths::kPacks, paths::kPacks, packs);
+
+    const std::string directory = paths::checkpoint(id);
+    const auto name_of = [&directory](const std::string& path) { return path.substr(directory.size() + 1); };
+    Paths manifests;
+    for (const std::string& path : manifests_of(record)) {
+      manifests.push_back(name_of(path));
+      step_.bytes += files[path] = disk_.size_of(path).value_or(0);
+    }
+    site_.rclone.upload(directory, directory, manifests);
+
+    look();
+    if (find_role() == Role::bystander) return;
+    for (const auto& [path, size_bytes] : files) {
+      if (!survey_.has(path, size_bytes))
+        fail(ErrorCode::io, site_.rclone.label(), " does not list ", in_quotes(path), " as it was uploaded");
+    }
+    const std::string text = read_file(disk_, paths::record(id), limits::kRecordBytes).value_or("");
+    Record::parse(text, disk_.label(paths::record(id)));
+    site_.rclone.upload(directory, directory, {name_of(paths::record(id))});
+    set_note(disk_, id.name(), kRottenNote, false);
+    memory_.sent_[paths::record(id)] = text;
+    step_.bytes += text.size();
+    step_.uploaded = id;
+  }
+
+  // What the scrub, `ckpt verify` or a writer has found. Returns whether any was mended.
+  bool mend_known_damage() {
+    std::set<std::string> packs = damaged_packs(disk_);
+    std::erase_if(memory_.unmendable_, [&packs](const std::string& name) { return !packs.contains(name); });
+    std::erase_if(packs, [this](const std::string& name) {
+      return memory_.unmendable_.contains(name) || !survey_.files.contains(paths::pack(name));
+    });
+    if (packs.empty() || orders_.last) return false;
+    step_.mended = mend(site_, survey_, packs);
+    memory_.unmendable_.merge(packs);
+    if (!step_.mended.empty()) memory_.unfit_.clear();
+    return !step_.mended.empty();
+  }
+
+  Uploader& memory_;
+  Site& site_;
+  Disk& disk_;
+  const Orders& orders_;
+  std::unique_ptr<FileLock> lock_;
+  std::string deed_before_;
+  Survey survey_;
+  Backlog backlog_;
+  Step step_;
+};
+
+Uploader::Step Uploader::step(Site& site, const Orders& orders) {
+  try {
+    return Turn(*this, site, orders).run();
+  } catch (const Error&) {
+    last_deed_.clear();
+    throw;
+  }
+}
+
+std::set<CheckpointId> Uploader::unfit_ids() const {
+  std::set<CheckpointId> ids;
+  for (const auto& [id, fault] : unfit_) ids.insert(id);
+  return ids;
+}
+
+}  // namespace ckptd::remote

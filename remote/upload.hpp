@@ -1,0 +1,61 @@
+#pragma once
+
+// Bringing a remote up to date. A checkpoint goes in this order, and is invisible there until the last line:
+//   1. claim the remote for this attempt, unless a later one has;
+//   2. read and check its chunks, and upload the packs that the remote lacks;
+//   3. upload the manifests;
+//   4. list the remote, to see that all are there and that the claim still holds;
+//   5. upload the record.
+
+#include <unordered_set>
+
+#include "remote/backlog.hpp"
+#include "remote/survey.hpp"
+
+namespace ckptd::remote {
+
+// What lasts from one step to the next. For one thread at a time.
+class Uploader {
+ public:
+  struct Orders {
+    // The attempt that saves, with its nonce. Without one, only a directory that made the remote's newest
+    // attempt, or a later one, writes there.
+    std::optional<Claim> attempt;
+    bool by_hand = false;                // also adds to a remote whose newest attempt was only pulled here
+    std::optional<Retention> retention;  // in place of the recorded one
+    // For a daemon that is to exit: nothing later is uploaded, and nothing removed.
+    std::optional<CheckpointId> last;
+    // Hears of the backlog, and of the checkpoint whose upload begins.
+    std::function<void(const Backlog&, const std::optional<CheckpointId>&)> on_plan = [](auto&&...) {};
+  };
+
+  struct Step {
+    bool done = false;  // nothing was left to do
+    std::optional<CheckpointId> uploaded;
+    std::uint64_t bytes = 0;
+    std::set<CheckpointId> removed;
+    std::set<std::string> mended;  // local packs
+    std::vector<std::string> warnings;
+    std::string newest_fault;  // when it is done, but the newest checkpoint is too damaged to upload
+  };
+
+  // Does the most pressing thing, newest checkpoint first. After an error it may be called again.
+  Step step(Site& site, const Orders& orders);
+
+  // The checkpoints that were found damaged here, with the fault.
+  [[nodiscard]] const std::map<CheckpointId, std::string>& unfit() const { return unfit_; }
+  [[nodiscard]] std::set<CheckpointId> unfit_ids() const;
+
+ private:
+  class Turn;
+
+  std::map<std::string, std::string> sent_;
+  std::unordered_set<std::uint64_t>
+      sound_;  // the pieces of the last upload, which the next one mostly shares
+  std::map<CheckpointId, std::string> unfit_;
+  std::set<std::string> unmendable_;
+  std::string last_deed_;
+  bool removals_fail_ = false;
+};
+
+}  // namespace ckptd::remote
