@@ -26,9 +26,9 @@ def train(output_dir: str, steps: int) -> None:
         output_dir,
         max_steps=steps,
         learning_rate=1e-3,
-        save_steps=0.25,
+        save_steps=max(steps // 4, 1),
         save_total_limit=2,
-        logging_steps=0.05,
+        logging_steps=50,
         dataloader_pin_memory=torch.cuda.is_available(),
     )
     trainer = Trainer(model, arguments, train_dataset=[{"input_ids": row, "labels": row} for row in rows])

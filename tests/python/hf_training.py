@@ -187,7 +187,7 @@ def snapshot_every_step(wait):
     ckptd.Checkpointer.should_checkpoint = always
 
 
-def train(output_dir, report, resume="last", end_after=None, how="kill", twice=False, **options):
+def train(output_dir, report, resume="last", end_after=None, how="kill", twice=False, remote=None, **options):
     rank = int(os.environ.get("RANK", 0))
     if "RANK" in os.environ:
         size = int(os.environ["WORLD_SIZE"])
@@ -195,6 +195,8 @@ def train(output_dir, report, resume="last", end_after=None, how="kill", twice=F
     os.makedirs(output_dir, exist_ok=True)
     trainer, fate, sources = make_trainer(output_dir, **options), Fate(end_after, how), []
     trainer.add_callback(fate)
+    if remote:
+        trainer.ckptd_options = {"run_id": "job", "config": {"policy": STEADY, "remote": {"url": remote}}}
     restore = ckptd.Checkpointer.restore
 
     def watched_restore(*args, **kwargs):

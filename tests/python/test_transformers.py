@@ -178,6 +178,20 @@ def test_when_the_highest_folder_is_not_whole_it_warns_and_takes_the_state_befor
     assert expected.get(fault, "checkpoint-11 is not whole") in resumed["warnings"]
 
 
+@pytest.mark.skipif(not shutil.which("rclone"), reason="rclone is not installed")
+@pytest.mark.parametrize("resume", ["last", True])
+def test_a_new_node_resumes_from_the_remote_which_keeps_to_the_limit(jobs, unbroken, tmp_path, resume):
+    options = {"remote": tmp_path / "remote", "save_total_limit": 2}
+    jobs.kill_after(6, **options)
+    jobs.lose_memory()
+    shutil.rmtree(jobs.out)
+    resumed = jobs.train(resume=resume, **options)
+    assert (resumed["began_at"], resumed["sources"][0], resumed["outcome"]) == (6, "remote", unbroken)
+    jobs.lose_memory()
+    records = (tmp_path / "remote").glob("job/checkpoints/*/metadata.json")
+    assert sorted(int(record.parent.name.split("-")[1]) for record in records) == [8, 12]
+
+
 def test_a_named_checkpoint_that_is_gone_is_an_error(jobs):
     jobs.train()
     ckpt("rm", jobs.run, 4)

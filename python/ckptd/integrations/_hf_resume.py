@@ -56,14 +56,22 @@ class Request:
     """Whether the user may mean "the last", so that another state can do if this one is not whole."""
 
 
-def locate(asked: object, output_dir: Path) -> Request | None:
-    """None when there is nothing to resume."""
+def locate(asked: object, output_dir: Path, latest: CheckpointInfo | None) -> Request | None:
+    """None when there is nothing to resume. `latest` is the run's, which may be only on its remote."""
+    newest = Request(Folder(output_dir / "checkpoint", Kind.NEWEST), is_last=True)
+    if asked is None and latest and not folders_in(output_dir) and not history_of(output_dir / RUN):
+        warnings.warn(
+            f"{output_dir} has no checkpoint, so step {latest.step} of the run's remote is resumed. "
+            "To start over, choose another run_id",
+            stacklevel=1,
+        )
+        return newest
     if asked is None or asked is False:
         return None
     if asked is True:
         folders = folders_in(output_dir)
-        if not folders and history_of(output_dir / RUN):
-            return Request(Folder(output_dir / "checkpoint", Kind.NEWEST), is_last=True)
+        if not folders and (latest or history_of(output_dir / RUN)):
+            return newest
         if not folders:
             raise ValueError(f"No valid checkpoint found in output directory ({output_dir})")
         path = folders[-1].path

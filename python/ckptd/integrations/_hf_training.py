@@ -64,7 +64,9 @@ class Training:
 
     def start(self, asked: object) -> str | None:
         """Returns the folder that the stock Trainer is to resume."""
-        request = from_first(lambda: _hf_resume.locate(asked, self._directory))
+        # A remote needs a run_id, and only an open run knows what is there.
+        latest = self._open().latest if self._options.get("run_id") else lambda: None
+        request = from_first(lambda: _hf_resume.locate(asked, self._directory, latest()))
         if self._takes_snapshots:
             self._open()  # a second live job is refused before it trains
         if request is None or request.folder.kind is Kind.STOCK:
@@ -84,6 +86,8 @@ class Training:
             config = dict(self._options["config"])
             config["policy"] = {**config.get("policy", {}), "every": "off"}
             config["retention"] = {**config.get("retention", {}), **self._retention()}
+            if "remote" in config and (limit := self._args.save_total_limit or 0) > 0:
+                config["remote"] = {"keep_last": limit, **config["remote"]}
             options: dict[str, Any] = {**self._options, "config": config}
             if self._args.world_size == 1:  # whatever a launcher's variables say
                 options.update(rank=0, world_size=1)
