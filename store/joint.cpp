@@ -158,11 +158,11 @@ void JointCommit::deliver(const Snapshot& snapshot, const Terms& terms, const Wr
   WrittenPart part =
       write_part(*disk_, snapshot, terms, parent ? &*parent : nullptr, borrowed, options, pacer);
   disk_->sync_directory(paths::kCheckpoints);
-  // Once the manifest has its name, another rank may commit, even if this one then hears of a failure.
+  if (disk_->exists(paths::given_up(id))) return;
+  // Once the manifest has its name, another rank may commit, even if this one then hears of a failure. From
+  // here on only the deleter may remove the packs: what is left of a checkpoint that was committed and
+  // removed can still be given up, while newer ones share them.
   part.packs->keep();
-  for (const Pack& pack : part.manifest.packs) {
-    if (pack_owner(pack.name) == id) own_packs_.push_back(pack.name);
-  }
   publish_file(*disk_, paths::manifest(id, header_.rank), part.manifest.serialize());
   delivered_ = true;
 }
@@ -201,7 +201,6 @@ void JointCommit::commit(Pacer& pacer) {
 void JointCommit::clean_up(Fate fate) {
   const CheckpointId& id = header_.id;
   if (fate == Fate::given_up) {
-    for (const std::string& name : own_packs_) disk_->remove(paths::pack(name));
     give_up(*disk_, id);
     return;
   }

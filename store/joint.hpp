@@ -70,11 +70,10 @@ class JointCommit {
   bool linked_ = false;
   std::uint32_t offers_seen_ = 0;
   std::uint32_t parts_seen_ = 0;
-  std::vector<std::string> own_packs_;
 };
 
-// Makes sure that the checkpoint is never committed, and clears its directory. Its packs are left to their
-// ranks and to the deleter. Returns false when it has been committed, or never begun.
+// Makes sure that the checkpoint is never committed, and clears its directory. Its packs are left to the
+// deleter. Returns false when it has been committed, or never begun.
 bool give_up(Disk& disk, const CheckpointId& id);
 
 // A rank's plea that the others persist a snapshot too. It reaches ranks whose trainers make no calls.

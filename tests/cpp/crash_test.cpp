@@ -3,6 +3,13 @@
 #include <iostream>
 
 #include "common/text.hpp"
+#include "common/tree_codec.hpp"
+#include "libclient/slot_loan.hpp"
+#include "store/archive.hpp"
+#include "store/files.hpp"
+#include "store/joint.hpp"
+#include "store/run_file.hpp"
+#include "store/verify.hpp"
 #include "tests/cpp/simulation/cluster.hpp"
 #include "tests/cpp/support.hpp"
 
@@ -167,6 +174,43 @@ TEST_CASE("A prune does not rely on a record that its daemon did not live to syn
     cluster.prune(1);
     REQUIRE_NOTHROW(check_after_a_power_cut(cluster, 1));
   }
+}
+
+TEST_CASE("A rank that sleeps through its checkpoint's life spares the packs that a newer one shares") {
+  Volume volume(0);
+  const auto disk = volume.mount();
+  RunFile::read_or_create(*disk, "run", {}, 0);
+  Random random(1);
+  const Value state = random_weights(random, 1024);
+  FlatTree flat = flatten(state);
+  const std::uint64_t size = place_arrays(flat, 0);
+  const auto snapshot = [&](const CheckpointId& id, std::uint32_t rank, std::uint32_t world_size) {
+    Snapshot made{.header = {id, 1, rank, world_size, 0, size}, .data = bytes_of(state.as_tensor())};
+    made.description = {flat.tree, flat.arrays, {}, "null"};
+    return made;
+  };
+  const CheckpointId older{1, 1};
+  const CheckpointId newer{2, 1};
+  Pacer pacer;
+  std::vector<JointCommit> ranks;
+  for (std::uint32_t rank = 0; rank < 2; ++rank) {
+    const Snapshot part = snapshot(older, rank, 2);
+    ranks.emplace_back(disk, part.header).offer(part, pacer);
+    ranks.back().deliver(part, {Cause::demanded}, {}, pacer);
+  }
+  ranks[1].commit(pacer);
+
+  Archive archive(disk);
+  auto access = archive.lock(1);
+  const Record& record = access.commit(snapshot(newer, 0, 1), Cause::demanded, false, {}, pacer).record;
+  REQUIRE(pack_owner(record.packs.begin()->first) == older);
+  access.remove({older});
+  access.sweep(pacer);
+  disk->make_directory(paths::checkpoint(older));  // as a late rank or a lagging listing leaves it
+  REQUIRE(give_up(*disk, older));
+
+  ranks[0].clean_up(ranks[0].fate());
+  CHECK(verify_run(*disk).whole == std::vector{newer});
 }
 
 // Returns the number of power cuts and kills.
