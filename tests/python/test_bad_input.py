@@ -213,7 +213,7 @@ def test_a_trainer_that_scribbles_on_its_ring_harms_only_its_own_run(tmp_path, b
 
 
 def test_a_client_that_floods_and_never_reads_is_cut_off(run, socket, bystander):
-    status_request = frame(bytes([1, 7]))
+    status_request = frame(bytes([1, 8]))
     with connection_to(socket) as connection:
         connection.sendall(status_request)
         assert b"memory_budget" in connection.recv(1 << 16)
