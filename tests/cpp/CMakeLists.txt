@@ -4,6 +4,8 @@ include(Catch)
 add_library(ckptd_fake_cuda SHARED fake_cuda.cpp)
 ckptd_target(ckptd_fake_cuda)
 set_target_properties(ckptd_fake_cuda PROPERTIES OUTPUT_NAME cuda SOVERSION 1)
+# It gives types of its own to the handles that are opaque to the driver's callers.
+target_compile_options(ckptd_fake_cuda PRIVATE $<$<CXX_COMPILER_ID:Clang>:-fno-sanitize=function>)
 
 ckptd_library(ckptd_simulation simulation/cluster.cpp simulation/volume.cpp)
 target_link_libraries(ckptd_simulation PUBLIC ckptd_core ckptd_exchange)
