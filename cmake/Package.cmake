@@ -18,6 +18,7 @@ set(CPACK_DEBIAN_PACKAGE_DESCRIPTION "The daemon, its systemd units, the ckpt co
 set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
 set(CPACK_DEBIAN_PACKAGE_SECTION science)
 set(CPACK_DEBIAN_PACKAGE_DEPENDS procps)  # the units' `kill`
+set(CPACK_DEBIAN_PACKAGE_SUGGESTS rclone)
 set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
 set(CPACK_DEBIAN_PACKAGE_CONTROL_STRICT_PERMISSION ON)
 foreach(name conffiles postinst postrm prerm triggers)

@@ -57,7 +57,7 @@ class Fetcher {
     return fetched_;
   }
 
-  Names mend(Names packs) {
+  Names mend(const Names& packs) {
     Names usable;
     for (const auto& [id, entry] : survey_.local.entries) {
       for (const auto& [name, size_bytes] : entry.record.packs) {

@@ -125,6 +125,9 @@ class Uploader::Turn {
     }
     begin_deed(deed);
     site_.rclone.upload(kSent, "", names);
+    for (const std::string& path : names) {
+      if (!Claim::parse(path)) disk_.remove(cat(kSent, '/', path));  // a claim stays, to show whose it is
+    }
     memory_.sent_ = std::move(notes);
     return true;
   }

@@ -158,6 +158,7 @@ void Mirror::on_failure(const std::exception_ptr& error) {
   } catch (const std::exception& thrown) {
     hopeless = dynamic_cast<const remote::Refusal*>(&thrown) != nullptr;
   }
+  if (hopeless && due_) return;  // it was woken meanwhile, perhaps by a new job that fares better
   const protocol::Failure failure = protocol::failure_from(error);
   ++failures_;
   // An outage is logged less and less often.

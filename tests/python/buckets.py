@@ -1,6 +1,7 @@
 """A real S3 server on loopback, and a private rclone config that knows no other."""
 
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -12,12 +13,15 @@ SERVER = Path(__file__).parents[2] / "build/rclone/bin/rclone"
 CLIENT = os.environ.get("CKPTD_TEST_RCLONE", str(SERVER))
 KEY, SECRET = "test-access-key", "test-secret-7f3a9c"
 
-# Stands between ckptd and rclone. It notes each call, and fails those that `refuse` matches.
+# Stands between ckptd and rclone. It notes each call, fails those that `refuse` matches, and holds
+# those that `hold` does.
 SPY = """#!/bin/sh
 call="$1 $(tr '\\n' ' ' < /proc/self/fd/0)"
 case "$*" in *" -- /proc/self/cwd/"*) call="send${{call#copy}}" ;; esac
 echo "$call" >> {folder}/calls
-if [ -s {folder}/refuse ] && echo "$call" | grep -Eqf {folder}/refuse; then
+matches() {{ [ -s "$1" ] && echo "$call" | grep -Eqf "$1"; }}
+while matches {folder}/hold; do sleep 0.1; done
+if matches {folder}/refuse; then
   echo "refused by the test" >&2
   exit 1
 fi
@@ -89,6 +93,12 @@ class Bucket:
 
     def refuse(self, pattern=""):
         (self.folder / "refuse").write_text(pattern)
+
+    def hold(self, pattern=""):
+        (self.folder / "hold").write_text(pattern)
+
+    def wait_for_call(self, pattern):
+        wait_until(lambda: re.search(pattern, (self.folder / "calls").read_text(), re.MULTILINE))
 
     def take_calls(self):
         """Each as its verb and its files. An upload is "send", and a download "copy"."""

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 from conftest import BIN, ckpt, ckpt_json, run_status, wait_until
 from manager import Manager
+from namespaces import isolated
 from test_ranks import assert_whole, sharded
 from test_service import scrape
 from trainers import MIB, assert_holds, assert_same, noise, packs_of, persist_steps, state_at, steps_in
@@ -298,34 +299,70 @@ def test_ranks_on_two_nodes_upload_once_and_resume_together(run, bucket, start_d
     for daemon in daemons:
         daemon.kill()
     shutil.rmtree(run)
-    for path in sockets:
-        start_daemon(socket=path)
-    reports = start_job(2, script, sockets=sockets, options=bucket.options()).wait()
-    assert reports == [{"source": "remote", "exact": True}] * 2
+    first, _ = [start_daemon(socket=path) for path in sockets]
+    bucket.hold(r"^copy .*\.pack")
+    job = start_job(2, script, sockets=sockets, options=bucket.options())
+    bucket.wait_for_call(r"^copy .*\.pack")
+    time.sleep(1.2)  # rank 0 is told to ask again
+    first.kill()  # and then has to ask another daemon
+    bucket.hold()
+    assert job.wait() == [{"source": "remote", "exact": True}] * 2
     assert bucket.steps() == [1, 2]
     assert_whole(bucket.files, 2, 2)
 
 
-def test_the_daemon_reaches_a_run_by_its_descriptor_and_ignores_flags_that_would_hide_files(
-    run, bucket, tmp_path, monkeypatch
-):
-    for name, value in {"DRY_RUN": "true", "EXCLUDE": "*.pack", "MAX_AGE": "1ms", "PROGRESS": "true"}.items():
-        monkeypatch.setenv(f"RCLONE_{name}", value)
-    umask = os.umask(0o027)
-    try:
-        with ckptd.Checkpointer(
-            run, **bucket.options({"retention": {"keep_last": 1}}, keep_last=2)
-        ) as checkpointer:
-            moved = run.rename(tmp_path / "-moved: *here")
-            for step in (1, 2):
-                checkpointer.save(step, state_at(step), persist=True).wait()
-            wait_until(lambda: steps_in(moved) == [2])
-            checkpointer.flush()
-            assert checkpointer.restore(step=ckptd.RunHistory(bucket.files).history()[0]).step == 1
-    finally:
-        os.umask(umask)
-    assert bucket.steps() == [1, 2]
-    assert {pack.stat().st_mode & 0o777 for pack in moved.glob("packs/*")} == {0o640}
+def test_rclone_reaches_a_directory_that_only_the_trainer_sees(run, bucket, start_daemon, start_trainer):
+    """As that of a container, or as the system service has to. Its environment would also hide files."""
+    flags = {"DRY_RUN": "true", "EXCLUDE": "*.pack", "MAX_AGE": "1ms", "PROGRESS": "true"}
+    start_daemon(env=os.environ | {f"RCLONE_{name}": value for name, value in flags.items()})
+    run.mkdir()
+    script = f"""
+        import shutil
+        os.umask(0o027)
+        run /= "-odd: *name"
+        persist_steps(run, [1], **{bucket.options()!r})
+        shutil.rmtree(run)
+        with ckptd.Checkpointer(run, **{bucket.options()!r}) as checkpointer:
+            restored = checkpointer.restore()
+        assert_holds(restored, 1)
+        report([restored.source, [pack.stat().st_mode & 0o777 for pack in run.glob("packs/*")]])
+    """
+    assert start_trainer(script, launcher=isolated(mounts=[run])).next_report() == ["remote", [0o640]]
+    assert (bucket.steps(), list(run.iterdir())) == ([1], [])
+
+
+def test_an_upload_under_way_is_finished_and_superseded_ones_are_skipped(run, bucket):
+    bucket.hold(r"^send .*\.pack")
+    with ckptd.Checkpointer(run, **bucket.options()) as checkpointer:
+        for step in (1, 2, 3):
+            checkpointer.save(step, state_at(step))
+            ckpt("persist")
+            bucket.wait_for_call(r"^send .*\.pack")
+        fourth = checkpointer.save(4, state_at(4), persist=True).wait()
+        checkpointer.save(5, state_at(5), persist=True).wait()
+        checkpointer._client.remove([fourth.path.name])  # as the integrations' own retention does
+        checkpointer.flush()
+        assert steps_in(run) == [1, 4, 5]
+        bucket.hold()
+    sent = [file for file in bucket.take_files("send") if file.endswith(".pack")]
+    assert [int(file.split(".")[0].split("-")[1]) for file in sent] == [1, 5, 4]
+    assert (steps_in(run), bucket.steps()) == ([5], [4, 5])
+
+
+def test_systemd_hands_on_an_upload_even_after_the_ring_is_freed(run, bucket, socket, request):
+    manager = Manager(socket)
+    request.addfinalizer(manager.close)
+    manager.config.write_text('daemon.ring_lifetime = "0.01s"')
+    manager.start()
+    bucket.refuse("^send")
+    with pytest.raises(ckptd.Error, match="its upload failed"):
+        persist_steps(run, [1], **bucket.options())
+    wait_until(lambda: not manager.stored("slot"))
+    manager.kill()
+    bucket.refuse()
+    manager.start()
+    wait_until(lambda: not manager.stored())
+    assert bucket.steps() == [1]
 
 
 def test_the_c_abi_says_that_a_restore_came_from_the_remote(run, bucket):
