@@ -36,7 +36,11 @@ endif()
 if(CKPTD_SANITIZE)
   string(APPEND flags " -fsanitize=${CKPTD_SANITIZE}")
 endif()
+set(c_flags ${flags})
+if(CKPTD_SANITIZE AND CMAKE_C_COMPILER_ID STREQUAL Clang)  # the library needs UBSan's C++ half
+  string(APPEND c_flags " -fsanitize-link-c++-runtime -lstdc++")
+endif()
 add_test(NAME installed_examples COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/installed_examples.sh
   ${CMAKE_COMMAND} ${PROJECT_BINARY_DIR} ${CMAKE_INSTALL_LIBDIR})
 set_tests_properties(installed_examples PROPERTIES TIMEOUT 300
-  ENVIRONMENT "CC=${CMAKE_C_COMPILER};CXX=${CMAKE_CXX_COMPILER};CFLAGS=${flags};CXXFLAGS=${flags}")
+  ENVIRONMENT "CC=${CMAKE_C_COMPILER};CXX=${CMAKE_CXX_COMPILER};CFLAGS=${c_flags};CXXFLAGS=${flags}")
