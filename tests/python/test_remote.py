@@ -29,6 +29,7 @@ def lose_node(run):
 
 
 def remote_status(run):
+    time.sleep(0.1)  # tests poll this, and each call starts a process
     return run_status(run)["remote"]
 
 
