@@ -87,7 +87,7 @@ def _durable(bench: Bench, ours: Run, state: State, device: str, others: dict[st
     stager = TunedStager(cuda=device == "cuda")
     trials: dict[str, Trial] = {name: partial(peer.persist, state) for name, peer in others.items()}
     trials["DCP tuned"] = lambda: dcp_in_background(state, bench.scratch / "staged", stager)[1]
-    seconds |= interleave(trials, rounds=ROUNDS)
+    seconds |= interleave(trials, rounds=3)
     medians = bench.report.times(f"Until durable, stall included, {device}", seconds, size_bytes(state))
     bench.report.note(f"ckptd wrote {statistics.median(ours.written_shares):.3f} of the raw bytes.")
     bench.report.at_least(f"{device}: durable rate over fio's", medians["fio"] / medians["ckptd"], 0.9)
