@@ -378,3 +378,9 @@ def test_the_example_trains_and_resumes_on_fewer_ranks(run, start_job):
     job.wait()
     assert [line[:6] for line in job.log.read_text().splitlines() if line.startswith("step")] == ["step 4"]
     assert steps_in(run) == [3, 4]
+
+
+def test_a_job_that_has_only_stock_checkpoints_does_not_start_over_silently(run):
+    dcp.save({"n": 1}, checkpoint_id=run / "step-1")
+    with pytest.warns(UserWarning, match='step-1" is a stock checkpoint'):
+        assert not StorageReader(run).exists()

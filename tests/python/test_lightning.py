@@ -448,3 +448,17 @@ for epochs in "23":
     job.wait()
     assert "Restored all states" in job.log.read_text()
     assert history(folder / "_ckptd")[-1].step == 3 * 16
+
+
+def test_a_file_from_another_folder_never_leads_to_this_folders_checkpoint(folder):
+    other = folder.with_name("other")
+    fit(folder, 1), fit(other, 2)
+    with pytest.raises(ckptd.Error, match="points into another run"):
+        torch.load(shutil.copy(folder / "last.ckpt", other))
+
+
+def test_a_second_job_in_one_folder_writes_ordinary_files(folder, start_trainer):
+    start_trainer("checkpointer = ckptd.Checkpointer(run); pause()", run=folder / "_ckptd").next_report()
+    with pytest.warns(UserWarning, match="another job saves into"):
+        fit(folder, 1)
+    assert torch.load(io.BytesIO((folder / "last.ckpt").read_bytes()))["global_step"] == BATCHES

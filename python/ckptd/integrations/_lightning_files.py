@@ -38,6 +38,7 @@ class Pointer:
     step: int
     time: float  # before the capture
     depth: int  # how many folders lie between the file and the run's parent
+    run_uuid: str
 
     def __str__(self) -> str:
         return f"ckptd-pointer-1:{json.dumps(dataclasses.asdict(self))}"
@@ -60,6 +61,10 @@ def _checkpoints(run: Path) -> dict[str, CheckpointInfo]:
     return {i.metadata["token"]: i for i in history if isinstance(i.metadata, dict) and "token" in i.metadata}
 
 
+def _uuid_of(run: Path) -> str:
+    return str(json.loads((run / "run.json").read_bytes())["uuid"])
+
+
 def _sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
@@ -79,6 +84,7 @@ class Folder:
             fresh=True,
             world_size=None if sharded else 1,
         )
+        self._uuid = _uuid_of(self.run)
         self._newest: Save | None = None
         self._tidier = ThreadPoolExecutor(1, "ckptd-tidy")
         self._tidying: Future[None] | None = None
@@ -88,7 +94,7 @@ class Folder:
     ) -> None:
         """Without `serialise`, it leaves the file to another rank."""
         name = path.relative_to(self.home)
-        pointer = Pointer(uuid.uuid4().hex, step, time.time(), len(name.parts) - 1)
+        pointer = Pointer(uuid.uuid4().hex, step, time.time(), len(name.parts) - 1, self._uuid)
         metadata = {"file": name, "token": pointer.token, "resumable": resumable, "sharded": self.sharded}
         if serialise is None:
             self._newest = self._checkpointer.save(step, state, metadata=metadata, persist=True)
@@ -202,6 +208,8 @@ def locate(path: Path) -> CheckpointInfo | None:
         raise Error(
             f'"{path}" only points to its data in "{run}", which is not there. Move or copy the whole folder'
         )
+    if (run / "run.json").exists() and _uuid_of(run) != pointer.run_uuid:
+        raise Error(f'"{path}" points into another run than "{run}". Load it in the folder that it came from')
     checkpoints = _wait_for(run, pointer)
     if pointer.token in checkpoints:
         return checkpoints[pointer.token]

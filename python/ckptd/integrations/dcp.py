@@ -5,6 +5,7 @@ import io
 import json
 import os
 import re
+import warnings
 import weakref
 from collections import defaultdict
 from collections.abc import Mapping
@@ -288,7 +289,16 @@ class StorageReader(storage.StorageReader):
 
     def exists(self) -> bool:
         """Whether the run has anything to load. If all that it has is damaged, this raises."""
-        return self._read_index(None) is not None
+        if self._read_index(None) is not None:
+            return True
+        run = self._run if isinstance(self._run, Path) else self._run._history.directory
+        if stock := [*run.glob(".metadata"), *run.glob("*/.metadata")]:
+            warnings.warn(
+                f'"{stock[0].parent}" is a stock checkpoint, which this reader does not take. '
+                "To resume from it, load it once with the stock reader",
+                stacklevel=2,
+            )
+        return False
 
     def reset(self, checkpoint_id: Any = None) -> None:
         self._checkpoint_id = checkpoint_id

@@ -84,7 +84,14 @@ class CheckpointIO(plugins.CheckpointIO):
         state = {key: rest.pop(key) for key in (_WEIGHTS, _OPTIMIZERS) if key in rest}
         if (versions := getattr(state.get(_WEIGHTS), "_metadata", None)) is not None:
             rest[_VERSIONS] = versions
-        folder = files.open_folder(home, self._config, sharded)
+        try:
+            folder = files.open_folder(home, self._config, sharded)
+        except Error as error:
+            # Stock jobs may share a folder, and this one has trained for its save already.
+            if sharded or "held by a live job" not in str(error):
+                raise
+            warnings.warn(f'another job saves into "{home}", so ckptd is not used', stacklevel=3)
+            return False
         self._runs.add(folder.run)
         encoded = _objects.encode({**state, _REST: rest})
         step = checkpoint["global_step"]
