@@ -462,3 +462,15 @@ def test_a_second_job_in_one_folder_writes_ordinary_files(folder, start_trainer)
     with pytest.warns(UserWarning, match="another job saves into"):
         fit(folder, 1)
     assert torch.load(io.BytesIO((folder / "last.ckpt").read_bytes()))["global_step"] == BATCHES
+
+
+def test_a_file_that_a_lost_save_displaced_comes_back(folder, start_daemon, start_job):
+    daemon = start_daemon()
+    keeper = {"monitor": None, "save_top_k": 1, "save_last": False}
+    start_job(1, UNWRITTEN, daemon=daemon.process.pid, keeper=keeper).wait(succeeds=False)
+    daemon.kill()
+    assert names_in(folder) == ["epoch=2-step=6.ckpt"]
+    plugin = CheckpointIO(folder)
+    plugin.save_checkpoint({"global_step": 5}, folder / "next.ckpt")
+    plugin.teardown()
+    assert torch.load(folder / "epoch=1-step=4.ckpt")["global_step"] == 4

@@ -231,7 +231,22 @@ def test_a_last_write_that_fails_in_the_background_fails_the_job(jobs, start_dae
     assert not (jobs.out / "final").exists()
 
 
-def test_without_a_limit_every_save_is_kept(jobs):
+def test_a_folder_from_another_output_dir_never_leads_to_this_run(jobs, tmp_path):
+    jobs.train(output_dir=tmp_path / "other", max_steps=4, save_steps=4)
+    jobs.train(max_steps=2, save_steps=2)
+    shutil.copytree(tmp_path / "other" / "checkpoint-4", jobs.out / "checkpoint-4")
+    assert "a state of another run" in jobs.fail(resume=True)
+
+
+def test_a_folder_whose_marker_is_damaged_keeps_its_checkpoint(jobs):
+    jobs.train(max_steps=2, save_steps=1)
+    (jobs.out / "checkpoint-1" / "ckptd.json").write_text("{")
+    jobs.train(max_steps=4, save_steps=1, save_total_limit=1, resume=True)
+    assert 1 in jobs.checkpoints() and (jobs.out / "checkpoint-1").exists()
+
+
+def test_without_a_limit_every_save_is_kept(jobs, start_daemon):
+    start_daemon('retention.max_size = "1KiB"')
     jobs.train(save_steps=1)
     assert folders(jobs.out) == jobs.checkpoints() == list(range(1, 13))
 

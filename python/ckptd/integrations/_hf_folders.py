@@ -10,11 +10,12 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+import warnings
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ckptd._history import CheckpointInfo, RunHistory
+from ckptd.integrations import _files
 
 RUN = "_ckptd"  # `push_to_hub` leaves out the names that start with an underscore
 MARKER = "ckptd.json"
@@ -51,12 +52,14 @@ class Folder:
     step: int = -1
     extras: tuple[str, ...] = ()
     """The files that a subclass or a callback added at the save."""
+    run_uuid: str = field(default="", compare=False)
 
     @classmethod
     def read(cls, path: Path) -> "Folder":
         try:
             marker = json.loads((path / MARKER).read_bytes())
-            return cls(path, Kind(marker["kind"]), marker["call"], marker["step"], tuple(marker["extras"]))
+            fields = marker["call"], marker["step"], tuple(marker["extras"]), marker["run_uuid"]
+            return cls(path, Kind(marker["kind"]), *fields)
         except (FileNotFoundError, NotADirectoryError, PermissionError):
             return cls(path, Kind.STOCK)
         except (ValueError, KeyError, TypeError):
@@ -106,15 +109,6 @@ def history_of(run: Path) -> list[CheckpointInfo]:
 def write_state(folder: Path, text: str) -> None:
     (folder / STATE).unlink(missing_ok=True)  # ext4 flushes a file that is replaced in any other way
     (folder / STATE).write_text(text, encoding="utf-8")
-
-
-def _sync(paths: Iterable[Path]) -> None:
-    for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
 
 
 def _remove(path: Path) -> None:
@@ -203,7 +197,7 @@ class Folders:
         for folder in folders_in(self._directory):
             if folder.kind is Kind.STOCK:
                 ages[folder.path] = (0 if folder.is_broken_stock() else 1, folder.number)
-            elif folder.key:
+            elif folder.key and folder.call:
                 place = places.get(folder.key)
                 ages[folder.path] = (0, folder.number) if place is None else (2, place)
                 if place is not None and (place in (last, healthy) or history[place].pinned):
@@ -212,7 +206,14 @@ class Folders:
         for path in sorted(ages.keys() - spared, key=ages.__getitem__)[:excess]:
             _remove(path)
         # A folder that the user has renamed is out of the rotation, and keeps its checkpoint.
-        keys = [Folder.read(path).key for path in self._directory.iterdir()]
+        folders = [Folder.read(path) for path in self._directory.iterdir()]
+        if doubtful := [folder.path for folder in folders if folder.key and not folder.call]:
+            warnings.warn(
+                f"{doubtful[0] / MARKER} is damaged, so no checkpoint is freed until that folder is removed",
+                stacklevel=1,
+            )
+            return []
+        keys = [folder.key for folder in folders]
         kept = {healthy, *(places.get(key) for key in keys if key)}
         kept.add(max((place for place, info in enumerate(history) if info.healthy), default=last))
         return [
@@ -243,7 +244,7 @@ class Folders:
         partial.mkdir(exist_ok=True)
         self._mark(partial, folder, sync)
         partial.rename(folder.path)
-        _sync([self._directory] * sync)
+        _files.sync([self._directory] * sync)
 
     @staticmethod
     def _mark(place: Path, folder: Folder, sync: bool) -> None:
@@ -253,12 +254,13 @@ class Folders:
             "call": folder.call,
             "step": folder.step,
             "extras": folder.extras,
+            "run_uuid": _files.uuid_of(folder.run),
         }
         partial = place / f"{MARKER}.partial"
         partial.write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
-        _sync([partial] * sync)
+        _files.sync([partial] * sync)
         partial.replace(place / MARKER)
-        _sync([place] * sync)
+        _files.sync([place] * sync)
 
     @staticmethod
     def _clear(path: Path) -> None:

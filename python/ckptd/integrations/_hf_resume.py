@@ -10,6 +10,7 @@ from ckptd._checkpointer import Checkpointer
 from ckptd._errors import CorruptCheckpoint, Error
 from ckptd._history import CheckpointInfo, RunHistory
 from ckptd._restore import Restored, load
+from ckptd.integrations import _files
 from ckptd.integrations._hf_folders import (
     MARKER,
     RUN,
@@ -87,6 +88,10 @@ def locate(asked: object, output_dir: Path, latest: CheckpointInfo | None) -> Re
         warnings.warn(f"{path} is not whole, so {folder.path.name} is resumed instead", stacklevel=1)
     if folder.kind is not Kind.STOCK and not (folder.run / "run.json").exists():
         raise Error(f"cannot resume: {folder.path} only stands for a state in {folder.run}, which is missing")
+    if folder.run_uuid and folder.run_uuid != _files.uuid_of(folder.run):
+        raise Error(
+            f"cannot resume: {folder.path} stands for a state of another run. Name it where it came from"
+        )
     return Request(folder, is_last or folder.kind is Kind.NEWEST)
 
 

@@ -85,7 +85,7 @@ class Training:
         if self._checkpointer is None:
             config = dict(self._options["config"])
             config["policy"] = {**config.get("policy", {}), "every": "off"}
-            config["retention"] = {**config.get("retention", {}), **self._retention()}
+            config["retention"] = {"max_size": "off", **config.get("retention", {}), **self._retention()}
             if "remote" in config and (limit := self._args.save_total_limit or 0) > 0:
                 config["remote"] = {"keep_last": limit, **config["remote"]}
             options: dict[str, Any] = {**self._options, "config": config}

@@ -22,10 +22,12 @@ from ckptd import _native
 from ckptd._checkpointer import Checkpointer, Save
 from ckptd._errors import Error, with_warnings
 from ckptd._history import CheckpointInfo, RunHistory
-from ckptd.integrations import _open_runs
+from ckptd.integrations import _files, _open_runs
 
 RUN = "_ckptd"
-_REMOVED = "removed-files"  # in the run: an empty file for each token whose checkpoint is still to go
+# In the run: a file for each token whose checkpoint is still to go. Until the save that displaced it is
+# durable, it holds that save's token.
+_REMOVED = "removed-files"
 _LARGEST_POINTER_BYTES = 4096
 _POINTER = re.compile(rb'ckptd-pointer-1:(\{"token": "[0-9a-f]{32}",[^}]*\})')
 _PATIENCE_S = 1800
@@ -61,18 +63,6 @@ def _checkpoints(run: Path) -> dict[str, CheckpointInfo]:
     return {i.metadata["token"]: i for i in history if isinstance(i.metadata, dict) and "token" in i.metadata}
 
 
-def _uuid_of(run: Path) -> str:
-    return str(json.loads((run / "run.json").read_bytes())["uuid"])
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
 class Folder:
     """An open run. If it is `sharded`, all ranks open it and save together, and rank 0 keeps the files."""
 
@@ -84,8 +74,9 @@ class Folder:
             fresh=True,
             world_size=None if sharded else 1,
         )
-        self._uuid = _uuid_of(self.run)
+        self._uuid = _files.uuid_of(self.run)
         self._newest: Save | None = None
+        self.newest_token = ""
         self._tidier = ThreadPoolExecutor(1, "ckptd-tidy")
         self._tidying: Future[None] | None = None
 
@@ -99,12 +90,15 @@ class Folder:
         if serialise is None:
             self._newest = self._checkpointer.save(step, state, metadata=metadata, persist=True)
             return
+        if self._newest is None:
+            self._undo_removals(serialise)
         path.parent.mkdir(parents=True, exist_ok=True)
         staged = path.with_name(".ckptd-pointer")
         try:
             staged.write_bytes(serialise(pointer))
-            _sync(staged)  # before the capture, whose write would hold this up
+            _files.sync([staged])  # before the capture, whose write would hold this up
             self._newest = self._checkpointer.save(step, state, metadata=metadata, persist=True)
+            self.newest_token = pointer.token
             if path.exists() and not path.is_symlink() and Pointer.read(path) is None:
                 self.wait()  # an ordinary checkpoint is gone once it is replaced
                 if path.is_dir():
@@ -113,6 +107,21 @@ class Folder:
         finally:
             staged.unlink(missing_ok=True)
         self.tidy_soon(path.parent)
+
+    def _undo_removals(self, serialise: Callable[[Pointer], bytes]) -> None:
+        """Brings back the files that an earlier job removed for a save that never became durable."""
+        marks = [(mark, mark.read_text()) for mark in (self.run / _REMOVED).glob("*")]
+        checkpoints = _checkpoints(self.run) if marks else {}
+        for mark, successor in marks:
+            if successor and successor not in checkpoints and (info := checkpoints.get(mark.name)):
+                name = Path(info.metadata["file"])
+                pointer = Pointer(mark.name, info.step, info.time, len(name.parts) - 1, self._uuid)
+                with (
+                    contextlib.suppress(FileExistsError, FileNotFoundError),
+                    (self.home / name).open("xb") as file,
+                ):
+                    file.write(serialise(pointer))
+                mark.unlink()
 
     def wait(self) -> None:
         """Until all that was saved is durable."""
@@ -127,7 +136,10 @@ class Folder:
     def _tidy(self, newest: Save, changed: Path, removed: list[Path]) -> None:
         """Whatever fails here, or is cut short by a crash, is done after a later save."""
         newest.wait()
-        _sync(changed)
+        _files.sync([changed])
+        for mark in removed:
+            with contextlib.suppress(FileNotFoundError):
+                os.truncate(mark, 0)
         checkpoints = _checkpoints(self.run)
         current = {info.metadata["file"]: token for token, info in checkpoints.items()}
         wanted = set(current.values()) - {mark.name for mark in removed}
@@ -170,10 +182,13 @@ def open_folder(home: Path, config: Mapping[str, Any], sharded: bool) -> Folder:
 def release(path: Path, pointer: Pointer) -> None:
     """Lets the checkpoint of a file that is gone go too, once all that was saved until now is durable."""
     run = pointer.run_of(path)
+    folder = find_folder(run)
     if run.is_dir():
         (run / _REMOVED).mkdir(exist_ok=True)
-        (run / _REMOVED / pointer.token).touch()
-    if folder := find_folder(run):
+        staged = run / f".{_REMOVED}"
+        staged.write_text(folder.newest_token if folder else "")
+        staged.replace(run / _REMOVED / pointer.token)
+    if folder:
         folder.tidy_soon(path.parent)
 
 
@@ -208,7 +223,7 @@ def locate(path: Path) -> CheckpointInfo | None:
         raise Error(
             f'"{path}" only points to its data in "{run}", which is not there. Move or copy the whole folder'
         )
-    if (run / "run.json").exists() and _uuid_of(run) != pointer.run_uuid:
+    if (run / "run.json").exists() and _files.uuid_of(run) != pointer.run_uuid:
         raise Error(f'"{path}" points into another run than "{run}". Load it in the folder that it came from')
     checkpoints = _wait_for(run, pointer)
     if pointer.token in checkpoints:
