@@ -159,7 +159,7 @@ class Doctor {
     const std::string version = rclone.version();
     if (!rclone.exists()) {
       return {Grade::warning, cat(version, " finds nothing at ", rclone.label()),
-              "The first upload will try to create it. If runs should be there, check remote.url."};
+              "No run opens until it is there. Check remote.url, or create it with `rclone mkdir`."};
     }
     const std::string text = cat(version, " reaches ", rclone.label());
     if (!daemon_ || !daemon_->at("descriptor_store").as_bool() || !config_.remote.rclone_config.empty())

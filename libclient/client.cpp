@@ -1,6 +1,7 @@
 #include "libclient/client.hpp"
 
 #include <algorithm>
+#include <new>
 
 #include "common/json.hpp"
 #include "common/system.hpp"
@@ -91,7 +92,7 @@ Client::~Client() {
   // A forked child has none of their threads, mappings or devices.
   if (process_ == ::getpid()) return;
   static_cast<void>(session_.release());  // NOLINT(bugprone-unused-return-value)
-  if (flight_) static_cast<void>(new auto(flight_));
+  if (flight_) static_cast<void>(new (std::nothrow) auto(flight_));
   static_cast<void>(spare_.release());  // NOLINT(bugprone-unused-return-value)
 }
 
@@ -303,7 +304,8 @@ void Client::close(const std::optional<CheckpointId>& finished_at, bool alone) {
   }
   const auto finished = failure || group_.rank() != 0 ? std::nullopt : finished_at;
   try {
-    if (mirrored_ && group_.rank() == 0 && !failure) wait_for_upload(finished);
+    // After an exception the daemon uploads on its own, so that the traceback and the restart need not wait.
+    if (mirrored_ && group_.rank() == 0 && !failure && !alone) wait_for_upload(finished);
   } catch (const Error&) {
     failure = std::current_exception();
   }

@@ -129,7 +129,10 @@ class Restorer {
     const bool damaged = finding == Finding::damaged;
     if (!damaged && (finding != Finding::absent || !group_.any(remote_.holds(id)))) return finding;
     const FetchOutcome outcome = context_.fetch(id);
-    if (outcome.gone) return Finding::overtaken;
+    if (outcome.gone) {
+      gone_step_ = gone_step_.value_or(id.step);
+      return Finding::overtaken;
+    }
     if (!outcome.fault.empty()) {
       if (!damaged) faults_.push_back(cat("the checkpoint of step ", id.step, " is damaged"));
       faults_.back() += (damaged ? "; and " : ": ") + outcome.fault;
@@ -386,6 +389,10 @@ class Restorer {
     if (!faults_.empty())
       fail(ErrorCode::corrupt, "no whole checkpoint is left in ", run, ":\n  ", join(faults_, "\n  "));
     if (in_ring_.empty() && !holds_checkpoints(disk_) && remote_.whole.empty() && remote_.damaged.empty()) {
+      if (gone_step_) {
+        fail(ErrorCode::not_found, "the remote of ", run, " had step ", *gone_step_,
+             " when the run was opened, and now has no checkpoint. To start over, open the run again");
+      }
       if (lost_step_)
         context_.warn(
             cat("some rank's part of step ", *lost_step_, " is lost, and no earlier step was persisted"));
@@ -411,6 +418,7 @@ class Restorer {
   Ranking ranking_;
   std::vector<std::string> faults_;
   std::optional<std::int64_t> lost_step_;
+  std::optional<std::int64_t> gone_step_;  // from the remote
   std::optional<Record> record_;
   std::optional<Route> route_;
 };

@@ -201,7 +201,7 @@ class Fetcher {
   Site& site_;
   Disk& disk_;
   const Survey& survey_;
-  std::unique_ptr<FileLock> lock_;
+  Hold lock_;
   Staging staging_;
   Fetched fetched_;
   Marks marks_;

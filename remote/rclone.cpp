@@ -47,6 +47,15 @@ bool would_interfere(std::string_view variable) {
          std::any_of(kFlags.begin(), kFlags.end(), sets);
 }
 
+// "REMOTE:bucket" of "REMOTE:bucket/prefix". An absolute path has none, and is returned whole.
+std::string bucket_of(const std::string& url) {
+  if (url.starts_with('/')) return url;
+  const std::string shown = shown_url(url);  // in which no parameter has a colon
+  const std::size_t path_at = url.size() - (shown.size() - shown.find(':', 1) - 1);
+  const std::size_t slash = url.find('/', path_at);
+  return slash == path_at ? url : url.substr(0, slash);
+}
+
 Fd file_of_lines(const Paths& lines) {
   const std::string text = join(lines, "\n") + '\n';
   Fd fd(::memfd_create("ckptd-files", MFD_CLOEXEC));
@@ -180,6 +189,13 @@ void Pulse::beat(bool advanced) {
   if (cancelled) fail(ErrorCode::daemon, "the work with the remote was cancelled");
 }
 
+Listener::Listener(Pulse& pulse, std::function<void()> on_beat) : pulse_(pulse), earlier_(pulse.on_beat) {
+  pulse.on_beat = [this, own = std::move(on_beat)] {
+    if (earlier_) earlier_();
+    own();
+  };
+}
+
 struct Rclone::Result {
   std::string output;
   std::uint64_t transfers = 0;
@@ -208,7 +224,7 @@ Rclone::Rclone(Options options, const std::string& run_id, int directory, std::u
 std::string Rclone::label() const { return "the remote " + in_quotes(shown_url(url_)); }
 
 Rclone::Result Rclone::run(std::string_view purpose, std::vector<std::string> words, const Paths& operands,
-                           const Paths& files, bool may_be_missing) {
+                           const Paths& files, bool may_be_missing, const std::string& other_url) {
   const bool sends = words[0] == "copy" && operands[0].starts_with(kHere);
   words.insert(words.begin(), program_);
   words.insert(words.end(), {"--use-json-log", "--stats=500ms", "--stats-log-level=NOTICE",
@@ -219,8 +235,8 @@ Rclone::Result Rclone::run(std::string_view purpose, std::vector<std::string> wo
   words.emplace_back("--");
   words.insert(words.end(), operands.begin(), operands.end());
   std::vector<std::string> variables = inherited_variables(would_interfere);
-  variables.insert(variables.end(),
-                   {cat(kAliasVariable, "TYPE=alias"), cat(kAliasVariable, "REMOTE=", url_)});
+  variables.insert(variables.end(), {cat(kAliasVariable, "TYPE=alias"),
+                                     cat(kAliasVariable, "REMOTE=", other_url.empty() ? url_ : other_url)});
 
   const Fd input = file_of_lines(files);
   Pipe output;
@@ -283,10 +299,22 @@ std::string Rclone::version() {
   return cat(output.substr(0, output.find('\n')), " at ", program_);
 }
 
-bool Rclone::exists() { return !run("reach", {"lsf"}, {std::string(kAlias)}, {}, true).missing; }
+bool Rclone::exists() {
+  const auto lists = [this](const std::string& url) {
+    return !run("reach", {"lsf", "--dirs-only"}, {std::string(kAlias)}, {}, true, url).missing;
+  };
+  const std::string bucket = bucket_of(options_.url);
+  return lists(options_.url) || (bucket != options_.url && lists(bucket));
+}
 
 Listing Rclone::list() {
   const Result result = run("reach", {"lsf", "--recursive", "--format=sp"}, {std::string(kAlias)}, {}, true);
+  // rclone says the same of a path that is not mounted, and of any server's 404.
+  if (result.missing && !exists()) {
+    fail(ErrorCode::io, "cannot reach ", label(), ": rclone does not find ",
+         in_quotes(shown_url(options_.url)),
+         ". Check remote.url and any mount, or create it with `rclone mkdir`");
+  }
   Listing listing;
   for (std::string_view rest = result.output; !rest.empty();) {
     const std::string_view line = rest.substr(0, rest.find('\n'));

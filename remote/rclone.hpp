@@ -24,6 +24,19 @@ struct Pulse {
   void beat(bool advanced);
 };
 
+// Adds to a pulse's `on_beat` while it lives. For the thread that does the work.
+class Listener {
+ public:
+  Listener(Pulse& pulse, std::function<void()> on_beat);
+  Listener(const Listener&) = delete;
+  Listener& operator=(const Listener&) = delete;
+  ~Listener() { pulse_.on_beat = std::move(earlier_); }
+
+ private:
+  Pulse& pulse_;
+  std::function<void()> earlier_;
+};
+
 // Sizes by path. A directory's path ends in a slash.
 using Listing = std::map<std::string, std::uint64_t>;
 using Paths = std::vector<std::string>;
@@ -38,7 +51,9 @@ class Rclone {
   // Such as "the remote "s3:bucket/run"", without credentials.
   [[nodiscard]] std::string label() const;
   std::string version();
+  // Whether remote.url, or else its bucket, can be listed.
   bool exists();
+  // Empty for a run that is not there. Throws unless its place `exists`.
   Listing list();
   // Sends all of them, whatever is there. `from` is a directory, and so is `to` unless it is empty.
   void upload(const std::string& from, const std::string& to, const Paths& names);
@@ -50,7 +65,7 @@ class Rclone {
  private:
   struct Result;
   Result run(std::string_view purpose, std::vector<std::string> words, const Paths& operands,
-             const Paths& files, bool may_be_missing = false);
+             const Paths& files, bool may_be_missing = false, const std::string& other_url = {});
 
   Options options_;
   std::string url_;

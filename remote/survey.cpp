@@ -14,6 +14,9 @@ namespace {
 
 constexpr std::string_view kClaims = "claims/";
 constexpr int kMostListings = 3;
+constexpr const char* kSeenNote = "seen";  // another directory's claim that was the newest at an opening
+
+std::string subject_of(const Claim& claim) { return claim.path().substr(kClaims.size()); }
 
 class Surveyor {
  public:
@@ -38,9 +41,11 @@ class Surveyor {
   std::optional<Survey> run() {
     found_.files = site_.rclone.list();
     sort_files();
+    check_not_vanished();
     if (!download_news()) return std::nullopt;
     for (const auto& [id, size_bytes] : records_) judge(id, size_bytes);
     found_.local = History::read(disk_);
+    find_unseen_claims();
     identify();
     take_notes();
     return std::move(found_);
@@ -65,15 +70,43 @@ class Surveyor {
       if (claim.attempt == found_.newest_attempt) found_.newest_claims.push_back(claim);
     }
     found_.is_ours =
-        !found_.newest_claims.empty() && std::ranges::all_of(found_.newest_claims, [this](auto& claim) {
-          return disk_.exists(cat(kSent, '/', claim.path())) || nonce_of(claim.attempt) == claim.nonce;
-        });
+        !found_.newest_claims.empty() &&
+        std::ranges::all_of(found_.newest_claims, [this](const Claim& claim) { return is_ours(claim); });
+    std::ranges::sort(claims_, std::greater(), &Claim::attempt);
     rotten_ = noted_subjects(disk_, kRottenNote);
   }
 
-  std::optional<std::uint64_t> nonce_of(std::uint32_t attempt) {
-    const auto lease = Attempt::read(disk_, attempt);
-    return lease ? std::optional(lease->nonce) : std::nullopt;
+  bool is_ours(const Claim& claim) {
+    if (disk_.exists(cat(kSent, '/', claim.path()))) return true;
+    const auto lease = Attempt::read(disk_, claim.attempt);
+    return lease && lease->nonce == claim.nonce;
+  }
+
+  // Nothing here ever empties a remote, so this is most likely a mount that has gone.
+  void check_not_vanished() const {
+    const bool held_run = !last_.run_file.empty() || !last_.whole.empty() || !last_.damaged.empty();
+    if (!held_run || found_.files.contains(paths::kRun) || !claims_.empty() || !records_.empty()) return;
+    fail(ErrorCode::io, "cannot reach ", site_.rclone.label(),
+         ": the run that was there is not listed. If it was deleted on purpose, delete ",
+         disk_.label(paths::kRemote), " too");
+  }
+
+  // A claim that is known here answers for all before it. A copy of the remote has the claims themselves.
+  void find_unseen_claims() {
+    const std::set<std::string> seen = noted_subjects(disk_, kSeenNote);
+    std::uint32_t known = 0;
+    for (const Claim& claim : claims_) {
+      if (claim.attempt < known) break;
+      const auto is_of_claim = [&claim](const auto& item) {
+        return item.first.attempt == claim.attempt && item.second.record.nonce == claim.nonce;
+      };
+      if (seen.contains(subject_of(claim)) || is_ours(claim) || disk_.exists(claim.path()) ||
+          std::ranges::any_of(found_.local.entries, is_of_claim)) {
+        known = claim.attempt;
+      } else {
+        found_.unseen_attempt = claim.attempt;
+      }
+    }
   }
 
   [[nodiscard]] bool was_sent(const std::string& path) const {
@@ -187,6 +220,28 @@ class Surveyor {
                " have checkpoints of different jobs as attempt ", *disputed));
   }
 
+  // What was saved here in ignorance of another job must not outrank that job's checkpoints.
+  void check_not_forked() const {
+    if (!found_.unseen_attempt) return;
+    const auto theirs = records_.lower_bound({.attempt = *found_.unseen_attempt, .step = INT64_MIN});
+    if (theirs == records_.end()) return;
+    std::set<std::uint32_t> attempts{options_.unwritten_attempt};
+    for (const auto& [id, entry] : found_.local.entries) attempts.insert(id.attempt);
+    for (const std::uint32_t attempt : attempts) {
+      if (attempt <= theirs->first.attempt || nonces_.contains(attempt)) continue;
+      refuse(cat("attempt ", attempt, " in ", in_quotes(disk_.root()),
+                 " did not know that another job went on in ", site_.rclone.label(), " as attempt ",
+                 theirs->first.attempt));
+    }
+  }
+
+  void note_claims_seen() {
+    if (!std::exchange(found_.unseen_attempt, std::nullopt)) return;
+    for (const Claim& claim : claims_) {
+      if (claim.attempt == claims_.front().attempt) set_note(disk_, subject_of(claim), kSeenNote, true);
+    }
+  }
+
   std::optional<RunFile> their_run_file() {
     if (!found_.files.contains(paths::kRun)) return std::nullopt;
     try {
@@ -217,7 +272,9 @@ class Surveyor {
     const bool akin = compare_attempts();
     const bool both_hold = !found_.local.entries.empty() && (!uuids.empty() || !records_.empty());
     if ((!ours || uuids.empty()) && both_hold && !akin) refuse(another);
+    check_not_forked();
     if (!options_.adopt || uuids.empty()) return;
+    note_claims_seen();
 
     const auto& entries = found_.local.entries;
     const bool ahead = !entries.empty() && entries.rbegin()->first.attempt > found_.newest_attempt;
@@ -244,8 +301,11 @@ class Surveyor {
     };
     for (const std::string& name : noted_subjects(disk_, kDroppedNote)) {
       const auto id = record_of(name);
-      if (!id) set_note(disk_, name, kDroppedNote, false);
-      if (!id) continue;
+      // A pin that came after the note outranks it, wherever it was set.
+      if (!id || read_marks(disk_, *id).pinned) {
+        set_note(disk_, name, kDroppedNote, false);
+        continue;
+      }
       found_.dropped.insert(*id);
       found_.broken.erase(*id);
     }
@@ -261,7 +321,7 @@ class Surveyor {
   Staging staging_;
   Catalog last_;
   Survey found_;
-  std::vector<Claim> claims_;
+  std::vector<Claim> claims_;                      // newest first
   std::map<CheckpointId, std::uint64_t> records_;  // their sizes
   std::map<std::uint32_t, std::uint64_t> nonces_;  // of the attempts that have checkpoints there
   std::set<std::string> rotten_;
@@ -269,6 +329,29 @@ class Surveyor {
 };
 
 }  // namespace
+
+Hold::Hold(Disk& disk, const char* path, double timeout_s, Pulse& pulse) {
+  const std::string sign = cat(path, ".beat");
+  while (!lock_) {
+    const auto before = read_file(disk, sign, kKiB);
+    try {
+      lock_ = wait_for_lock(disk, path, 2 * timeout_s, [&pulse] { pulse.beat(false); });
+    } catch (const Error& error) {
+      if (error.code() != ErrorCode::busy || read_file(disk, sign, kKiB) == before) throw;
+    }
+  }
+  shown_at_s_ = monotonic_seconds();
+  // The waiter's timeout may be shorter than this one.
+  listener_.emplace(pulse, [this, &disk, sign, period_s = std::min(1.0, timeout_s / 2)] {
+    if (monotonic_seconds() - shown_at_s_ < period_s) return;
+    shown_at_s_ = monotonic_seconds();
+    try {
+      replace_hint(disk, sign, format_hex(random_u64()));
+    } catch (const SystemError&) {
+      return;  // a full disk must not end an upload
+    }
+  });
+}
 
 Site::Site(std::shared_ptr<Disk> run_disk, int directory, const Options& chosen, const std::string& id,
            std::uint32_t umask, Pulse& work_pulse)
@@ -280,11 +363,11 @@ Site::Site(std::shared_ptr<Disk> run_disk, int directory, const Options& chosen,
   check_run_id(run_id);
 }
 
-std::unique_ptr<FileLock> Site::lock(const char* path) {
+Hold Site::lock(const char* path) {
   if (disk->is_deleted())
     throw Refusal(ErrorCode::not_found, cat("the run in ", in_quotes(disk->root()), " was deleted"));
   disk->make_directory(paths::kRemote);
-  return wait_for_lock(*disk, path, 2 * options.timeout_s, [this] { pulse.beat(false); });
+  return {*disk, path, options.timeout_s, pulse};
 }
 
 std::string Claim::path() const {

@@ -1,7 +1,8 @@
 #pragma once
 
 // Finding out what a remote holds. It has the layout of a run's directory, and also claims/, in which each
-// attempt that uploads first leaves an empty file. Only the newest attempt there may write.
+// attempt that uploads first leaves an empty file. Only the newest attempt there may write. Attempt numbers
+// also rise where the remote does not see it, so a higher one may claim only if it knows of the last claim.
 
 #include <memory>
 
@@ -16,14 +17,25 @@ class Refusal : public Error {
   using Error::Error;
 };
 
+// One of the directory's locks. Its holder shows those who wait that its work goes on.
+class Hold {
+ public:
+  // Throws when another holder shows nothing for twice as long as rclone may stall.
+  Hold(Disk& disk, const char* path, double timeout_s, Pulse& pulse);
+
+ private:
+  std::unique_ptr<FileLock> lock_;
+  double shown_at_s_ = 0;
+  std::optional<Listener> listener_;
+};
+
 // A run's directory and its remote.
 struct Site {
   // `directory` is the disk's, and must stay open.
   Site(std::shared_ptr<Disk> run_disk, int directory, const Options& chosen, const std::string& id,
        std::uint32_t umask, Pulse& work_pulse);
 
-  // Throws when another process keeps it for longer than rclone may stall.
-  std::unique_ptr<FileLock> lock(const char* path);
+  Hold lock(const char* path);
 
   std::shared_ptr<Disk> disk;
   Options options;
@@ -62,6 +74,8 @@ struct Survey {
   std::uint32_t newest_attempt = 0;      // that any name there has
   std::vector<Claim> newest_claims;      // on that attempt
   bool is_ours = false;                  // there are such, and all were made from this directory
+  // The first attempt that has claimed the remote without this directory's knowing.
+  std::optional<std::uint32_t> unseen_attempt;
   std::string uuid;
   History local;
 
@@ -71,8 +85,9 @@ struct Survey {
 
 struct SurveyOptions {
   // Without a live job: an empty directory becomes the remote's run, and one that is behind takes its
-  // run.json.
+  // run.json. Attempts that begin later know of the remote's claims.
   bool adopt = false;
+  std::uint32_t unwritten_attempt = 0;      // of a snapshot that is only in memory so far
   std::optional<Retention> retention;       // to record in place of the last
   std::map<std::string, std::string> sent;  // files just uploaded, which need not be read back
 };

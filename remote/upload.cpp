@@ -28,14 +28,14 @@ class Uploader::Turn {
     backlog_ = Backlog::of(local, survey_.catalog, memory_.unfit_ids());
     const Role role = find_role();
     const bool uploads = role != Role::bystander && !backlog_.waiting.empty();
-    const auto next = uploads ? std::optional(*backlog_.waiting.rbegin()) : std::nullopt;
+    const auto next = uploads ? std::optional(choose_next()) : std::nullopt;
     orders_.on_plan(backlog_, next);
     const bool noted = role != Role::bystander && send_notes(role, next);
     if (role != Role::bystander && !noted && remove(role)) return step_;
     if (next) upload(*next);
     if (next || noted || mend_known_damage()) return step_;
 
-    memory_.removals_fail_ = false;
+    memory_.removals_fail_ = memory_.newest_went_last_ = false;
     step_.done = true;
     const auto newest = local.empty() ? memory_.unfit_.end() : memory_.unfit_.find(local.rbegin()->first);
     if (newest != memory_.unfit_.end() && !survey_.catalog.whole.contains(newest->first))
@@ -61,6 +61,20 @@ class Uploader::Turn {
     survey_ = survey(site_, {.retention = orders_.retention, .sent = std::exchange(memory_.sent_, {})});
   }
 
+  // The newest takes turns with the oldest that is kept for more than being recent. On a remote that never
+  // catches up, that one would otherwise wait for ever.
+  [[nodiscard]] CheckpointId choose_next() const {
+    const CheckpointId newest = *backlog_.waiting.rbegin();
+    if (!memory_.newest_went_last_ || orders_.last) return newest;
+    Retention lasting = survey_.catalog.retention;
+    lasting.keep_last = 0;
+    auto kept = with_remote(survey_.local.entries, survey_.catalog);
+    std::erase_if(kept, [this](const auto& item) { return !backlog_.kept.contains(item.first); });
+    std::set<CheckpointId> chosen = backlog_.waiting;
+    for (const CheckpointId& id : plan_removals(kept, lasting)) chosen.erase(id);
+    return chosen.empty() ? newest : *chosen.begin();
+  }
+
   // Empty while the directory has nothing to its name.
   [[nodiscard]] std::optional<Claim> own_claim() const {
     if (orders_.attempt) return Claim{orders_.attempt->attempt, orders_.attempt->nonce, survey_.uuid};
@@ -75,13 +89,15 @@ class Uploader::Turn {
     const auto own = own_claim();
     if (orders_.attempt && is_superseded(disk_, own->attempt) && own->attempt < theirs && survey_.is_ours)
       return Role::bystander;  // the daemon of this directory's next job has the work now
-    if (own && (own->attempt > theirs || (own->attempt == theirs && claims.empty()))) return Role::claimant;
+    const bool informed = !survey_.unseen_attempt;
+    if (own && informed && (own->attempt > theirs || (own->attempt == theirs && claims.empty())))
+      return Role::claimant;
     const bool disputed =
         own && own->attempt == theirs &&
         std::ranges::any_of(claims, [&own](const Claim& claim) { return claim.nonce != own->nonce; });
     if (survey_.is_ours && !disputed) return Role::owner;
     if (!orders_.attempt && !orders_.by_hand) return Role::bystander;
-    if (orders_.by_hand && !disputed && theirs <= newest_attempt(disk_)) return Role::guest;
+    if (orders_.by_hand && !disputed && informed && theirs <= newest_attempt(disk_)) return Role::guest;
     throw Refusal(ErrorCode::busy,
                   cat("another job has taken over ", site_.rclone.label(), " as attempt ", theirs,
                       ", so nothing more from ", in_quotes(disk_.root()), " goes there. ",
@@ -233,6 +249,8 @@ class Uploader::Turn {
     memory_.sent_[paths::record(id)] = text;
     step_.bytes += text.size();
     step_.uploaded = id;
+    memory_.newest_went_last_ = id == *backlog_.waiting.rbegin();
+    memory_.removals_fail_ = false;
   }
 
   // What the scrub, `ckpt verify` or a writer has found. Returns whether any was mended.
@@ -242,8 +260,18 @@ class Uploader::Turn {
     std::erase_if(packs, [this](const std::string& name) {
       return memory_.unmendable_.contains(name) || !survey_.files.contains(paths::pack(name));
     });
-    if (packs.empty() || orders_.last) return false;
-    step_.mended = mend(site_, survey_, packs);
+    if (packs.empty() || orders_.last || orders_.is_restoring()) return false;
+    bool gave_way = false;
+    try {
+      const Listener listener(site_.pulse, [&] {
+        gave_way = orders_.is_restoring();
+        if (gave_way) fail(ErrorCode::daemon, "mending gave way to a restore");
+      });
+      step_.mended = mend(site_, survey_, packs);
+    } catch (const Error&) {
+      if (!gave_way) throw;
+      return false;
+    }
     memory_.unmendable_.merge(packs);
     if (!step_.mended.empty()) memory_.unfit_.clear();
     return !step_.mended.empty();
@@ -253,7 +281,7 @@ class Uploader::Turn {
   Site& site_;
   Disk& disk_;
   const Orders& orders_;
-  std::unique_ptr<FileLock> lock_;
+  Hold lock_;
   std::string deed_before_;
   Survey survey_;
   Backlog backlog_;

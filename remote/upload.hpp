@@ -1,7 +1,7 @@
 #pragma once
 
 // Bringing a remote up to date. A checkpoint goes in this order, and is invisible there until the last line:
-//   1. claim the remote for this attempt, unless a later one has;
+//   1. claim the remote for this attempt, unless a later one has, or one that it does not know of;
 //   2. read and check its chunks, and upload the packs that the remote lacks;
 //   3. upload the manifests;
 //   4. list the remote, to see that all are there and that the claim still holds;
@@ -25,6 +25,8 @@ class Uploader {
     std::optional<Retention> retention;  // in place of the recorded one
     // For a daemon that is to exit: nothing later is uploaded, and nothing removed.
     std::optional<CheckpointId> last;
+    // While this holds, mending gives way, since a restore needs the same lock.
+    std::function<bool()> is_restoring = [] { return false; };
     // Hears of the backlog, and of the checkpoint whose upload begins.
     std::function<void(const Backlog&, const std::optional<CheckpointId>&)> on_plan = [](auto&&...) {};
   };
@@ -39,7 +41,7 @@ class Uploader {
     std::string newest_fault;  // when it is done, but the newest checkpoint is too damaged to upload
   };
 
-  // Does the most pressing thing, newest checkpoint first. After an error it may be called again.
+  // Does the most pressing thing. After an error it may be called again.
   Step step(Site& site, const Orders& orders);
 
   // The checkpoints that were found damaged here, with the fault.
@@ -55,7 +57,8 @@ class Uploader {
   std::map<CheckpointId, std::string> unfit_;
   std::set<std::string> unmendable_;
   std::string last_deed_;
-  bool removals_fail_ = false;
+  bool removals_fail_ = false;  // they are tried again after the next upload
+  bool newest_went_last_ = false;
 };
 
 }  // namespace ckptd::remote

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "store/attempt.hpp"
+
 namespace ckptd {
 namespace {
 
@@ -9,6 +11,8 @@ constexpr double kShortestPause_s = 0.002;
 constexpr double kLongestPause_s = 0.2;
 // A commit needs no rank but the last to deliver, so staying only serves to report it.
 constexpr double kLinger_s = 5;
+// Their progress shows only when they renew their leases.
+constexpr double kLingerToUpload_s = 3 * kLeaseRenewal_s;
 
 }  // namespace
 
@@ -62,7 +66,7 @@ JointWrite::Situation JointQueue::situation(const SlotState& state) const {
 bool JointQueue::is_left_to_others(std::uint64_t sequence) const {
   const Item* item = find(sequence);
   return item != nullptr && !item->ready && item->delivered &&
-         services_.now_s() - item->news_at_s > kLinger_s;
+         services_.now_s() - item->news_at_s > (uploads_commit ? kLingerToUpload_s : kLinger_s);
 }
 
 void JointQueue::look(bool exiting) {

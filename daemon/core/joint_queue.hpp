@@ -38,6 +38,7 @@ class JointQueue {
   [[nodiscard]] bool is_left_to_others(std::uint64_t sequence) const;
   [[nodiscard]] std::uint64_t progress() const { return progress_; }  // of the other ranks
 
+  bool uploads_commit = false;      // so an exiting daemon stays for as long as the other ranks advance
   std::uint32_t live_attempt = 0;   // that of the trainer which is here
   std::uint64_t leaving_up_to = 0;  // the newest snapshot that was owed because the daemon is to exit
 

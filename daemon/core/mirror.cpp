@@ -10,6 +10,7 @@ namespace {
 
 constexpr double kLongestBackOff_s = 60;
 constexpr const char* kNoRemote = "the daemon was restarted with a config that has no remote for this run";
+constexpr const char* kGaveUp = ": gave up its upload. Opening the run, or `ckpt push`, resumes it";
 constexpr int kTriesForWaiters = 2;
 constexpr std::size_t kMostUploadWaiters = 16;
 // So that rank 0 can tell the other ranks that it is still at it.
@@ -104,6 +105,11 @@ void Mirror::start_step() {
     shared->backlog = backlog;
     shared->under_way = next;
   };
+  orders.is_restoring = [shared = shared_] {
+    const std::lock_guard lock(shared->mutex);
+    shared->mend_put_off = shared->mend_put_off || shared->fetches > 0;
+    return shared->fetches > 0;
+  };
   const auto step = std::make_shared<remote::Uploader::Step>();
   services_.background(
       [step, orders, target = persister_.target, directory = directory_, run_id = run_id_, pulse = pulse_,
@@ -172,8 +178,7 @@ void Mirror::on_failure(const std::exception_ptr& error) {
   retry_at_s_ =
       services_.now_s() + (again ? 0.5 : std::min(kLongestBackOff_s, std::ldexp(0.5, failures_in_a_row_)));
   if (again) return;
-  if (last_)
-    log::error(persister_.target.label, ": gave up its upload. Opening the run, or `ckpt push`, resumes it");
+  if (last_) log::error(persister_.target.label, kGaveUp);
   answer_waiters();
 }
 
@@ -198,15 +203,38 @@ void Mirror::when_uploaded(Persister::Outcome outcome) {
 }
 
 void Mirror::leave() {
-  if (last_) return;
-  last_ = persister_.durable ? persister_.durable->id : CheckpointId{};
-  tries_left_ = kTriesForWaiters;
-  retry_at_s_ = 0;
+  if (has_left()) return;
   cancel_fetch();
+  if (!is_on()) {
+    last_.emplace();
+    return;
+  }
+  // Any rank may have made the last commit, without this one's hearing of it.
+  struct Newest {
+    CheckpointId id;
+    bool waits = false;
+  };
+  const auto newest = std::make_shared<Newest>();
+  finding_last_ = true;
+  services_.background(
+      [newest, disk = persister_.target.disk] {
+        if (const auto record = newest_record(*disk))
+          *newest = {record->id, !Catalog::read(*disk).value_or(Catalog{}).whole.contains(record->id)};
+      },
+      [this, newest](const std::exception_ptr&) {
+        finding_last_ = false;
+        if (last_) return;  // it was abandoned meanwhile
+        last_ = std::max(newest->id, persister_.durable ? persister_.durable->id : CheckpointId{});
+        due_ = due_ || newest->waits;
+        tries_left_ = kTriesForWaiters;
+        retry_at_s_ = 0;
+      });
 }
 
 void Mirror::abandon() {
-  leave();
+  if ((due_ || uploading_) && !pulse_->cancelled) log::error(persister_.target.label, kGaveUp);
+  if (!last_) last_.emplace();
+  cancel_fetch();
   left_some_ = true;
   due_ = false;
   pulse_->cancelled = true;
@@ -214,7 +242,7 @@ void Mirror::abandon() {
 
 void Mirror::fetch(const protocol::Fetch& request, const Reply& reply) {
   if (!is_on()) fail(ErrorCode::invalid_argument, kNoRemote);
-  if (!last_ && (!fetch_ || fetch_->token != request.token)) start_fetch(request);
+  if (!has_left() && (!fetch_ || fetch_->token != request.token)) start_fetch(request);
   fetch_reply_ = reply;
   fetch_asked_at_s_ = services_.now_s();
 }
@@ -225,12 +253,20 @@ void Mirror::start_fetch(const protocol::Fetch& request) {
   const auto fetched = std::make_shared<remote::Fetched>();
   job->token = request.token;
   fetch_ = job;
+  {
+    const std::lock_guard lock(shared_->mutex);
+    ++shared_->fetches;
+  }
   fetches_.push(
       [job, fetched, id = request.id, target = persister_.target, directory = directory_, run_id = run_id_] {
         remote::Site site = site_of(target, *directory, run_id, job->pulse);
         *fetched = remote::fetch(site, remote::survey(site), id);
       },
-      [this, job, fetched, id = request.id](const std::exception_ptr& error) {
+      [this, job, fetched, id = request.id, shared = shared_](const std::exception_ptr& error) {
+        {
+          const std::lock_guard lock(shared->mutex);
+          if (--shared->fetches == 0 && std::exchange(shared->mend_put_off, false)) wake();
+        }
         if (error) {
           job->answer = protocol::failure_from(error);
           return;

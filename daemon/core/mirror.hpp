@@ -27,14 +27,16 @@ class Mirror {
   void fetch(const protocol::Fetch& request, const Reply& reply);
   void cancel_fetch();
 
-  // The daemon is to exit, and has written what it owed. What is committed by now is still uploaded.
+  // The daemon is to exit, and its ranks have written what they owed. What is committed by now is still
+  // uploaded.
   void leave();
   void abandon();
 
   [[nodiscard]] bool is_on() const { return !url_.empty(); }
-  [[nodiscard]] bool owes() const { return due_ || uploading_; }
+  [[nodiscard]] bool owes() const { return due_ || uploading_ || finding_last_; }
+  [[nodiscard]] bool has_left() const { return last_.has_value() || finding_last_; }
   [[nodiscard]] bool is_leaving() const { return last_.has_value() && owes(); }
-  [[nodiscard]] bool is_working() const { return uploading_ || fetches_.size() > 0; }
+  [[nodiscard]] bool is_working() const { return uploading_ || finding_last_ || fetches_.size() > 0; }
   [[nodiscard]] std::uint64_t progress() const;
   // Counts up while the trainer waits for work that has a deadline of its own.
   [[nodiscard]] std::uint64_t heartbeat() const;
@@ -49,6 +51,8 @@ class Mirror {
     std::set<CheckpointId> unfit;
     bool spared = false;
     std::uint64_t lost = 0;
+    int fetches = 0;
+    bool mend_put_off = false;  // for one of them
   };
   struct Fetch {
     std::uint64_t token = 0;
@@ -77,6 +81,7 @@ class Mirror {
 
   bool due_ = false;
   bool uploading_ = false;
+  bool finding_last_ = false;
   std::optional<CheckpointId> last_;  // once it is leaving
   bool left_some_ = false;            // for the next daemon
   std::optional<protocol::Failure> failure_;

@@ -353,15 +353,31 @@ void Node::expire_rings() {
   }
 }
 
+void Node::advance_stop() {
+  std::set<DirectoryId> unsettled = recovering();
+  for (const auto& [key, run] : runs_) {
+    if (!newest_at_stop_.contains(run.get()))
+      newest_at_stop_[run.get()] = run->persist_newest(Cause::daemon_stopping);
+    if (forced_) run->mirror.abandon();
+    run->persister.joint.uploads_commit = run->mirror.is_on() && !run->mirror.has_left();
+    if (run->persister.owes(owed_at_stop(*run), Until::delivered)) unsettled.insert(run->directory());
+  }
+  for (const auto& [key, run] : runs_) {
+    if (run->mirror.has_left() || unsettled.contains(run->directory())) continue;
+    if (run->mirror.is_on() && run->persister.owes(owed_at_stop(*run))) {
+      log::error(run->label(),
+                 ": stopped waiting for the other ranks. If they commit its last snapshot later, "
+                 "opening the run or `ckpt push` uploads it");
+    }
+    run->mirror.leave();
+  }
+}
+
 void Node::advance() {
+  if (stopping_) advance_stop();
   const auto paused = recovering();
   std::uint64_t progress = 0;
   for (const auto& [key, run] : runs_) {
-    if (stopping_ && !newest_at_stop_.contains(run.get()))
-      newest_at_stop_[run.get()] = run->persist_newest(Cause::daemon_stopping);
-    if (forced_) run->mirror.abandon();
-    if (stopping_ && !run->is_recovering() && !run->persister.owes(owed_at_stop(*run), Until::delivered))
-      run->mirror.leave();
     if (!paused.contains(run->directory())) run->advance(stopping_);
     progress += run->persister.progress();
   }
@@ -381,8 +397,8 @@ bool Node::may_exit() const {
   return stopping_ && opening_.empty() && std::all_of(runs_.begin(), runs_.end(), [this](const auto& item) {
            const Run& run = *item.second;
            const bool given_up = forced_ && run.persister.failure();
-           return newest_at_stop_.contains(&run) && !run.is_working() && !run.mirror.owes() &&
-                  (given_up || !run.persister.owes(owed_limit(run), Until::delivered));
+           return newest_at_stop_.contains(&run) && run.mirror.has_left() && !run.is_working() &&
+                  !run.mirror.owes() && (given_up || !run.persister.owes(owed_limit(run), Until::delivered));
          });
 }
 
@@ -403,7 +419,7 @@ Value Node::status() const {
   std::uint64_t progress = 0;
   for (const auto& [key, run] : runs_) {
     if (run->persister.target.disk) runs.push_back(run->status());
-    progress += run->persister.progress() + run->mirror.progress();
+    progress += run->persister.progress() + run->persister.joint.progress() + run->mirror.progress();
   }
   Value status = services_.about();
   status["memory_budget"] = budget_bytes_;

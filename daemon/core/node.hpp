@@ -45,6 +45,7 @@ class Node {
   void persist(const std::vector<Run*>& runs, Cause cause, const Persister::Outcome& outcome);
   void start_writes();
   void expire_rings();
+  void advance_stop();
   [[nodiscard]] Config config_of_known(const protocol::Open& request) const;
   [[nodiscard]] std::set<DirectoryId> recovering() const;
   [[nodiscard]] std::uint64_t owed_at_stop(const Run& run) const;

@@ -14,10 +14,11 @@ constexpr double kAssumedBytesPerSecond = 500e6;  // until a write has been meas
 
 }  // namespace
 
-std::uint32_t Opening::read_remote() {
+std::uint32_t Opening::read_remote(std::uint32_t unwritten_attempt) {
   if (newest_remote_attempt) return *newest_remote_attempt;
   remote::Site site(disk, directory_fd->get(), config.remote, request.run_id, request.umask, *pulse);
-  return newest_remote_attempt.emplace(remote::survey(site, {.adopt = true}).newest_attempt);
+  const auto found = remote::survey(site, {.adopt = true, .unwritten_attempt = unwritten_attempt});
+  return newest_remote_attempt.emplace(found.newest_attempt);
 }
 
 struct Run::Claim {
@@ -83,8 +84,11 @@ void Run::attach(Opening opening, const Reply& reply) {
   const auto work = [shared, tenure, claim, previous = tenure_, ending, snapshots = ring.snapshots(),
                      wall_s = services_.wall_s] {
     if (previous) tenure->succeed(*previous, ending, wall_s());
+    const auto header =
+        snapshots.empty() ? std::nullopt : snapshots.back().slot->header(snapshots.back().state.sequence);
+    const std::uint32_t unwritten = header && !snapshots.back().state.durable ? header->id.attempt : 0;
     std::function<std::uint32_t()> read_remote;
-    if (shared->pulse) read_remote = [&shared] { return shared->read_remote(); };
+    if (shared->pulse) read_remote = [&shared, unwritten] { return shared->read_remote(unwritten); };
     claim->retry = tenure->claim(wall_s(), read_remote);
     if (claim->retry) return;
     claim->attempt = tenure->attempt();
@@ -93,8 +97,6 @@ void Run::attach(Opening opening, const Reply& reply) {
     if (const auto record = newest_record(*shared->disk))
       claim->durable = {.id = record->id, .time = record->time};
     // If the user has taken the newest snapshot out of the history, none of the ring may come back.
-    const auto header =
-        snapshots.empty() ? std::nullopt : snapshots.back().slot->header(snapshots.back().state.sequence);
     if (header && !tenure->recognises(*header, snapshots.back().state.durable)) claim->stale = snapshots;
   };
   push(work, [this, shared, claim, reply](const std::exception_ptr& error) {

@@ -26,7 +26,7 @@ struct Opening {
   std::optional<std::uint32_t> newest_remote_attempt;
 
   // Blocks, the first time. An empty directory becomes the remote's run.
-  std::uint32_t read_remote();
+  std::uint32_t read_remote(std::uint32_t unwritten_attempt = 0);
 };
 
 // One rank of a run as this daemon serves it: its ring, the trainer that owns it if any, and its way to the

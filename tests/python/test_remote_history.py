@@ -260,6 +260,7 @@ def test_push_and_pull_move_a_run_without_a_daemon(run, bucket, tmp_path, client
     if not os.path.exists(program):
         pytest.skip("the distribution's rclone is not installed")
     if client == "to a directory":
+        bucket.files.parent.mkdir()
         bucket.url = str(bucket.files.parent)
     config = tmp_path / "remote.toml"
     config.write_text(f'remote = {{ rclone = "{program}", keep_last = 2, max_upload_rate = "1GB/s" }}')

@@ -182,6 +182,7 @@ def test_when_the_highest_folder_is_not_whole_it_warns_and_takes_the_state_befor
 @pytest.mark.parametrize("resume", ["last", True])
 def test_a_new_node_resumes_from_the_remote_which_keeps_to_the_limit(jobs, unbroken, tmp_path, resume):
     options = {"remote": tmp_path / "remote", "save_total_limit": 2}
+    options["remote"].mkdir()
     jobs.kill_after(6, **options)
     jobs.lose_memory()
     shutil.rmtree(jobs.out)
