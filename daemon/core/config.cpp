@@ -130,14 +130,15 @@ struct Setting {
     }
   }
 
-  // A key that is right but for its table counts as near.
+  // A key that is right but for its table counts as near. Of equals, the first wins.
   static std::string nearest(const Keys& readers, const std::string& path, bool is_table) {
     const auto leaf = [](const std::string& name) { return name.substr(name.rfind('.') + 1); };
     std::pair<std::size_t, std::string> best{SIZE_MAX, ""};
     for (const auto& reader : readers) {
       const std::string name = is_table ? reader.name.substr(0, reader.name.find('.')) : reader.name;
-      best = std::min(
-          best, {std::min(edit_distance(path, name), 2 * edit_distance(leaf(path), leaf(name)) + 1), name});
+      const auto distance =
+          std::min(edit_distance(path, name), 2 * edit_distance(leaf(path), leaf(name)) + 1);
+      if (distance < best.first) best = {distance, name};
     }
     return best.second;
   }
