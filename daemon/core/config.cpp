@@ -419,6 +419,9 @@ std::string as_utf8(std::string_view text) {
 void apply_config(Config& config, std::string_view text, std::string_view name, ConfigScope scope) {
   if (text.size() > limits::kJsonBytes)
     fail(ErrorCode::invalid_argument, "the config ", in_quotes(name), " is too large to be one");
+  // toml++ bounds the nesting of brackets, but recurses once for each part of a dotted key.
+  if (std::ranges::count(text, '.') > 4096)
+    fail(ErrorCode::invalid_argument, "the config ", in_quotes(name), " has too many dots: more than 4096");
   toml::table root;
   try {
     root = toml::parse(as_utf8(text));

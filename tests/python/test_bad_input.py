@@ -136,6 +136,14 @@ def test_a_bad_config_is_refused_with_its_file_line_and_cure(run, tmp_path, byst
         ckptd.Checkpointer(run, config=tmp_path / "bad.toml")
 
 
+@pytest.mark.parametrize("line", ["{} = 1", "[{}]", "[[{}]]", "x = {{ {} = 1 }}"])
+def test_keys_nested_absurdly_deep_do_not_overflow_the_daemons_stack(run, tmp_path, bystander, line):
+    for depth, complaint in [(4000, "is not a"), (120_000, "too many dots")]:
+        (tmp_path / "deep.toml").write_text(line.format(".".join("a" * depth)))
+        with pytest.raises(ckptd.Error, match=f"deep.toml.* {complaint}"):
+            ckptd.Checkpointer(run, config=tmp_path / "deep.toml")
+
+
 def test_a_misspelt_key_in_a_dict_and_a_missing_file_are_named(run, tmp_path):
     with pytest.raises(ckptd.Error, match="policy.evry .* mean policy.every"):
         ckptd.Checkpointer(run, config={"policy": {"evry": 3}})
