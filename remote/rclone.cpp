@@ -182,6 +182,19 @@ bool take_from(Pipe& output, Pipe& errors, int timeout_ms) {
 
 }  // namespace
 
+std::optional<Listing> parse_listing(std::string_view text) {
+  Listing listing;
+  while (!text.empty()) {
+    const std::string_view line = text.substr(0, text.find('\n'));
+    text.remove_prefix(std::min(text.size(), line.size() + 1));
+    std::int64_t size_bytes = 0;
+    const auto [end, error] = std::from_chars(line.begin(), line.end(), size_bytes);
+    if (error != std::errc{} || end == line.end() || *end != ';') return std::nullopt;
+    listing[std::string(end + 1, line.end())] = static_cast<std::uint64_t>(size_bytes);
+  }
+  return listing;
+}
+
 void Pulse::beat(bool advanced) {
   ++beats;
   if (advanced) ++progress;
@@ -315,18 +328,9 @@ Listing Rclone::list() {
          in_quotes(shown_url(options_.url)),
          ". Check remote.url and any mount, or create it with `rclone mkdir`");
   }
-  Listing listing;
-  for (std::string_view rest = result.output; !rest.empty();) {
-    const std::string_view line = rest.substr(0, rest.find('\n'));
-    rest.remove_prefix(std::min(rest.size(), line.size() + 1));
-    std::int64_t size_bytes = 0;
-    const auto [end, error] = std::from_chars(line.begin(), line.end(), size_bytes);
-    if (error != std::errc{} || end == line.end() || *end != ';')
-      fail(ErrorCode::io, "cannot reach ", label(), ": ", in_quotes(program_),
-           " does not list files as rclone does");
-    listing[std::string(end + 1, line.end())] = static_cast<std::uint64_t>(size_bytes);
-  }
-  return listing;
+  if (auto listing = parse_listing(result.output)) return std::move(*listing);
+  fail(ErrorCode::io, "cannot reach ", label(), ": ", in_quotes(program_),
+       " does not list files as rclone does");
 }
 
 void Rclone::upload(const std::string& from, const std::string& to, const Paths& names) {

@@ -5,6 +5,7 @@
 #include <atomic>
 #include <functional>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -40,6 +41,9 @@ class Listener {
 // Sizes by path. A directory's path ends in a slash.
 using Listing = std::map<std::string, std::uint64_t>;
 using Paths = std::vector<std::string>;
+
+// From lines of "SIZE;PATH". Empty if there is any other.
+std::optional<Listing> parse_listing(std::string_view text);
 
 // Each call starts one rclone, which dies with this process, and throws Error when that fails or makes no
 // progress for `timeout_s`. Remote paths are below the run's URL, and local ones below `directory`.

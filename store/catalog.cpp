@@ -33,20 +33,32 @@ struct StoredCatalog {
 
 }  // namespace
 
+Catalog Catalog::parse(std::string_view bytes, std::string_view label) {
+  const auto stored = unseal<StoredCatalog>(kCatalogMagic, bytes, label);
+  Catalog catalog{stored.url, stored.run_id, stored.kept, stored.max_backlog, stored.run_file};
+  for (const auto& [text, size_bytes, marks] : stored.whole) {
+    Entry entry{Record::parse(text, label), marks};
+    const CheckpointId id = entry.record.id;
+    catalog.whole[id] = std::move(entry);
+    catalog.record_bytes[id] = size_bytes;
+  }
+  for (const auto& [id, fault] : stored.damaged) catalog.damaged[id] = fault;
+  return catalog;
+}
+
+std::string Catalog::serialize() const {
+  StoredCatalog stored{url, run_id, retention, max_backlog, run_file};
+  for (const auto& [id, entry] : whole)
+    stored.whole.push_back({entry.record.serialize(), record_bytes.at(id), entry.marks});
+  for (const auto& [id, fault] : damaged) stored.damaged.push_back({id, fault});
+  return seal(kCatalogMagic, stored);
+}
+
 std::optional<Catalog> Catalog::read_as_listed(Disk& disk) {
   try {
     const auto bytes = read_file(disk, paths::kCatalog, limits::kManifestBytes);
     if (!bytes) return std::nullopt;
-    const auto stored = unseal<StoredCatalog>(kCatalogMagic, *bytes, disk.label(paths::kCatalog));
-    Catalog catalog{stored.url, stored.run_id, stored.kept, stored.max_backlog, stored.run_file};
-    for (const auto& [text, size_bytes, marks] : stored.whole) {
-      Entry entry{Record::parse(text, paths::kCatalog), marks};
-      const CheckpointId id = entry.record.id;
-      catalog.whole[id] = std::move(entry);
-      catalog.record_bytes[id] = size_bytes;
-    }
-    for (const auto& [id, fault] : stored.damaged) catalog.damaged[id] = fault;
-    return catalog;
+    return parse(*bytes, disk.label(paths::kCatalog));
   } catch (const CorruptCheckpoint&) {
     return std::nullopt;  // the next listing makes it anew
   }
@@ -59,11 +71,7 @@ std::optional<Catalog> Catalog::read(Disk& disk) {
 }
 
 void Catalog::write(Disk& disk) const {
-  StoredCatalog stored{url, run_id, retention, max_backlog, run_file};
-  for (const auto& [id, entry] : whole)
-    stored.whole.push_back({entry.record.serialize(), record_bytes.at(id), entry.marks});
-  for (const auto& [id, fault] : damaged) stored.damaged.push_back({id, fault});
-  const std::string bytes = seal(kCatalogMagic, stored);
+  const std::string bytes = serialize();
   if (disk.size_of(paths::kCatalog) != bytes.size() ||
       read_file(disk, paths::kCatalog, limits::kManifestBytes) != bytes) {
     replace_file(disk, paths::kCatalog, bytes);

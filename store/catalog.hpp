@@ -17,6 +17,10 @@ struct Catalog {
   std::map<CheckpointId, std::string> damaged;         // with the fault
   std::map<CheckpointId, std::uint64_t> record_bytes;  // of the whole ones, as they are stored
 
+  // Throws CorruptCheckpoint, naming `label`.
+  static Catalog parse(std::string_view bytes, std::string_view label);
+  [[nodiscard]] std::string serialize() const;
+
   // With the remote's own marks. Empty when there is none, or it is damaged.
   static std::optional<Catalog> read_as_listed(Disk& disk);
   // The same after `apply_local_notes`.

@@ -1,5 +1,5 @@
 ckptd_library(ckptd_fuzz_targets targets.cpp)
-target_link_libraries(ckptd_fuzz_targets PUBLIC ckptd_exchange)
+target_link_libraries(ckptd_fuzz_targets PUBLIC ckptd_config ckptd_exchange)
 target_compile_definitions(ckptd_fuzz_targets PRIVATE CKPTD_FIXTURE="${PROJECT_SOURCE_DIR}/tests/fixtures/format-1")
 
 # Only the `fuzz` preset can link it.

@@ -10,12 +10,16 @@
 #include "common/slot.hpp"
 #include "common/tree.hpp"
 #include "common/tree_codec.hpp"
+#include "daemon/core/config.hpp"
 #include "exchange/layouts.hpp"
 #include "exchange/safetensors.hpp"
 #include "libclient/plan.hpp"
+#include "remote/backlog.hpp"
+#include "remote/survey.hpp"
 #include "store/codec.hpp"
 #include "store/files.hpp"
 #include "store/layout.hpp"
+#include "store/run_file.hpp"
 
 namespace ckptd::fuzz {
 namespace {
@@ -45,6 +49,11 @@ std::string frame_of(protocol::Body body) {
   std::string bytes(kLongest, '\0');
   bytes.resize(::recv(near.get(), bytes.data(), bytes.size(), 0));
   return bytes;
+}
+
+template <class... Bodies>
+std::string frame_of_each(const std::variant<Bodies...>& /*any*/) {
+  return (frame_of(Bodies{}) + ...);
 }
 
 // The start of the header's page, then the payload.
@@ -83,9 +92,14 @@ void parse_manifests(std::string_view input) {
     assembly.check(placeholder_of(node->as_tensor()).array, box_of(node->as_tensor()));
 }
 
+std::string with_checksum(std::string_view json) {
+  return cat(R"({"checksum":")", to_hex(hash_of(json)), "\",", json);
+}
+
+std::string without_checksum(const std::string& json) { return json.substr(json.find(',') + 1); }
+
 void parse_record(std::string_view input) {
-  const Record record =
-      Record::parse(cat(R"({"checksum":")", to_hex(hash_of(input)), "\",", input), "record");
+  const Record record = Record::parse(with_checksum(input), "record");
   static_cast<void>(record.summary().info("run", {}));
   DistributedCheckpoint checkpoint;
   read_layout(record.layout, checkpoint);
@@ -128,6 +142,54 @@ void parse_import(std::string_view input) {
   }
 }
 
+// What a run learns from its remote, and keeps of it. The first byte says which kind follows.
+void parse_remote(std::string_view input) {
+  const char kind = Decoder(input).take(1)[0];
+  input.remove_prefix(1);
+  if (kind == 'c') {
+    remote::Backlog::of({}, Catalog::parse(seal_bytes("ckptdcat", input), "catalog"), {});
+  } else if (kind == 'r') {
+    static_cast<void>(RunFile::parse(with_checksum(input), "run.json").serialize());
+  } else {
+    const auto listing = remote::parse_listing(input);
+    if (!listing) fail(ErrorCode::io, "it is no listing");
+    for (const auto& [path, size_bytes] : *listing) {
+      remote::Claim::parse(path);
+      remote::belonging_of(path);
+      remote::pack_at(path);
+    }
+  }
+}
+
+// The magic and the version come before it, and the checksum after.
+std::string content_of(const Catalog& catalog) {
+  const std::string sealed = catalog.serialize();
+  return sealed.substr(9, sealed.size() - 9 - sizeof(Hash));
+}
+
+void parse_config(std::string_view input) {
+  Config config;
+  apply_config(config, input, "config", ConfigScope::daemon);
+  remote::without_secrets(config.remote.url, config.remote.url);
+  describe_config(std::move(config));
+}
+
+constexpr const char* kConfig = R"([daemon]
+memory_budget = "50%"
+[policy]
+schedule = [{ every = 100, until = 1000 }, { every = 1000 }]
+interval = "1h30m"
+[retention]
+keep_best = { metric = "loss", mode = "min", count = 1 }
+max_size = "1.5 GiB"
+[storage]
+max_write_rate = "200MB/s"
+[hooks]
+on_commit = ["true", "x"]
+[remote]
+url = ":s3,endpoint='http://a:1',key=secret:bucket/runs"
+)";
+
 }  // namespace
 
 bool Target::accepts(std::string_view input) const {
@@ -154,15 +216,25 @@ std::map<std::string, Target> targets() {
   std::map<std::string, Target> all;
   all["wire"] = {parse_messages,
                  {frame_of(protocol::Open{.path = "run", .settings = "{}"}),
-                  frame_of(protocol::Opened{}) + frame_of(protocol::Damaged{{"a", "b"}})}};
+                  frame_of(protocol::Opened{}) + frame_of(protocol::Damaged{{"a", "b"}}),
+                  frame_of_each(protocol::Body())}};
   all["slot"] = {parse_slot, {slot_of(manifests[0])}};
   all["manifest"] = {parse_manifests, {encode(files)}};
-  all["record"] = {parse_record, {record.substr(record.find(',') + 1)}};
+  all["record"] = {parse_record, {without_checksum(record)}};
   all["chunk"] = {parse_chunk, {chunk_of(1), chunk_of(2), chunk_of(4), chunk_of(8)}};
   all["import"] = {parse_import,
                    {cat('s', exchange::encode_header(header), std::string(32, 'x')),
                     cat('i', exchange::encode_index({{"w", "a.safetensors"}}, 32)),
                     cat('f', exchange::encode_specs({3, {{"w", {10, 4}, 0, {4, 3, 3}}}}))}};
+  const Catalog catalog{.whole = {{id, {Record::parse(record, "record")}}},
+                        .damaged = {{{2, 3}, "fault"}},
+                        .record_bytes = {{id, record.size()}}};
+  all["remote"] = {
+      parse_remote,
+      {cat('c', content_of(catalog)), cat('r', without_checksum(file(paths::kRun))),
+       cat("l0;", remote::Claim{2, 7, "ab-cd"}.path(), "\n-1;packs/\n9;", paths::record(id), "\n0;",
+           paths::mark(id, kPinMark), "\n9;", paths::pack(manifests[0].packs.at(0).name))}};
+  all["config"] = {parse_config, {kConfig}};
   return all;
 }
 
