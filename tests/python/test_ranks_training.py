@@ -113,8 +113,10 @@ def test_a_node_with_a_slow_disk_skips_and_all_ranks_resume_alike(
     (step, source), *others = [report["resumed"] for report in resumed]
     assert 4 <= step < 7 and source == "memory" and others == [[step, source]] * 3
     assert_continues(resumed, unbroken)
-    # Survivors that hear of the last save before the death close the run at their newest whole step.
-    assert [info.step for info in history(run) if (info.step, info.reason) != (step, "closing")] == [3, STEPS]
+    # Survivors that hear of the last save before the death close the run at their newest whole step. That
+    # makes it regular, even if its write began as an emergency.
+    assert [info.step for info in history(run)] in ([3, STEPS], [3, step, STEPS])
+    assert not any(info.temporary for info in history(run))
     assert_loads_on_fewer_ranks(start_job, unbroken[0]["digests"], sockets=nodes)
     ckpt("verify", run)
 
