@@ -285,6 +285,22 @@ def assert_uploads_get_weights(output_dir):
     assert json.loads(Path(output_dir, "pushing/checkpoint-1/ckptd.json").read_text())["extras"] == []
 
 
+def assert_saves_stay_where_training_began(output_dir):
+    class Wanderer(TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            os.chdir(elsewhere)
+
+    elsewhere = output_dir + "-elsewhere"
+    os.mkdir(elsewhere)
+    os.chdir(Path(output_dir).parent)
+    trainer = make_trainer(Path(output_dir).name, scores={"4": 1}, eval_strategy="steps")
+    trainer.add_callback(Wanderer())
+    trainer.train()
+    assert trainer.state.best_model_checkpoint == f"{output_dir}/checkpoint-4"
+    assert_loads(trainer.state.best_model_checkpoint, digest(trainer.model.state_dict()))
+    assert not list(Path(elsewhere).rglob("checkpoint-*"))
+
+
 def assert_refusals(output_dir):
     def refused(message, resume=None, error=ckptd.Error, arguments=None, **attributes):
         trainer = make_trainer(output_dir)

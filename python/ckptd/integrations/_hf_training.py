@@ -200,7 +200,10 @@ class Training:
         return self._folder(state.global_step)
 
     def _folder(self, step: int) -> str:
-        return os.path.join(self._args.output_dir, f"checkpoint-{step}")
+        """As the stock Trainer spells it, unless the working directory has changed."""
+        given = self._args.output_dir
+        directory = given if Path(given).resolve() == self._directory else self._directory
+        return os.path.join(directory, f"checkpoint-{step}")
 
     def save(self, folder: str) -> None:
         state = self._trainer.state

@@ -36,7 +36,7 @@ from torch.futures import Future
 from ckptd._arguments import whole_number
 from ckptd._checkpointer import Checkpointer, Save
 from ckptd._errors import Error
-from ckptd._history import PathLike
+from ckptd._history import CheckpointInfo, PathLike
 from ckptd._restore import Restored, Step, load
 from ckptd.integrations import _dcp_layout as layout
 from ckptd.integrations import _objects, _open_runs
@@ -286,6 +286,7 @@ class StorageReader(storage.StorageReader):
         self._read_only, self._allow_pickle = read_only, allow_pickle
         self._checkpoint_id: Any = None
         self._index: dict[str, Entry] = {}
+        self._found: CheckpointInfo | None = None  # whose index was read last
 
     def exists(self) -> bool:
         """Whether the run has anything to load. If all that it has is damaged, this raises."""
@@ -326,6 +327,7 @@ class StorageReader(storage.StorageReader):
             if "held by a live job" in str(error):
                 raise Error(f"{error}, or pass read_only=True") from error
             raise
+        self._found = found.info if found else None
         return {name: Entry.parse(text) for name, text in found.state[INDEX].items()} if found else None
 
     def read_metadata(self) -> Metadata:
@@ -344,10 +346,17 @@ class StorageReader(storage.StorageReader):
         """`read_metadata` has done it."""
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
-        return plan
+        may_differ = self._read_only and isinstance(self._chosen, str | None)
+        return dataclasses.replace(plan, storage_data=(self._run, self._found) if may_differ else None)
 
     def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
-        return plans
+        """Beside a live job, ranks that read alone may each have found another step. All take the newest."""
+        sightings = [plan.storage_data for plan in plans if plan.storage_data] if len(plans) > 1 else []
+        newest = dict(sorted(sightings, key=lambda each: (each[1].attempt, each[1].step, each[1].path)))
+        return [
+            dataclasses.replace(plan, storage_data=plan.storage_data and newest.get(plan.storage_data[0]))
+            for plan in plans
+        ]
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         requests = defaultdict(list)
@@ -365,7 +374,7 @@ class StorageReader(storage.StorageReader):
         others = [entry for name, entry in self._index.items() if name not in requests]
         keys = layout.select(into, map(self._index.__getitem__, requests), others)
         # Asking as before, not for the step found then, lets all ranks go past damaged data.
-        restored = self._restore(into, self._chosen, keys)
+        restored = self._restore(into, plan.storage_data or self._chosen, keys)
         if restored is None:
             raise Error("the run's checkpoints were removed during the load")
         for name, items in requests.items():

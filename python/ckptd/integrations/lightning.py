@@ -63,10 +63,18 @@ class CheckpointIO(plugins.CheckpointIO):
         self._stock.save_checkpoint(checkpoint, path, storage_options)
         if local and pointer:
             files.release(local, pointer)
+        if local and _is_for_requeue(local):
+            try:
+                self._wait()
+            except Error as error:  # the job can still go on from the file
+                warnings.warn(str(error), stacklevel=2)
+
+    def _wait(self) -> None:
+        for folder in filter(None, map(files.find_folder, self._runs)):
+            folder.wait()
 
     def _home_of(self, checkpoint: dict[str, Any], path: Path) -> Path | None:
-        # Slurm ends a job, and its daemon, right after it has saved a file for requeueing.
-        if "global_step" not in checkpoint or path.name.startswith("hpc_ckpt_"):
+        if "global_step" not in checkpoint or _is_for_requeue(path):
             return None
         states = [state for state in checkpoint.get("callbacks", {}).values() if isinstance(state, dict)]
         named = [self._directory] if self._directory else [state.get("dirpath") for state in states]
@@ -115,8 +123,7 @@ class CheckpointIO(plugins.CheckpointIO):
             files.release(local, pointer)
         else:
             # An ordinary checkpoint cannot be held back, so what replaces it must be durable first.
-            for folder in filter(None, map(files.find_folder, self._runs)):
-                folder.wait()
+            self._wait()
             if local and local.is_dir() and not self._runs:
                 warnings.warn(
                     "this strategy writes its checkpoints itself, so ckptd is not used", stacklevel=2
@@ -207,6 +214,11 @@ def _local(path: Any) -> Path | None:
         return None
     local = Path(text).expanduser()
     return local.parent.resolve() / local.name
+
+
+def _is_for_requeue(path: Path) -> bool:
+    """Slurm ends a job, and its daemon, right after it has saved such a file."""
+    return path.name.startswith("hpc_ckpt_")
 
 
 def _device(recorded: str, map_location: Any) -> str:
