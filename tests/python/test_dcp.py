@@ -1,6 +1,7 @@
 """The storage writer and reader, against torch.distributed.checkpoint itself."""
 
 import argparse
+import fractions
 import io
 import shutil
 import subprocess
@@ -16,7 +17,7 @@ from ckptd.integrations import _open_runs
 from ckptd.integrations.dcp import StorageReader, StorageWriter
 from conftest import ckpt
 from torch.distributed.checkpoint.state_dict_loader import _load_state_dict_from_keys
-from trainers import MIB, history, persist_steps, steps_in
+from trainers import FIXTURES, MIB, history, persist_steps, steps_in
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
@@ -320,6 +321,42 @@ def test_a_load_goes_past_damaged_data_and_can_read_beside_a_live_job(run, start
         assert load({"w": torch.zeros(4096)}, run, read_only=True)["w"].eq(1).all()
 
 
+def test_ranks_that_read_beside_a_live_job_get_one_step(run, start_job):
+    script = """
+def commit(step):
+    writer = StorageWriter(run, step)
+    dcp.save({"n": step}, storage_writer=writer, no_dist=True)
+    writer.saved.wait()
+
+class Overtaken(StorageReader):
+    def read_metadata(self):
+        if rank == 1:
+            dist.barrier()
+            commit(2)
+        metadata = super().read_metadata()
+        if rank == 0:
+            dist.barrier()
+        return metadata
+
+    def read_data(self, plan, planner):
+        if rank == 1:
+            dist.barrier()
+            commit(3)
+        done = super().read_data(plan, planner)
+        if rank == 0:
+            dist.barrier()
+        return done
+
+if rank == 1:
+    commit(1)
+dist.barrier()
+state = {"n": 0}
+dcp.load(state, storage_reader=Overtaken(run, read_only=True))
+report(**state)
+"""
+    assert start_job(2, IMPORTS + script).wait() == [{"n": 2}] * 2
+
+
 def test_async_save_raises_a_failed_capture_and_never_hangs_on_a_failed_plan(run):
     writer = StorageWriter(run)
     clash = dcp.async_save({"a.b": 1, "a": {"b": 2}}, storage_writer=writer)
@@ -384,3 +421,12 @@ def test_a_job_that_has_only_stock_checkpoints_does_not_start_over_silently(run)
     dcp.save({"n": 1}, checkpoint_id=run / "step-1")
     with pytest.warns(UserWarning, match='step-1" is a stock checkpoint'):
         assert not StorageReader(run).exists()
+
+
+def test_what_format_1_stored_is_resumed(run):
+    shutil.copytree(FIXTURES / "adapters-1" / "dcp", run)
+    state = {"model": {"layer.weight": torch.zeros(3, 4)}, "groups": [{"lr": 0}], "part": None}
+    load(state, run, allow_pickle=True)
+    assert state["model"]["layer.weight"].flatten().tolist() == list(range(12))
+    assert (state["groups"], state["part"]) == ([{"lr": 0.5}], fractions.Fraction(1, 3))
+    assert save(state, run).wait().step == 8

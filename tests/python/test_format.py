@@ -4,7 +4,6 @@ import json
 import math
 import shutil
 import struct
-from pathlib import Path
 
 import ckptd
 import numpy as np
@@ -12,8 +11,9 @@ import pytest
 import xxhash
 import zstandard
 from conftest import ckpt
+from trainers import FIXTURES
 
-FIXTURE = Path(__file__).parents[1] / "fixtures" / "format-1"
+FIXTURE = FIXTURES / "format-1"
 # Attempt 1 had one rank, and attempt 2 had three.
 CHECKPOINTS = {"0001-000000001": 1, "0001-000000002": 2, "0002-000000003": 3, "0002-000000004": 4}
 
@@ -47,6 +47,22 @@ def test_the_stored_run_loads_whole_and_can_be_resumed(run):
     with ckptd.Checkpointer(run) as checkpointer, pytest.warns(UserWarning, match="per-rank"):
         checkpointer.save(5, checkpointer.restore().state)
     assert_tensors(ckptd.load(run, step=5).state, 4)
+
+
+def test_the_stored_run_is_resumed_from_a_remote(run, tmp_path):
+    there = tmp_path / "remote" / "job"
+    shutil.copytree(FIXTURE, there)
+    (there / "claims").mkdir()
+    (there / "claims" / "0007.26545810466ae927.2e5927ce-a90a-452d-9bd8-7de47b631f4b").touch()
+    config = {"remote": {"url": str(there.parent)}}
+    with ckptd.Checkpointer(run, run_id="job", config=config) as checkpointer:
+        with pytest.warns(UserWarning, match="per-rank"):
+            restored = checkpointer.restore()
+        assert (restored.step, restored.source) == (4, "remote")
+        assert_tensors(restored.state, 4)
+        checkpointer.save(5, restored.state)
+    latest = ckptd.RunHistory(there).latest()
+    assert (latest.attempt, latest.step) == (8, 5)
 
 
 class Binary:

@@ -17,7 +17,7 @@ from ckptd.integrations.lightning import CheckpointIO
 from conftest import ckpt
 from lightning.pytorch.tuner import Tuner
 from lightning_training import BATCHES, Module, batches, digest, fit, names_in, outcome, trainer_for
-from trainers import SLOW_DISK, history, pack_bytes
+from trainers import FIXTURES, SLOW_DISK, history, pack_bytes
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:Checkpoint directory", "ignore:.*LeafSpec", "ignore:::lightning"
@@ -213,6 +213,18 @@ def test_it_resumes_from_stock_files_and_lets_go_of_them_only_for_durable_ones(f
     resumed = fit(folder, 5, "last", Module(5000), plugin=lambda: CheckpointIO(config=slow), hooks=hooks)
     assert outcome(resumed) == outcome(fit(folder.with_name("stock"), 5, module=Module(5000), plugin=None))
     assert files_of(folder) == names_in(folder)
+
+
+def test_a_requeue_waits_for_the_saves_before_it(folder):
+    def requeue(trainer, _):
+        if trainer.current_epoch == 1:
+            trainer.save_checkpoint(folder.parent / "hpc_ckpt_1.ckpt")
+            durable.extend(files_of(folder))
+
+    durable, slow = [], {"storage": SLOW_DISK["storage"]}
+    hooks = {"on_train_epoch_start": requeue}
+    fit(folder, 2, None, Module(5000), plugin=lambda: CheckpointIO(config=slow), hooks=hooks)
+    assert durable == [f"epoch=0-step={BATCHES}.ckpt", "last.ckpt"]
 
 
 def test_other_files_stay_ordinary_unless_the_directory_is_named(folder, tmp_path):
@@ -474,3 +486,13 @@ def test_a_file_that_a_lost_save_displaced_comes_back(folder, start_daemon, star
     plugin.save_checkpoint({"global_step": 5}, folder / "next.ckpt")
     plugin.teardown()
     assert torch.load(folder / "epoch=1-step=4.ckpt")["global_step"] == 4
+
+
+def test_what_format_1_stored_is_resumed(folder):
+    shutil.copytree(FIXTURES / "adapters-1" / "lightning", folder)
+    found = []
+    fit(folder, 2, "last", hooks={"on_train_start": lambda trainer, _: found.extend(outcome(trainer))})
+    weights, first_moments, *_, rate = found
+    assert (weights[:16], first_moments[:16]) == ("96130b9e19ffd2c2", "91c54a59b9cabd5d")
+    assert rate == pytest.approx(0.005)
+    assert f"epoch=1-step={2 * BATCHES}.ckpt" in files_of(folder)

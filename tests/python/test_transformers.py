@@ -9,7 +9,7 @@ import ckptd
 import pytest
 from conftest import ckpt, run_status, wait_until
 from forks import Forks
-from trainers import packs_of
+from trainers import FIXTURES, packs_of
 
 EVALUATING = {"eval_strategy": "steps", "eval_steps": 2, "save_steps": 2}
 
@@ -387,6 +387,10 @@ def test_those_who_upload_each_save_find_the_weights(jobs):
     jobs.call("assert_uploads_get_weights", output_dir=jobs.out)
 
 
+def test_a_relative_output_dir_stays_put_when_the_working_directory_changes(jobs):
+    jobs.call("assert_saves_stay_where_training_began", output_dir=jobs.out)
+
+
 def test_what_is_not_covered_and_bad_options_are_refused(jobs):
     jobs.call("assert_refusals", output_dir=jobs.out)
 
@@ -405,3 +409,12 @@ def test_the_example_is_killed_and_ends_as_it_does_with_the_stock_import(jobs):
     jobs.call("run_example", output_dir=jobs.stock_out, stock=True)
     ours, stock = ((out / "model" / "model.safetensors").read_bytes() for out in (jobs.out, jobs.stock_out))
     assert ours == stock
+
+
+def test_what_format_1_stored_is_resumed(jobs):
+    shutil.copytree(FIXTURES / "adapters-1" / "transformers", jobs.out)
+    ckpt("export", jobs.run, jobs.out / "exported", "--config", jobs.out / "checkpoint-4" / "config.json")
+    weights = "219d53afbf1f85477575936414356ce84da12b02bfcc4e3ef63f41c184fc8f81"
+    jobs.call("assert_loads", folder=jobs.out / "exported", weights=weights)
+    resumed = jobs.train(max_steps=6)
+    assert (resumed["began_at"], set(resumed["sources"]), resumed["outcome"]["counted"]) == (4, {"disk"}, 6)

@@ -11,6 +11,7 @@ from pathlib import Path
 import ckptd
 import numpy as np
 
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 MIB = 1 << 20
 # A state of a few MiB then takes a second or two to write.
 SLOW_DISK = {"storage": {"max_write_rate": "2MiB/s", "compression": "off"}}
