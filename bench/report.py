@@ -60,7 +60,8 @@ class Report:
         rows = [
             [t.name, f"{t.measured:.4g}", t.bound, "met" if t.met else "**missed**"] for t in self._targets
         ]
-        _print_table("Targets", ["", "measured", "target", "result"], rows)
+        if rows:
+            _print_table("Targets", ["", "measured", "target", "result"], rows)
         targets = [asdict(target) for target in self._targets]
         results = {"machine": self._machine, "tables": self._tables, "targets": targets}
         file.write_text(json.dumps(results, indent=2) + "\n")
