@@ -20,6 +20,7 @@ RANKS = 8
 RANKS_GB = 2
 TENSOR_ELEMENTS = 1_250_000
 ROUNDS = 3
+WRITE_ROUNDS = 11  # one write may take three times as long as the next
 TABLES = {"ring": {"slots": 2}, "retention": {"keep_last": 1}}
 
 
@@ -72,7 +73,7 @@ def _one_size(scratch: Path, size_gb: float) -> dict[str, float]:
             return ours.persist(state)
 
         disk = {"durable": persist, "fio": partial(fio.write, scratch, size_bytes(state))}
-        seconds |= interleave(disk, rounds=ROUNDS, warm_up=0)
+        seconds |= interleave(disk, rounds=WRITE_ROUNDS, warm_up=0)
         (status,) = json.loads(ckpt("status", "--json"))["runs"]
     row = {f"{name} ms/GB": 1e3 * statistics.median(samples) / size_gb for name, samples in seconds.items()}
     return row | {
