@@ -357,15 +357,52 @@ report(**state)
     assert start_job(2, IMPORTS + script).wait() == [{"n": 2}] * 2
 
 
-def test_async_save_raises_a_failed_capture_and_never_hangs_on_a_failed_plan(run):
+def test_async_save_raises_a_failed_plan_or_capture(run):
     writer = StorageWriter(run)
-    clash = dcp.async_save({"a.b": 1, "a": {"b": 2}}, storage_writer=writer)
-    assert "duplicated flatten key" in str(clash.exception())
+    with pytest.raises(ckptd.Error, match="duplicated flatten key"):
+        dcp.async_save({"a.b": 1, "a": {"b": 2}}, storage_writer=writer)
     with pytest.raises(ckptd.Error, match="has no data"):
         dcp.async_save({"w": torch.empty(1, device="meta")}, storage_writer=writer)
     with pytest.raises(ckptd.Error, match="Leave out async_checkpointer_type"):
         torch.save(writer, io.BytesIO())
     assert "n" in dcp.async_save({"n": 1}, storage_writer=StorageWriter(run)).result().state_dict_metadata
+
+
+@pytest.mark.parametrize("failing", [0, 1])
+@pytest.mark.parametrize(
+    ("bad", "cause"),
+    [
+        ("{'a.b': 1, 'a': {'b': 2}}", "duplicated flatten key"),
+        ("{'f': lambda: 0}", "pickle"),
+        ("{'w': torch.empty(1, device='meta')}", "has no data"),
+    ],
+    ids=["plan", "encoding", "capture"],
+)
+def test_async_save_raises_on_every_rank_when_it_fails_on_one(start_job, failing, bad, cause):
+    script = f"""
+with pytest.raises(ckptd.Error) as raised:
+    dcp.async_save({bad} if rank == {failing} else {{"n": 1}}, storage_writer=StorageWriter(run))
+# None of DCP's collectives may be left to meet this one.
+total = torch.ones(1)
+dist.all_reduce(total)
+report(error=str(raised.value), total=total.item())
+"""
+    reports = start_job(2, IMPORTS + script).wait()
+    assert [(cause in each["error"], each["total"]) for each in reports] == [(True, 2)] * 2, reports
+    assert f"on rank {failing}: " in reports[1 - failing]["error"]
+
+
+def test_async_save_raises_when_another_rank_has_died(start_job):
+    script = """
+dcp.async_save({"n": 1}, storage_writer=StorageWriter(run))
+dist.barrier()
+if rank == 0:
+    die()
+with pytest.raises(ckptd.Error, match="dcp.async_save failed"):
+    dcp.async_save({"n": 2}, storage_writer=StorageWriter(run))
+report(raised=True)
+"""
+    assert start_job(2, IMPORTS + script).wait(succeeds=False)[1] == {"raised": True}
 
 
 FAILING_DISK = """

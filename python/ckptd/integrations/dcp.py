@@ -163,11 +163,7 @@ class StorageWriter(storage.StorageWriter, AsyncStager):
             handover.serve()
 
     def __getstate__(self) -> NoReturn:
-        error = Error("the daemon already is a process that writes. Leave out async_checkpointer_type")
-        handover, self._unclaimed = self._unclaimed, None
-        if handover is not None:
-            handover.refuse(error)
-        raise error
+        raise Error("the daemon already is a process that writes. Leave out async_checkpointer_type")
 
     def storage_meta(self) -> None:
         """The first call of each save."""
@@ -206,11 +202,11 @@ class StorageWriter(storage.StorageWriter, AsyncStager):
 
     def _capture(self, plan: SavePlan, planner: SavePlanner) -> None:
         checkpoint_id, self._checkpoint_id = self._checkpoint_id, None
-        named = _step_in(checkpoint_id, self._run)
         overview = plan.storage_data if self._uses_collectives else None
         ranks, foreign = overview if isinstance(overview, _Overview) else (None, {})
+        run, checkpointer = self._open(ranks)  # first, since the others would wait for a rank that failed
+        named = _step_in(checkpoint_id, self._run)
         state = self._state_of(plan, planner, foreign)
-        run, checkpointer = self._open(ranks)
         counted = state["step"] if type(state.get("step")) is int else _last_steps.get(checkpointer, 0) + 1
         step = next(step for step in (named, self._step, counted) if step is not None)
         self.saved = checkpointer.save(step, state, metrics=self._metrics, persist=self._persist)
