@@ -368,6 +368,20 @@ def test_async_save_raises_a_failed_plan_or_capture(run):
     assert "n" in dcp.async_save({"n": 1}, storage_writer=StorageWriter(run)).result().state_dict_metadata
 
 
+def test_a_writer_still_captures_after_an_async_save_that_failed_before_its_plan(run):
+    class Fussy(StorageWriter):
+        def reset(self, checkpoint_id=None):
+            if checkpoint_id == "step-1":
+                raise ValueError("not that one")
+            super().reset(checkpoint_id)
+
+    writer = Fussy(run)
+    with pytest.raises(ckptd.Error, match="not that one"):
+        dcp.async_save({"n": 1}, storage_writer=writer, checkpoint_id="step-1")
+    dcp.save({"n": 2}, storage_writer=writer, checkpoint_id="step-2")
+    assert load({"n": 0}, run) == {"n": 2}
+
+
 @pytest.mark.parametrize("failing", [0, 1])
 @pytest.mark.parametrize(
     ("bad", "cause"),

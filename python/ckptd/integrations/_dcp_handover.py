@@ -37,6 +37,7 @@ class Handover:
     """Serves one save. DCP's thread plans it, and the caller's captures, on its own device and stream."""
 
     def __init__(self) -> None:
+        self.has_ended = False
         self._serving = threading.Event()
         self._asked_or_ended = threading.Event()
         self._capture: Callable[[], None] = lambda: None
@@ -73,5 +74,6 @@ class Handover:
         else:
             self._outcome.set_result(None)
         of_any_rank = save.exception()
+        self.has_ended = True
         if (failure := self._outcome.exception() or of_any_rank) is not None:
             raise Error(_describe(failure)) from failure

@@ -167,7 +167,9 @@ class StorageWriter(storage.StorageWriter, AsyncStager):
 
     def storage_meta(self) -> None:
         """The first call of each save."""
-        self._claimed, self._unclaimed = self._unclaimed, None
+        handover, self._unclaimed = self._unclaimed, None
+        # One that failed before this call has left its handover behind, which nobody serves.
+        self._claimed = None if handover is None or handover.has_ended else handover
         if self._claimed is not None:
             self._claimed.begin()
 
