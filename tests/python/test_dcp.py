@@ -408,10 +408,15 @@ report(error=str(raised.value), total=total.item())
 
 def test_async_save_raises_when_another_rank_has_died(start_job):
     script = """
+import time
 dcp.async_save({"n": 1}, storage_writer=StorageWriter(run))
-dist.barrier()
+# A death just after a barrier could fail the other rank's barrier.
+saved = run.with_name("saved")
 if rank == 0:
+    while not saved.exists():
+        time.sleep(0.01)
     die()
+saved.touch()
 with pytest.raises(ckptd.Error, match="dcp.async_save failed"):
     dcp.async_save({"n": 2}, storage_writer=StorageWriter(run))
 report(raised=True)
