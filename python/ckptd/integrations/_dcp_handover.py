@@ -1,15 +1,14 @@
 """Keeps the caller of `dcp.async_save` waiting for the capture, so that nothing need be copied before it."""
 
-import inspect
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from torch.distributed.checkpoint import state_dict_saver
 from torch.distributed.checkpoint.api import CheckpointException
 
 from ckptd._errors import Error
+from ckptd.integrations._frames import locals_of_caller
 
 _PATIENCE_S = 120
 _UNSUPPORTED = "this PyTorch's async_save does not wait for the capture. Use dcp.save"
@@ -17,12 +16,9 @@ _UNSUPPORTED = "this PyTorch's async_save does not wait for the capture. Use dcp
 
 def _future_of_async_save() -> Future[Any]:
     """Only it shows that the save failed in a planner or on another rank, and no hook is given it."""
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        if frame.f_globals is vars(state_dict_saver):
-            for value in frame.f_locals.values():
-                if isinstance(value, Future):
-                    return value
+    for value in locals_of_caller("torch.distributed.checkpoint.state_dict_saver", "async_save").values():
+        if isinstance(value, Future):
+            return value
     raise Error(_UNSUPPORTED)
 
 

@@ -1,7 +1,6 @@
 """PyTorch Lightning: `Trainer(plugins=[CheckpointIO()])`."""
 
 import dataclasses
-import inspect
 import os
 import warnings
 from collections.abc import Mapping
@@ -22,6 +21,7 @@ from ckptd._nodes import imported
 from ckptd._restore import Request
 from ckptd.integrations import _lightning_files as files
 from ckptd.integrations import _objects, _open_runs
+from ckptd.integrations._frames import locals_of_caller
 
 __all__ = ["CheckpointIO", "ModelParallelStrategy"]
 
@@ -270,13 +270,7 @@ def _follow_pointer(text: str) -> dict[str, Any]:
 
     A pickle is not told which file it is in, so this looks up the arguments of that call.
     """
-    frame = inspect.currentframe()
-    while frame and (frame.f_globals.get("__name__"), frame.f_code.co_name) != (
-        "torch.serialization",
-        "load",
-    ):
-        frame = frame.f_back
-    arguments = frame.f_locals if frame else {}
+    arguments = locals_of_caller("torch.serialization", "load")
     file = arguments.get("f")
     path = file if isinstance(file, str | os.PathLike) else getattr(file, "name", None)
     info = files.locate(Path(path)) if isinstance(path, str | os.PathLike) else None
