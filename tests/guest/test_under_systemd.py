@@ -1,4 +1,4 @@
-"""Runs as root in the guest that tests/python/test_guest.py boots, in this order. It changes the system."""
+"""Runs as root, in this order, in the guest that packaging/test_guest.py boots. It changes the system."""
 
 import json
 import subprocess

@@ -4,7 +4,7 @@ import dataclasses
 
 import ckptd
 import pytest
-from conftest import ckpt_json
+from programs import ckpt_json
 from trainers import assert_holds, state_at
 
 

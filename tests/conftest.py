@@ -1,0 +1,95 @@
+import os
+import socket as sockets
+
+import pytest
+from buckets import SERVER, Bucket
+from programs import BIN, Daemon, ckpt
+from ranks import Job
+from trainers import Trainer
+
+collect_ignore = ["guest"]  # it changes the system, so only packaging/test_guest.py runs it, in a guest
+
+
+@pytest.fixture(autouse=True)
+def socket(tmp_path, monkeypatch):
+    """Every test has its own socket, and stops any daemon that a client started there."""
+    path = tmp_path / "daemon" / "ckptd.sock"
+    path.parent.mkdir()
+    (path.parent / "empty.toml").touch()
+    monkeypatch.setenv("CKPTD_SOCKET", str(path))
+    monkeypatch.setenv("CKPTD_CONFIG", str(path.parent / "empty.toml"))
+    monkeypatch.setenv("PATH", f"{BIN}{os.pathsep}{os.environ['PATH']}")
+    yield path
+    monkeypatch.setenv("CKPTD_SOCKET", str(path))
+    ckpt("stop", "--force")
+
+
+@pytest.fixture
+def start_daemon(socket):
+    """For tests that configure or signal the daemon. In all others the client starts one."""
+    started = []
+
+    def start(config="", socket=socket, **popen):
+        started.append(Daemon(socket, config, **popen))
+        return started[-1]
+
+    yield start
+    for daemon in started:
+        daemon.kill()
+
+
+@pytest.fixture
+def run(tmp_path):
+    return tmp_path / "run"
+
+
+@pytest.fixture
+def start_trainer(run, socket):
+    """Starts a script in a process that the test may kill."""
+    started = []
+
+    def start(script, run=run, launcher=()):
+        started.append(Trainer(run, script, launcher))
+        return started[-1]
+
+    yield start
+    for trainer in started:
+        trainer.kill()
+        trainer.process.stdin.close()
+        trainer.process.stdout.close()
+
+
+@pytest.fixture
+def start_job(run, socket, tmp_path):
+    """Starts a script on several ranks. See `ranks.Job`."""
+    started = []
+
+    def start(size, script, run=run, **options):
+        started.append(Job(tmp_path / f"job-{len(started)}", run, size, script, **options))
+        return started[-1]
+
+    yield start
+    for job in started:
+        job.kill()
+
+
+@pytest.fixture
+def port():
+    with sockets.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@pytest.fixture
+def bucket(tmp_path, monkeypatch, socket):
+    """An S3 server, which is all that any rclone of this test knows."""
+    if not SERVER.exists():
+        pytest.skip("there is no S3 server. scripts/install-rclone says how to get one")
+    for name in [name for name in os.environ if name.startswith(("AWS_", "RCLONE_"))]:
+        monkeypatch.delenv(name)
+    bucket = Bucket(tmp_path / "s3")
+    monkeypatch.setenv("RCLONE_CONFIG", str(bucket.rclone_config))
+    monkeypatch.setenv("PATH", f"{bucket.spy.parent}{os.pathsep}{os.environ['PATH']}")
+    bucket.start()
+    yield bucket
+    bucket.close()
