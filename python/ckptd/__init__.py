@@ -2,17 +2,17 @@
 
 from ckptd._checkpointer import Checkpointer, Save
 from ckptd._collection import Collection, Suite
+from ckptd._core.history import CheckpointInfo, RunHistory
+from ckptd._core.shards import DeviceMesh, DistributedCheckpoint, PerRank, Shard, even_split
 from ckptd._errors import CorruptCheckpoint, Error, StateMismatch
-from ckptd._exchange import export_checkpoint, import_checkpoint
-from ckptd._graph import Graph
-from ckptd._history import CheckpointInfo, RunHistory
+from ckptd._exchange.commands import export_checkpoint, import_checkpoint
+from ckptd._handlers.graph import Graph
+from ckptd._handlers.rng import Rng
+from ckptd._handlers.torch import Trainable
+from ckptd._handlers.values import register
 from ckptd._native import VERSION
 from ckptd._output import RunOutput
 from ckptd._restore import Restored, load
-from ckptd._rng import Rng
-from ckptd._shards import DeviceMesh, DistributedCheckpoint, PerRank, Shard, even_split
-from ckptd._torch import Trainable
-from ckptd._values import register
 
 __version__: str = VERSION
 

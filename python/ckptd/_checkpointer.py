@@ -1,7 +1,5 @@
 """An open run."""
 
-import functools
-import importlib.metadata
 import os
 import warnings
 import weakref
@@ -11,27 +9,18 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any
 
-from ckptd import _group, _native, _overlap
-from ckptd._arguments import to_json, to_toml, whole_number
+from ckptd import _native, _overlap
+from ckptd._core.arguments import to_json, to_toml, whole_number
+from ckptd._core.frameworks import imported
+from ckptd._core.group import join
+from ckptd._core.history import CheckpointInfo, PathLike, RunHistory, Step, info_from
+from ckptd._core.metrics import Reading
+from ckptd._core.programs import daemon_program
+from ckptd._core.shards import DeviceMesh
 from ckptd._errors import Error, with_warnings
-from ckptd._history import CheckpointInfo, PathLike, RunHistory, info_from
-from ckptd._metrics import Reading
-from ckptd._nodes import imported
+from ckptd._handlers.pack import Packer
 from ckptd._output import RunOutput
-from ckptd._pack import Packer
-from ckptd._restore import Request, Restored, Step
-from ckptd._shards import DeviceMesh
-
-
-@functools.cache
-def _daemon_program() -> bytes:
-    """The daemon that was installed with this package, which need not be on the PATH."""
-    try:
-        files = importlib.metadata.files("ckptd") or []
-    except importlib.metadata.PackageNotFoundError:
-        return b""
-    paths = (str(file.locate()) for file in files if file.name == "ckptd")
-    return next((os.fsencode(path) for path in paths if os.access(path, os.X_OK)), b"")
+from ckptd._restore import Request, Restored
 
 
 def _close_and_warn(client: _native.Client, alone: bool = False) -> None:
@@ -87,7 +76,7 @@ class Checkpointer:
     ) -> None:
         if not isinstance(config, str | os.PathLike | Mapping | None):
             raise Error(f"config must be a TOML file's path or a dict, not a {type(config).__qualname__}")
-        self._place = _group.join(rank, world_size, group)
+        self._place = join(rank, world_size, group)
         self._client = with_warnings(
             _native.open,
             os.fsencode(directory),
@@ -99,7 +88,7 @@ class Checkpointer:
             self._place.rank,
             self._place.world_size,
             self._place.reduce,
-            _daemon_program(),
+            daemon_program(),
         )
         self._history = RunHistory(directory)
         self._allow_pickle = allow_pickle

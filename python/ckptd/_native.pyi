@@ -1,9 +1,9 @@
 from collections.abc import Callable
 from typing import Any, Literal
 
-from ckptd._group import Reduce
-from ckptd._metrics import Metrics
-from ckptd._pack import Packer
+from ckptd._core.group import Reduce
+from ckptd._core.metrics import Metrics
+from ckptd._handlers.pack import Packer
 from ckptd._restore import Request
 
 _Info = tuple[str, bytes]

@@ -1,10 +1,10 @@
 """The vocabulary that Python and the native converter share."""
 
-import sys
 from dataclasses import dataclass
 from typing import Any
 
 from ckptd import _native
+from ckptd._core.frameworks import imported
 
 SHARDS = "shards"
 PER_RANK = "ckptd.per_rank"  # sets its payload's flag
@@ -56,11 +56,6 @@ class UnstorableError(Exception):
 def dtype_number(dtype: Any) -> int:
     """For a PyTorch or NumPy dtype; -1 when the format has no such type."""
     return _DTYPES.get(str(dtype).removeprefix("torch."), -1)
-
-
-def imported(name: str) -> Any:
-    """The module if the program has imported it, else None. ckptd itself needs no framework."""
-    return sys.modules.get(name)
 
 
 def class_name(cls: type) -> str:

@@ -7,12 +7,16 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ckptd import _arrays, _dtensor, _jax, _native, _pack, _torch
+from ckptd import _native
+from ckptd._core.frameworks import imported, is_dtensor, is_jax_array, is_numpy, is_torch
+from ckptd._core.history import RunHistory
+from ckptd._core.shards import DeviceMesh, PerRank, Shard, slices
 from ckptd._errors import Error
-from ckptd._history import RunHistory
-from ckptd._nodes import imported
+from ckptd._handlers import dtensor as _dtensor
+from ckptd._handlers import jax as _jax
+from ckptd._handlers import pack as _pack
+from ckptd._handlers import torch as _torch
 from ckptd._restore import load
-from ckptd._shards import DeviceMesh, PerRank, Shard, slices
 
 TensorFunctions = Mapping[str, Callable[[Any], Any]]
 
@@ -23,12 +27,7 @@ def _identity(tensor: Any) -> Any:
 
 def _tensors(value: Any, path: str) -> Iterator[tuple[str, Any]]:
     value = value.value if isinstance(value, PerRank) else value
-    if (
-        _torch.is_a(value, "Tensor")
-        or _arrays.is_numpy(value)
-        or _jax.is_array(value)
-        or isinstance(value, Shard)
-    ):
+    if is_torch(value, "Tensor") or is_numpy(value) or is_jax_array(value) or isinstance(value, Shard):
         yield path, value
         return
     if _pack.is_stateful(value):
@@ -41,7 +40,7 @@ def _gather_shard(client: _native.Client | None, model: Shard, part: Any) -> Any
     if client is None:
         raise Error("only the RunOutput that `finish` returned can reach the other ranks")
     local = part.local if isinstance(part, Shard) else part
-    if _torch.is_a(local, "Tensor"):
+    if is_torch(local, "Tensor"):
         on_host, whole = local.cpu(), local.new_empty(model.global_shape, device="cpu")
     else:
         numpy = imported("numpy")
@@ -53,21 +52,17 @@ def _gather_shard(client: _native.Client | None, model: Shard, part: Any) -> Any
 
 def _cut(model: Any, whole: Any) -> Any:
     """This rank's part of `whole`, in the form that `model` has."""
-    if _dtensor.is_dtensor(model):
+    if is_dtensor(model):
         return _dtensor.like(model, _cut(_dtensor.local_part(model), whole))
     if not isinstance(model, Shard):
-        return _jax.put_like(model, whole) if _jax.is_array(model) else whole
+        return _jax.put_like(model, whole) if is_jax_array(model) else whole
     if tuple(whole.shape) != model.global_shape:
         raise Error(f"the whole tensor has the shape {model.global_shape}, not {tuple(whole.shape)}")
     return whole[slices(model.offset, model.local.shape)]
 
 
 def _is_split(tensor: Any) -> bool:
-    return (
-        isinstance(tensor, Shard)
-        or _dtensor.is_dtensor(tensor)
-        or (_jax.is_array(tensor) and _jax.is_split(tensor))
-    )
+    return isinstance(tensor, Shard) or is_dtensor(tensor) or (is_jax_array(tensor) and _jax.is_split(tensor))
 
 
 class RunOutput:
@@ -121,7 +116,7 @@ class RunOutput:
             return functools.partial(_gather_shard, self._client, tensor)
         if not _is_split(tensor):
             return _identity
-        return _jax.gather if _jax.is_array(tensor) else lambda part: part.full_tensor()
+        return _jax.gather if is_jax_array(tensor) else lambda part: part.full_tensor()
 
     @functools.cached_property
     def shard_fns(self) -> TensorFunctions:

@@ -6,8 +6,8 @@ import weakref
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from ckptd import _dtensor, _optimizers
-from ckptd._nodes import imported
+from ckptd._core.frameworks import imported, is_dtensor
+from ckptd._handlers import optimizers as _optimizers
 
 if TYPE_CHECKING:
     from ckptd._native import Client
@@ -44,7 +44,7 @@ class Guard:
 
     def _watch(self, tensor: Any, label: str) -> None:
         torch = imported("torch")
-        local = tensor._local_tensor if _dtensor.is_dtensor(tensor) else tensor
+        local = tensor._local_tensor if is_dtensor(tensor) else tensor
         if type(local) not in (torch.Tensor, torch.nn.Parameter) or local.layout != torch.strided:
             return
         if local.is_inference() or not (local.is_cuda or local.is_cpu):

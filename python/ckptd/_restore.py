@@ -6,14 +6,12 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from ckptd import _native
-from ckptd._arguments import whole_number
+from ckptd._core.arguments import whole_number
+from ckptd._core.group import Place, place_of_reader
+from ckptd._core.history import CheckpointInfo, PathLike, Step, info_from
 from ckptd._errors import Error, with_warnings
-from ckptd._group import Place, place_of_reader
-from ckptd._history import CheckpointInfo, PathLike, info_from
-from ckptd._pack import Packer
-from ckptd._unpack import Unpacker
-
-Step = int | CheckpointInfo | Literal["best", "healthy"] | None
+from ckptd._handlers.pack import Packer
+from ckptd._handlers.unpack import Unpacker
 
 
 @dataclass(frozen=True)

@@ -91,7 +91,7 @@ class Fate(TrainerCallback):
 
 def wait_for_ring():
     """A limit on the size of files holds for slots too."""
-    while ckptd._exchange._ckpt("status", [], [])["runs"][0]["slots"] < 3:
+    while ckptd._exchange.commands._ckpt("status", [], [])["runs"][0]["slots"] < 3:
         time.sleep(0.01)
 
 

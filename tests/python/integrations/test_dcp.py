@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from ckptd.integrations import _open_runs
+from ckptd.integrations._kit import open_runs
 from ckptd.integrations.dcp import StorageReader, StorageWriter
 from programs import ROOT, ckpt
 from torch.distributed.checkpoint.state_dict_loader import _load_state_dict_from_keys
@@ -53,7 +53,7 @@ class Training:
 @pytest.fixture(autouse=True)
 def close_the_run(run, socket):
     yield
-    _open_runs.close(run)
+    open_runs.close(run)
 
 
 def save(state, run, step=None, **options):
@@ -310,7 +310,7 @@ def test_an_empty_run_says_so_and_one_that_holds_something_never_looks_empty(run
 def test_a_load_goes_past_damaged_data_and_can_read_beside_a_live_job(run, start_trainer):
     for value in (1.0, 2.0):
         newest = save({"w": torch.full((4096,), value)}, run).wait()
-    _open_runs.close(run)
+    open_runs.close(run)
     for pack in run.glob(f"packs/{newest.path.name}.*"):
         pack.write_bytes(bytes(pack.stat().st_size))
     start_trainer("checkpointer = ckptd.Checkpointer(run); pause()").next_report()
@@ -458,7 +458,7 @@ def test_a_last_save_that_found_no_slot_fails_the_job(run, start_daemon):
     dcp.save({"w": torch.randn(MIB // 2)}, storage_writer=StorageWriter(run, persist=True))
     assert [save({"w": torch.zeros(MIB // 2)}, run).skipped for _ in range(2)] == [False, True]
     with pytest.warns(UserWarning), pytest.raises(ckptd.Error, match="step 3, found no free slot"):
-        _open_runs.close(run)
+        open_runs.close(run)
 
 
 def test_the_example_trains_and_resumes_on_fewer_ranks(run, start_job):

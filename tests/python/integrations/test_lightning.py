@@ -307,9 +307,10 @@ def test_a_gpus_tensors_go_where_map_location_says(folder):
     plugin, path = CheckpointIO(folder), folder / "a.ckpt"
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
-            "ckptd._torch._usable_device", lambda torch, device: asked.add(device) or torch.device("cpu")
+            "ckptd._handlers.torch._usable_device",
+            lambda torch, device: asked.add(device) or torch.device("cpu"),
         )
-        patch.setattr("ckptd.integrations._objects.encode", lambda state: state)
+        patch.setattr("ckptd.integrations._kit.objects.encode", lambda state: state)
         plugin.save_checkpoint({"global_step": 1, "w": Staged("torch", torch.ones(2), "cuda:1")}, path)
         for load, device in [
             (lambda: plugin.load_checkpoint(path), "cpu"),

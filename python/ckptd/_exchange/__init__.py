@@ -1,0 +1,1 @@
+"""Export to other programs' files, and import from them."""

@@ -1,0 +1,1 @@
+"""How each kind of Python value is stored and restored."""

@@ -1,0 +1,107 @@
+"""A model's graph, as part of its state."""
+
+import io
+from typing import Any
+
+from ckptd._core.frameworks import imported
+from ckptd._errors import Error
+from ckptd._nodes import Node
+
+
+class Graph:
+    """A `torch.export` program or an FX module. It is serialised once, here.
+
+    Restoring into one raises StateMismatch, listing the nodes, when the graph has changed.
+    """
+
+    format: str
+    nodes: list[str]
+
+    def __init__(self, program: Any) -> None:
+        export, fx = imported("torch.export"), imported("torch.fx")
+        if export is not None and isinstance(program, export.ExportedProgram):
+            self.format, self._bytes = "torch.export", _serialise(program)
+            self._weights = program.state_dict
+        elif fx is not None and isinstance(program, fx.GraphModule):
+            self.format, self._bytes = "torch.fx", program.code.encode()
+            self._weights = {}
+        else:
+            raise Error(
+                f"Graph takes a torch.export program or an FX module, not a {type(program).__qualname__}"
+            )
+        self.nodes = [_describe(node, program) for node in program.graph.nodes]
+        self._program = program
+
+    def __bytes__(self) -> bytes:
+        """The exported program without its weights, or the FX module's code."""
+        return self._bytes
+
+    def program(self, *, allow_pickle: bool = False) -> Any:
+        """The exported program, with the checkpoint's weights. `program().module()` needs no source."""
+        if self._program is not None:
+            return self._program
+        if self.format != "torch.export":
+            raise Error(
+                f"a {self.format!r} graph can be listed and compared, but only an exported one can be run"
+            )
+        if not allow_pickle:
+            raise Error(
+                "PyTorch's loader may unpickle, which runs code. If you trust it, pass allow_pickle=True"
+            )
+        import torch
+
+        program = torch.export.load(io.BytesIO(self._bytes))
+        program.state_dict.update(self._weights)
+        self._program = program
+        return program
+
+
+def pack(graph: Graph) -> Node:
+    """The weights are live tensors, so those that the model shares are stored once, and are never stale."""
+    return Node(
+        "graph",
+        {
+            "format": graph.format,
+            "bytes": graph._bytes,
+            "nodes": graph.nodes,
+            "weights": dict(graph._weights),
+        },
+    )
+
+
+def unpack(fields: dict[str, Any]) -> Graph | dict[str, Any]:
+    if not {"format", "bytes", "nodes"} <= fields.keys():
+        return fields  # `keys` chose a part of it
+    graph = object.__new__(Graph)
+    graph.format, graph._bytes, graph.nodes = fields["format"], fields["bytes"], fields["nodes"]
+    graph._weights, graph._program = fields.get("weights", {}), None
+    return graph
+
+
+def _serialise(program: Any) -> bytes:
+    torch = imported("torch")
+    weights = dict(program.state_dict)
+    buffer = io.BytesIO()
+    try:
+        for name, weight in weights.items():
+            stub = torch.zeros(1, dtype=weight.dtype)
+            is_parameter = isinstance(weight, torch.nn.Parameter)
+            program.state_dict[name] = (
+                torch.nn.Parameter(stub, weight.requires_grad) if is_parameter else stub
+            )
+        torch.export.save(program, buffer)
+    finally:
+        program.state_dict.update(weights)
+    return buffer.getvalue()
+
+
+def _describe(node: Any, program: Any) -> str:
+    if node.op == "placeholder":
+        return f"{node.name} = input"
+    target = node.target
+    if node.op == "call_module":
+        target = f"{target}:{type(program.get_submodule(target)).__name__}"
+    elif not isinstance(target, str) and not hasattr(target, "namespace"):
+        target = getattr(target, "__name__", type(target).__name__)  # its repr may hold an address
+    arguments = [*map(repr, node.args), *(f"{key}={value!r}" for key, value in node.kwargs.items())]
+    return f"{node.name} = {target}({', '.join(arguments)})"

@@ -1,0 +1,115 @@
+"""Where the items of torch.distributed.checkpoint lie in a state tree.
+
+Tensors are nested as they were in the state dict. Other values lie at the root under their flat names, since
+ranks' trees are merged key by key only where they hold tensors. An index says what there is, because DCP
+plans a load before it reads.
+"""
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch.distributed.checkpoint.metadata import (
+    BytesStorageMetadata,
+    ChunkStorageMetadata,
+    Metadata,
+    TensorProperties,
+    TensorStorageMetadata,
+)
+from torch.distributed.checkpoint.planner import WriteItem
+
+from ckptd._core.shards import Shard
+from ckptd._nodes import SHARDS, Node
+
+INDEX = "dcp_index"  # each flat name's Entry, as JSON
+
+Path = tuple[str | int, ...]
+
+
+class Entry(NamedTuple):
+    path: Path
+    dtype: str | None = None  # None for what is no tensor
+    shape: tuple[int, ...] = ()
+
+    @classmethod
+    def of(cls, item: WriteItem, paths: Any, dtype: torch.dtype | None = None) -> "Entry":
+        """`paths` is the plan's `planner_data`, which only the default planner is known to fill with them."""
+        name = item.index.fqn
+        path = paths.get(name) if isinstance(paths, Mapping) else None
+        if not isinstance(path, tuple) or ".".join(map(str, path)) != name:
+            path = (name,)
+        if (data := item.tensor_data) is None:
+            return cls(path)
+        return cls(path, str(dtype or data.properties.dtype).removeprefix("torch."), tuple(data.size))
+
+    @classmethod
+    def parse(cls, text: str) -> "Entry":
+        path, dtype, shape = json.loads(text)
+        return cls(tuple(path), dtype, tuple(shape))
+
+    @property
+    def place(self) -> Path:
+        return self.path if self.dtype else (".".join(map(str, self.path)),)
+
+    @property
+    def torch_dtype(self) -> torch.dtype:
+        dtype: torch.dtype = vars(torch)[self.dtype or ""]
+        return dtype
+
+
+def metadata_of(index: Mapping[str, Entry]) -> Metadata:
+    """Each tensor is one chunk, so each box of the reader makes one request, and ckptd reshards."""
+    described: dict[str, TensorStorageMetadata | BytesStorageMetadata] = {}
+    for name, entry in index.items():
+        size = torch.Size(entry.shape)
+        whole = ChunkStorageMetadata(torch.Size([0] * len(size)), size)
+        described[name] = (
+            TensorStorageMetadata(TensorProperties(entry.torch_dtype), size, [whole])
+            if entry.dtype
+            else BytesStorageMetadata()
+        )
+    return Metadata(described, planner_data={name: entry.path for name, entry in index.items()})
+
+
+def node_of(entry: Entry, boxes: list[tuple[torch.Tensor, torch.Size]]) -> Any:
+    """For one rank's parts of a tensor, each with its offset."""
+    if len(boxes) == 1 and boxes[0][0].shape == entry.shape:
+        return boxes[0][0]
+    shards = [Shard(tensor, entry.shape, offset) for tensor, offset in boxes]
+    return shards[0] if len(shards) == 1 else Node(SHARDS, shards)
+
+
+def tensors_in(node: Any) -> list[torch.Tensor]:
+    return [
+        part.local if isinstance(part, Shard) else part for part in (node if type(node) is list else [node])
+    ]
+
+
+def put(tree: dict[Any, Any], place: Path, value: Any) -> None:
+    for key in place[:-1]:
+        tree = tree.setdefault(key, {})
+    tree[place[-1]] = value
+
+
+def get(tree: Any, place: Path) -> Any:
+    for key in place:
+        tree = tree[key]
+    return tree
+
+
+def _key(place: Path) -> str:
+    return "/".join(map(str, place))
+
+
+def select(into: dict[Any, Any], wanted: Iterable[Entry], others: list[Entry]) -> list[str] | None:
+    """The `keys` that restore `into`, which holds what is `wanted`, and leave the `others` unread."""
+    if not others:
+        return None
+    split = {entry.place[0] for entry in others}
+    keys = {_key(entry.place if entry.place[0] in split else entry.place[:1]) for entry in wanted}
+    for entry in others:
+        key = _key(entry.place)
+        if any(key[:end] in keys for end, character in enumerate(key) if character in "./"):
+            put(into, entry.place, None)  # "weight" selects "weight.scale" too
+    return [INDEX, *keys]

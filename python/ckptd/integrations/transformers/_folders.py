@@ -1,0 +1,272 @@
+"""The `checkpoint-N` folders of a Trainer's output_dir.
+
+Scripts and subclasses look for these, so each save leaves a small one that stands for a checkpoint of the run
+in `_ckptd`. Whenever the newest state is not that of the highest such folder, one more stands above them all
+for "the newest". So `get_last_checkpoint` leads to the newest state, and any other path to exactly its step.
+"""
+
+import enum
+import json
+import os
+import re
+import shutil
+import warnings
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from ckptd._core.history import CheckpointInfo, RunHistory
+from ckptd.integrations._kit import files as _files
+
+RUN = "_ckptd"  # `push_to_hub` leaves out the names that start with an underscore
+MARKER = "ckptd.json"
+STATE = "trainer_state.json"
+
+_NAME = re.compile(r"checkpoint-(\d+)")
+_WEIGHTS = re.compile(r"(pytorch_|adapter_)?model.*\.(safetensors|bin)(\.index\.json)?")
+_NOTE = f"The state is in ../{RUN}. Resume with ckptd's Trainer, or take the weights with `ckpt export`."
+
+
+class Kind(enum.Enum):
+    STOCK = "stock"
+    SAVED = "saved"
+    NEWEST = "newest"
+
+
+def call_of(info: CheckpointInfo) -> str | None:
+    """None for a checkpoint that no Trainer made."""
+    return info.metadata.get("call") if isinstance(info.metadata, dict) else None
+
+
+def _key(info: CheckpointInfo) -> tuple[str, int] | None:
+    """None unless it is a Trainer's save."""
+    call = call_of(info)
+    return (call, info.step) if call and info.metadata.get("saved") else None
+
+
+@dataclass(frozen=True)
+class Folder:
+    path: Path
+    kind: Kind
+    call: str = ""
+    """Names the call of `train` that made it."""
+    step: int = -1
+    extras: tuple[str, ...] = ()
+    """The files that a subclass or a callback added at the save."""
+    run_uuid: str = field(default="", compare=False)
+
+    @classmethod
+    def read(cls, path: Path) -> "Folder":
+        try:
+            marker = json.loads((path / MARKER).read_bytes())
+            fields = marker["call"], marker["step"], tuple(marker["extras"]), marker["run_uuid"]
+            return cls(path, Kind(marker["kind"]), *fields)
+        except (FileNotFoundError, NotADirectoryError, PermissionError):
+            return cls(path, Kind.STOCK)
+        except (ValueError, KeyError, TypeError):
+            return cls(path, Kind.SAVED)  # which stands for nothing
+
+    @property
+    def number(self) -> int:
+        match = _NAME.fullmatch(self.path.name)
+        return int(match[1]) if match else -1
+
+    @property
+    def run(self) -> Path:
+        return self.path.parent / RUN
+
+    @property
+    def key(self) -> tuple[str, int] | None:
+        return (self.call, self.step) if self.kind is Kind.SAVED else None
+
+    def stands_for(self, info: CheckpointInfo) -> bool:
+        return self.key is not None and self.key == _key(info)
+
+    def checkpoint_in(self, history: list[CheckpointInfo]) -> CheckpointInfo | None:
+        return next((info for info in reversed(history) if self.stands_for(info)), None)
+
+    def is_broken_stock(self) -> bool:
+        """The stock Trainer writes its state last. The other file is that of its just-in-time saves."""
+        if self.kind is not Kind.STOCK:
+            return False
+        try:
+            json.loads((self.path / STATE).read_bytes())
+        except (FileNotFoundError, NotADirectoryError, ValueError):
+            return True
+        return (self.path / "checkpoint-is-incomplete.txt").exists()
+
+
+def folders_in(directory: Path) -> list[Folder]:
+    """By number, as `get_last_checkpoint` sees them."""
+    paths = directory.iterdir() if directory.is_dir() else ()
+    found = [Folder.read(path) for path in paths if _NAME.fullmatch(path.name) and path.is_dir()]
+    return sorted(found, key=lambda folder: folder.number)
+
+
+def history_of(run: Path) -> list[CheckpointInfo]:
+    return RunHistory(run).history() if run.is_dir() else []
+
+
+def write_state(folder: Path, text: str) -> None:
+    (folder / STATE).unlink(missing_ok=True)  # ext4 flushes a file that is replaced in any other way
+    (folder / STATE).write_text(text, encoding="utf-8")
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+class Folders:
+    """Keeps output_dir in step with one call of `train`. Only the first rank uses it."""
+
+    def __init__(self, directory: Path, call: str) -> None:
+        self._directory = directory
+        self._call = call
+        self._saved: Folder | None = None
+        self._rotation_is_due = False
+        self._pointer: Path | None = None
+        self._lowest_free = 0
+
+    def path(self, number: int) -> Path:
+        return self._directory / f"checkpoint-{number}"
+
+    def point_at(self, step: int) -> Path:
+        """Before a snapshot: makes the highest folder stand for the newest state."""
+        if self._pointer is None or not self._pointer.is_dir():
+            highest = self._highest()
+            self._lowest_free = highest.number + 1 if highest else 0
+            path = self.path(max(step, self._lowest_free))
+            # A power cut may take it, once a synced one leads to the run.
+            self._make(Folder(path, Kind.NEWEST, self._call), sync=self._saved is None)
+            self._drop_pointer(but=path)
+        elif (path := self.path(max(step, self._lowest_free))) != self._pointer:
+            try:
+                self._pointer = self._pointer.rename(path)
+            except OSError:  # somebody has taken the name
+                self._pointer = None
+                return self.point_at(step)
+        return path
+
+    def begin_save(self, step: int) -> Path:
+        """Before a save: makes its folder, or takes over one of that name."""
+        self._saved = Folder(self.path(step), Kind.SAVED, self._call, step)
+        self._make(self._saved, sync=True)
+        self._pointer = None
+        if not self._last_save_is_highest():
+            self.point_at(step)
+        return self._saved.path
+
+    def end_save(self) -> None:
+        """After its capture."""
+        self._rotation_is_due = True
+        if self._last_save_is_highest():
+            self._drop_pointer()
+
+    def end_training(self) -> None:
+        """A complete run leaves only its saves, unless an abandoned history's would then be the highest."""
+        saves = [info for info in history_of(self._directory / RUN) if _key(info)]
+        highest = self._highest()
+        if saves and highest and highest.stands_for(saves[-1]):
+            self._drop_pointer()
+
+    def note_extras(self, own: set[str]) -> None:
+        if self._saved and self._saved.path.is_dir():
+            extras = tuple(sorted(set(os.listdir(self._saved.path)) - own - {MARKER, STATE}))
+            if extras:
+                self._mark(self._saved.path, replace(self._saved, extras=extras), sync=True)
+
+    def rotate(self, limit: int | None, best: str | None) -> list[str]:
+        """Removes the folders beyond `limit` as the stock Trainer does, but only once the save is durable.
+
+        Returns the names of the checkpoints before that save for which no folder stands any more.
+        """
+        saved = self._saved
+        latest = RunHistory(saved.run).latest() if saved and self._rotation_is_due else None
+        if not (saved and latest and call_of(latest) == self._call and latest.step >= saved.step):
+            return []
+        history = history_of(saved.run)
+        places = {key: place for place, info in enumerate(history) if (key := _key(info))}
+        if (last := places.get((self._call, saved.step))) is None:
+            return []
+        self._rotation_is_due = False
+        healthy = max((place for place in places.values() if history[place].healthy), default=last)
+        ages: dict[Path, tuple[int, int]] = {}
+        spared = {Path(best or saved.path).resolve()}
+        for folder in folders_in(self._directory):
+            if folder.kind is Kind.STOCK:
+                ages[folder.path] = (0 if folder.is_broken_stock() else 1, folder.number)
+            elif folder.key and folder.call:
+                place = places.get(folder.key)
+                ages[folder.path] = (0, folder.number) if place is None else (2, place)
+                if place is not None and (place in (last, healthy) or history[place].pinned):
+                    spared.add(folder.path)
+        excess = max(len(ages) - limit, 0) if limit and limit > 0 else 0
+        for path in sorted(ages.keys() - spared, key=ages.__getitem__)[:excess]:
+            _remove(path)
+        # A folder that the user has renamed is out of the rotation, and keeps its checkpoint.
+        folders = [Folder.read(path) for path in self._directory.iterdir()]
+        if doubtful := [folder.path for folder in folders if folder.key and not folder.call]:
+            warnings.warn(
+                f"{doubtful[0] / MARKER} is damaged, so no checkpoint is freed until that folder is removed",
+                stacklevel=1,
+            )
+            return []
+        keys = [folder.key for folder in folders]
+        kept = {healthy, *(places.get(key) for key in keys if key)}
+        kept.add(max((place for place, info in enumerate(history) if info.healthy), default=last))
+        return [
+            info.path.name
+            for place, info in enumerate(history[:last])
+            if place not in kept and info.path and call_of(info) and not info.temporary
+        ]
+
+    def _highest(self) -> Folder | None:
+        others = [folder for folder in folders_in(self._directory) if folder.kind is not Kind.NEWEST]
+        return others[-1] if others else None
+
+    def _last_save_is_highest(self) -> bool:
+        return self._highest() == self._saved
+
+    def _drop_pointer(self, but: Path | None = None) -> None:
+        for folder in folders_in(self._directory):
+            if folder.kind is Kind.NEWEST and folder.path != but:
+                _remove(folder.path)
+        self._pointer = but
+
+    def _make(self, folder: Folder, sync: bool) -> None:
+        if folder.path.is_dir():
+            self._mark(folder.path, folder, sync)
+            self._clear(folder.path)
+            return
+        partial = self._directory / f"{RUN}.partial"
+        partial.mkdir(exist_ok=True)
+        self._mark(partial, folder, sync)
+        partial.rename(folder.path)
+        _files.sync([self._directory] * sync)
+
+    @staticmethod
+    def _mark(place: Path, folder: Folder, sync: bool) -> None:
+        fields = {
+            "note": _NOTE,
+            "kind": folder.kind.value,
+            "call": folder.call,
+            "step": folder.step,
+            "extras": folder.extras,
+            "run_uuid": _files.uuid_of(folder.run),
+        }
+        partial = place / f"{MARKER}.partial"
+        partial.write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
+        _files.sync([partial] * sync)
+        partial.replace(place / MARKER)
+        _files.sync([place] * sync)
+
+    @staticmethod
+    def _clear(path: Path) -> None:
+        """Removes what an earlier save left. A subclass may already have written files of this one."""
+        saved_at = (path / STATE).stat().st_mtime_ns if (path / STATE).exists() else 0
+        for entry in path.iterdir():
+            is_old = entry.lstat().st_mtime_ns <= saved_at or _WEIGHTS.fullmatch(entry.name)
+            if is_old and entry.name != MARKER:
+                _remove(entry)

@@ -1,0 +1,90 @@
+"""The parts of a Trainer that a checkpoint holds."""
+
+import json
+from collections.abc import Callable, Collection
+from typing import Any
+
+from accelerate.optimizer import AcceleratedOptimizer
+from transformers.trainer_callback import ExportableState, TrainerState
+
+from ckptd._handlers.rng import Rng
+from ckptd._handlers.torch import Trainable, unwrapped
+
+
+class Adapters(Trainable):
+    """A PEFT model's trainable parameters, and the other tensors that `names` lists."""
+
+    def __init__(self, module: Any, names: Collection[str]) -> None:
+        super().__init__(module)
+        self._names = set(names)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            name: value.detach()
+            for name, value in unwrapped(self.module).state_dict(keep_vars=True).items()
+            if name in self._names or getattr(value, "requires_grad", False)
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        unwrapped(self.module).load_state_dict(state, strict=False)
+
+
+def adapter_names(model: Any) -> list[str] | None:
+    """The model's own names for what PEFT saves, such as resized embeddings. None without adapters."""
+    model = unwrapped(model)
+    if not getattr(model, "peft_config", None):
+        return None
+    from peft import get_peft_model_state_dict
+
+    state = model.state_dict()
+    saved = {
+        id(value)
+        for adapter in model.peft_config
+        for value in get_peft_model_state_dict(model, dict(state), adapter).values()
+    }
+    return [name for name, value in state.items() if id(value) in saved]
+
+
+def model_part(model: Any, adapters: list[str] | None) -> Any:
+    return model if adapters is None else Adapters(model, adapters)
+
+
+def optimizer_part(optimizer: Any) -> Any:
+    while isinstance(optimizer, AcceleratedOptimizer):
+        optimizer = optimizer.optimizer
+    return optimizer
+
+
+class Computed:
+    """A part that is made inside `save`, so that its cost counts towards `policy.overhead`."""
+
+    def __init__(self, compute: Callable[[], dict[str, Any]] = dict) -> None:
+        self._compute = compute
+        self.loaded: dict[str, Any] = {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._compute()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.loaded = state
+
+
+class LaterRng(Rng):
+    """The Trainer loads the generators only once it has skipped the batches that it has seen."""
+
+    def __init__(self) -> None:
+        self._state: dict[str, Any] = {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._state = state
+
+    def apply(self) -> None:
+        super().load_state_dict(self._state)
+
+
+def trainer_state_text(trainer: Any) -> str:
+    """As `trainer_state.json`, without the copying and indenting that make a long log slow to write."""
+    callbacks = [*trainer.callback_handler.callbacks, trainer.control]
+    exportable = [callback for callback in callbacks if isinstance(callback, ExportableState)]
+    trainer.state.stateful_callbacks = TrainerState(stateful_callbacks=exportable).stateful_callbacks
+    return json.dumps({name: getattr(trainer.state, name) for name in trainer.state.__dataclass_fields__})

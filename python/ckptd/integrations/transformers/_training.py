@@ -1,0 +1,283 @@
+"""One call of a Trainer's `train`: its run, its folders, and what it resumes."""
+
+import functools
+import os
+import tempfile
+import uuid
+import warnings
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from transformers.utils import logging
+
+from ckptd._checkpointer import Checkpointer
+from ckptd._core.shards import PerRank
+from ckptd._errors import Error
+from ckptd.integrations.transformers import _resume, _state
+from ckptd.integrations.transformers._folders import RUN, Folder, Folders, Kind, write_state
+from ckptd.integrations.transformers._ranks import from_first
+from ckptd.integrations.transformers._resume import Resumption, Source
+
+_OPTIONS = ("config", "run_id", "settings", "allow_pickle")
+_TRAINERS_OWN = {"policy": ("every", "schedule"), "retention": ("keep_last", "keep_best")}
+_logger = logging.get_logger("transformers.trainer")
+
+
+def _checked_options(options: Any) -> dict[str, Any]:
+    if not isinstance(options, Mapping) or not options.keys() <= set(_OPTIONS):
+        raise Error(f"ckptd_options must be a dict with some of {', '.join(_OPTIONS)}, not {options!r}")
+    config = options.get("config") or {}
+    if not isinstance(config, Mapping) or not all(isinstance(table, Mapping) for table in config.values()):
+        raise Error(f"the config in ckptd_options must be a dict of tables, not {config!r}")
+    for table, keys in _TRAINERS_OWN.items():
+        for key in config.get(table, {}).keys() & keys:
+            raise Error(f"ckptd_options cannot set {table}.{key}. The TrainingArguments decide that")
+    return {**options, "config": config}
+
+
+class Training:
+    """All ranks call its methods together."""
+
+    def __init__(self, trainer: Any, cleanup: ExitStack) -> None:
+        self._trainer, self._args, self._cleanup = trainer, trainer.args, cleanup
+        self._options = _checked_options(trainer.ckptd_options)
+        self._directory, self._call = from_first(
+            lambda: (Path(self._args.output_dir).resolve(), uuid.uuid4().hex[:16])
+        )
+        self._folders = Folders(self._directory, self._call) if self._args.process_index == 0 else None
+        self._takes_snapshots = self._args.save_strategy != "no"
+        self._checkpointer: Checkpointer | None = None
+        self.resumption: Resumption | None = None
+        self.own_files: set[str] = set()
+        """Those in the last save's folder that no subclass or callback put there."""
+        self.begin_loop()
+
+    def begin_loop(self) -> None:
+        self._rng = _state.LaterRng()
+        self._unlogged = _state.Computed()
+        self._metrics: dict[str, Any] = {}
+        self._loss_before: Any = 0
+        self._seen_step = self._captured_step = -1
+        self._last_is_saved = False
+
+    def start(self, asked: object) -> str | None:
+        """Returns the folder that the stock Trainer is to resume."""
+        # A remote needs a run_id, and only an open run knows what is there.
+        latest = self._open().latest if self._options.get("run_id") else lambda: None
+        request = from_first(lambda: _resume.locate(asked, self._directory, latest()))
+        if self._takes_snapshots:
+            self._open()  # a second live job is refused before it trains
+        if request is None or request.folder.kind is Kind.STOCK:
+            return str(request.folder.path) if request else None
+        place = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="ckptd-")))
+        found = _resume.resolve(request, self._source(request.folder), place)
+        if not isinstance(found, Resumption):
+            return str(found) if found else None
+        self.resumption = found
+        return str(place)
+
+    def _source(self, folder: Folder) -> Source:
+        return Source(folder.run, self._open() if folder.run == self._directory / RUN else None)
+
+    def _open(self) -> Checkpointer:
+        if self._checkpointer is None:
+            config = dict(self._options["config"])
+            config["policy"] = {**config.get("policy", {}), "every": "off"}
+            config["retention"] = {"max_size": "off", **config.get("retention", {}), **self._retention()}
+            if "remote" in config and (limit := self._args.save_total_limit or 0) > 0:
+                config["remote"] = {"keep_last": limit, **config["remote"]}
+            options: dict[str, Any] = {**self._options, "config": config}
+            if self._args.world_size == 1:  # whatever a launcher's variables say
+                options.update(rank=0, world_size=1)
+            # Not resuming is the user's choice, as with the stock Trainer.
+            opened = Checkpointer(self._directory / RUN, fresh=True, **options)
+            self._checkpointer = self._cleanup.enter_context(opened)
+        return self._checkpointer
+
+    def _retention(self) -> dict[str, Any]:
+        """A save lives as long as its folder. The ranking is for `--step best`."""
+        retention: dict[str, Any] = {"keep_last": 2**62}
+        if metric := self._args.metric_for_best_model:
+            mode = "max" if self._args.greater_is_better else "min"
+            retention["keep_best"] = {"metric": f"eval_{metric.removeprefix('eval_')}", "mode": mode}
+        return retention
+
+    def _rotate(self) -> None:
+        best = self._trainer.state.best_model_checkpoint
+        if self._folders and (names := self._folders.rotate(self._args.save_total_limit, best)):
+            self._open()._client.remove(names)
+
+    def _parts(self, adapters: list[str] | None, trainer_part: Any, unlogged: Any) -> dict[str, Any]:
+        trainer = self._trainer
+        parts = {
+            "trainer": trainer_part,
+            "model": _state.model_part(trainer.model, adapters),
+            "optimizer": _state.optimizer_part(trainer.optimizer),
+            "scheduler": trainer.lr_scheduler,
+            "scaler": getattr(trainer.accelerator, "scaler", None),
+            "rng": self._rng,
+            "unlogged": PerRank(unlogged),
+        }
+        return {name: part for name, part in parts.items() if part is not None}
+
+    def _saved_parts(self, trainer_part: Any, unlogged: Any) -> dict[str, Any]:
+        parts = self._parts(self._adapters, trainer_part, unlogged)
+        return {name: parts[name] for name in ("trainer", "model")} if self._args.save_only_model else parts
+
+    def reserve(self) -> None:
+        """Has the ring made while the first step runs."""
+        if self._takes_snapshots:
+            self._open().reserve(self._saved_parts({}, {}))
+
+    def restore(self) -> bool:
+        """Loads all but the generators. False when another state than the one laid out had to be taken."""
+        resumption = self.resumption
+        assert resumption is not None
+        restored = resumption.restore(
+            lambda: self._parts(resumption.adapters, _state.Computed(), self._unlogged)
+        )
+        if restored is None:
+            return False
+        if "optimizer" not in resumption.parts:
+            warnings.warn(
+                f"step {restored.step} was saved with save_only_model, so the optimizer starts anew",
+                stacklevel=1,
+            )
+        self._seen_step = self._captured_step = restored.step
+        _logger.info(f"Resumed step {restored.step} from {restored.source}")
+        return True
+
+    def rejoin(self) -> None:
+        """Just before the first step after a resume. The next log then covers the steps before it too."""
+        trainer, unlogged = self._trainer, self._unlogged.loaded
+        self._rng.apply()
+        if unlogged:
+            trainer._tr_loss += unlogged["loss"].to(trainer._tr_loss.device)
+            trainer._globalstep_last_logged = unlogged["since"]
+            trainer.current_flos = unlogged["flos"]
+            # `train_loss` is of this call's steps only.
+            trainer._total_loss_scalar -= trainer.accelerator.reduce(trainer._tr_loss.clone(), "mean").item()
+            self._loss_before = trainer._tr_loss.clone()
+
+    def note_step(self, loss_sum: Any, grad_norm: Any) -> None:
+        """Before the Trainer logs, which clears `loss_sum`."""
+        if self._trainer.state.global_step != self._seen_step:
+            # A scaler finds its range by overflowing, which is no cause for alarm.
+            scaled = getattr(self._trainer.accelerator, "scaler", None) is not None
+            self._metrics = {"loss": loss_sum - self._loss_before, "grad_norm": None if scaled else grad_norm}
+
+    def end_step(self, loss_sum: Any, epoch: float) -> None:
+        """After the Trainer has logged, evaluated and saved, at the end of a step and again of an epoch."""
+        state = self._trainer.state
+        step = state.global_step
+        self._loss_before = loss_sum.clone()
+        is_epoch_end, self._seen_step = step == self._seen_step, step
+        if self._folders and self.own_files:
+            self._folders.note_extras(self.own_files)
+        self._rotate()
+        self.own_files = set()
+        # A resume after an epoch's last step skips that epoch's end, so its snapshot must come after it.
+        can_resume = is_epoch_end == (state.epoch >= epoch + 1) and step < state.max_steps
+        wanted = self._takes_snapshots and can_resume and step != self._captured_step
+        if wanted and self._open().should_checkpoint(step, self._metrics):
+            self._capture(None, self._metrics)
+
+    def begin_save(self) -> str:
+        """Returns the save's folder."""
+        state = self._trainer.state
+        self._open()
+
+        def prepare() -> bool:
+            assert self._folders is not None
+            self._folders.begin_save(state.global_step)
+            best = self._folders.path(state.best_global_step or -1)
+            return best.is_dir() and Folder.read(best).kind is not Kind.NEWEST
+
+        if from_first(prepare):
+            state.best_model_checkpoint = self._folder(state.best_global_step)
+        return self._folder(state.global_step)
+
+    def _folder(self, step: int) -> str:
+        """As the stock Trainer spells it, unless the working directory has changed."""
+        given = self._args.output_dir
+        directory = given if Path(given).resolve() == self._directory else self._directory
+        return os.path.join(directory, f"checkpoint-{step}")
+
+    def save(self, folder: str) -> None:
+        state = self._trainer.state
+        metrics = dict(self._metrics)
+        for entry in reversed(state.log_history):
+            if entry.get("step") != state.global_step:
+                break
+            metrics.update({k: v for k, v in entry.items() if k.startswith("eval_") and isinstance(v, float)})
+        self._capture(Path(folder), metrics)
+        if self._folders:
+            self._folders.end_save()
+
+    @functools.cached_property
+    def _adapters(self) -> list[str] | None:
+        return _state.adapter_names(self._trainer.model)  # once, since PEFT may ask the Hub
+
+    def _capture(self, folder: Path | None, metrics: dict[str, Any]) -> None:
+        """Without a folder, it is a snapshot between saves."""
+        trainer = self._trainer
+        step = trainer.state.global_step
+
+        def trainer_part() -> dict[str, Any]:
+            text = ""
+            if self._folders:
+                text = _state.trainer_state_text(trainer)
+                write_state(folder or self._folders.point_at(step), text)
+            return {"state": text, "adapters": self._adapters}
+
+        unlogged = {
+            "loss": trainer._tr_loss,
+            "since": trainer._globalstep_last_logged,
+            "flos": trainer.current_flos,
+        }
+        parts = self._saved_parts(_state.Computed(trainer_part), unlogged)
+        self._last_is_saved = folder is not None
+        metadata = {"call": self._call, "saved": self._last_is_saved, "parts": list(parts)}
+        self._open().save(step, parts, metrics=metrics, metadata=metadata, persist=self._last_is_saved)
+        self._captured_step = step
+
+    def _is_complete(self) -> bool:
+        return bool(self._trainer.state.global_step >= self._trainer.state.max_steps)
+
+    def settle(self) -> None:
+        """After the last step: waits for the saves, and leaves the folders that the stock Trainer would."""
+        if self._checkpointer:
+            self._checkpointer.flush()
+
+        def tidy() -> None:
+            assert self._folders is not None
+            self._rotate()
+            if self._is_complete():
+                self._folders.end_training()
+
+        from_first(tidy)
+
+    def load_best(self) -> bool:
+        """False when the best is a stock folder."""
+        folder = from_first(lambda: Folder.read(Path(self._trainer.state.best_model_checkpoint).resolve()))
+        if folder.kind is Kind.STOCK:
+            return False
+        source = self._source(folder)
+        info = from_first(lambda: folder.checkpoint_in(source.history()))
+        peeked = source.peek(info) if info else None
+        if peeked is None:
+            raise Error(
+                f"cannot load the best model: the checkpoint of {folder.path} has been removed. "
+                f"`ckpt ls {source.run}` shows those that are there"
+            )
+        model = _state.model_part(self._trainer.model, peeked.state["trainer"]["adapters"])
+        source.read({"model": model}, info, ["model"])
+        if source.checkpointer:  # scripts pass `best_model_checkpoint` to `from_pretrained`
+            self._trainer.save_model(str(folder.path), _internal_call=True)
+        return True
+
+    def finish(self) -> None:
+        if self._checkpointer and self._last_is_saved and self._is_complete():
+            self._checkpointer.finish()
