@@ -27,7 +27,6 @@ endif()
 
 if(CKPTD_TESTS)
   enable_testing()
-  add_subdirectory(tests/cpp)
-  add_subdirectory(tests/fuzz)
+  add_subdirectory(tests)
   add_subdirectory(bench)
 endif()

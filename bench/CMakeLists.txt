@@ -2,4 +2,4 @@ ckptd_program(ckptd_policy_simulation policy_simulation.cpp)
 target_link_libraries(ckptd_policy_simulation PRIVATE ckptd_core)
 
 ckptd_program(ckptd_ranks_simulation ranks_simulation.cpp)
-target_link_libraries(ckptd_ranks_simulation PRIVATE ckptd_client_static ckptd_store)
+target_link_libraries(ckptd_ranks_simulation PRIVATE ckptd_client_static)

@@ -10,8 +10,8 @@
 #include <random>
 #include <vector>
 
-#include "common/json.hpp"
-#include "common/triggers.hpp"
+#include "common/policy/triggers.hpp"
+#include "common/state/json.hpp"
 #include "daemon/core/interval.hpp"
 
 namespace ckptd {

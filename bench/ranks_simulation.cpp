@@ -7,14 +7,14 @@
 #include <ctime>
 #include <deque>
 
-#include "common/boxes.hpp"
-#include "common/json.hpp"
-#include "common/tree_codec.hpp"
-#include "libclient/restore.hpp"
-#include "libclient/slot_loan.hpp"
-#include "store/files.hpp"
-#include "store/joint.hpp"
-#include "store/run_file.hpp"
+#include "common/state/boxes.hpp"
+#include "common/state/json.hpp"
+#include "common/state/tree_codec.hpp"
+#include "libclient/restore/restore.hpp"
+#include "libclient/session/slot_loan.hpp"
+#include "store/commit/joint.hpp"
+#include "store/format/files.hpp"
+#include "store/format/run_file.hpp"
 
 namespace ckptd {
 namespace {

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "exchange/options.hpp"
-#include "store/archive.hpp"
+#include "store/history/archive.hpp"
 
 namespace ckptd::cli {
 

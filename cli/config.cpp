@@ -1,8 +1,8 @@
 #include "daemon/core/config.hpp"
 
 #include "cli/cli.hpp"
-#include "common/json.hpp"
-#include "common/system.hpp"
+#include "common/os/system.hpp"
+#include "common/state/json.hpp"
 
 namespace ckptd::cli {
 namespace {

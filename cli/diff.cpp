@@ -6,8 +6,8 @@
 
 #include "cli/cli.hpp"
 #include "cli/progress.hpp"
-#include "common/dtype.hpp"
-#include "common/tree.hpp"
+#include "common/state/dtype.hpp"
+#include "common/state/tree.hpp"
 #include "exchange/batch.hpp"
 
 namespace ckptd::cli {

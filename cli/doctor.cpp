@@ -7,13 +7,13 @@
 #include <filesystem>
 
 #include "cli/cli.hpp"
-#include "common/memory.hpp"
-#include "common/socket.hpp"
-#include "common/system.hpp"
+#include "common/ipc/socket.hpp"
+#include "common/os/memory.hpp"
+#include "common/os/system.hpp"
 #include "daemon/core/config.hpp"
-#include "libclient/admin.hpp"
+#include "libclient/session/admin.hpp"
 #include "remote/rclone.hpp"
-#include "store/files.hpp"
+#include "store/format/files.hpp"
 
 namespace ckptd::cli {
 namespace {

@@ -2,7 +2,7 @@
 
 #include "cli/cli.hpp"
 #include "cli/transfer.hpp"
-#include "store/files.hpp"
+#include "store/format/files.hpp"
 
 namespace ckptd::cli {
 namespace {

@@ -5,7 +5,7 @@
 
 #include "cli/cli.hpp"
 #include "cli/transfer.hpp"
-#include "common/json.hpp"
+#include "common/state/json.hpp"
 
 namespace ckptd::cli {
 namespace {

@@ -4,8 +4,8 @@
 #include <iostream>
 
 #include "cli/cli.hpp"
-#include "common/json.hpp"
-#include "common/system.hpp"
+#include "common/os/system.hpp"
+#include "common/state/json.hpp"
 #include "remote/address.hpp"
 #include "remote/backlog.hpp"
 

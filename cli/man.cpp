@@ -1,5 +1,5 @@
 #include "cli/grammar.hpp"
-#include "common/text.hpp"
+#include "common/os/text.hpp"
 
 namespace ckptd::cli {
 namespace {

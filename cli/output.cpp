@@ -4,8 +4,8 @@
 #include <iostream>
 
 #include "cli/cli.hpp"
-#include "common/json.hpp"
-#include "common/tree.hpp"
+#include "common/state/json.hpp"
+#include "common/state/tree.hpp"
 
 namespace ckptd::cli {
 namespace {

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <iostream>
 
-#include "common/system.hpp"
-#include "common/text.hpp"
+#include "common/os/system.hpp"
+#include "common/os/text.hpp"
 
 namespace ckptd::cli {
 namespace {

@@ -1,6 +1,6 @@
 #include "cli/cli.hpp"
 #include "remote/backlog.hpp"
-#include "store/run_file.hpp"
+#include "store/format/run_file.hpp"
 
 namespace ckptd::cli {
 

@@ -1,11 +1,11 @@
 #include <iostream>
 
 #include "cli/remote_access.hpp"
-#include "libclient/opening.hpp"
-#include "libclient/restore.hpp"
+#include "libclient/restore/restore.hpp"
+#include "libclient/session/opening.hpp"
 #include "remote/fetch.hpp"
-#include "store/attempt.hpp"
-#include "store/files.hpp"
+#include "store/format/attempt.hpp"
+#include "store/format/files.hpp"
 
 namespace ckptd::cli {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <sys/stat.h>
 
-#include "common/system.hpp"
-#include "libclient/restore.hpp"
+#include "common/os/system.hpp"
+#include "libclient/restore/restore.hpp"
 
 namespace ckptd::cli {
 namespace {

@@ -1,8 +1,8 @@
 #include <set>
 
 #include "cli/cli.hpp"
-#include "store/catalog.hpp"
-#include "store/files.hpp"
+#include "store/format/catalog.hpp"
+#include "store/format/files.hpp"
 
 namespace ckptd::cli {
 

@@ -13,10 +13,10 @@
 #include <set>
 
 #include "cli/cli.hpp"
-#include "common/channel.hpp"
-#include "common/system.hpp"
-#include "libclient/admin.hpp"
-#include "store/catalog.hpp"
+#include "common/ipc/channel.hpp"
+#include "common/os/system.hpp"
+#include "libclient/session/admin.hpp"
+#include "store/format/catalog.hpp"
 
 namespace ckptd::cli {
 namespace {

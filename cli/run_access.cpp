@@ -1,12 +1,12 @@
 #include <algorithm>
 
 #include "cli/cli.hpp"
-#include "common/system.hpp"
-#include "libclient/restore.hpp"
-#include "store/attempt.hpp"
-#include "store/catalog.hpp"
-#include "store/files.hpp"
-#include "store/run_file.hpp"
+#include "common/os/system.hpp"
+#include "libclient/restore/restore.hpp"
+#include "store/format/attempt.hpp"
+#include "store/format/catalog.hpp"
+#include "store/format/files.hpp"
+#include "store/format/run_file.hpp"
 
 namespace ckptd::cli {
 namespace {

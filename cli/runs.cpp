@@ -3,11 +3,11 @@
 #include <iostream>
 
 #include "cli/cli.hpp"
-#include "common/system.hpp"
-#include "libclient/restore.hpp"
-#include "store/attempt.hpp"
-#include "store/files.hpp"
-#include "store/run_file.hpp"
+#include "common/os/system.hpp"
+#include "libclient/restore/restore.hpp"
+#include "store/format/attempt.hpp"
+#include "store/format/files.hpp"
+#include "store/format/run_file.hpp"
 
 namespace ckptd::cli {
 namespace {

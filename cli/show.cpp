@@ -2,8 +2,8 @@
 #include <set>
 
 #include "cli/cli.hpp"
-#include "common/json.hpp"
-#include "common/tree.hpp"
+#include "common/state/json.hpp"
+#include "common/state/tree.hpp"
 #include "exchange/batch.hpp"
 
 namespace ckptd::cli {

@@ -1,10 +1,10 @@
 #include <iostream>
 
 #include "cli/cli.hpp"
-#include "common/json.hpp"
-#include "common/socket.hpp"
-#include "common/system.hpp"
-#include "libclient/admin.hpp"
+#include "common/ipc/socket.hpp"
+#include "common/os/system.hpp"
+#include "common/state/json.hpp"
+#include "libclient/session/admin.hpp"
 
 namespace ckptd::cli {
 namespace {

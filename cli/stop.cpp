@@ -1,6 +1,6 @@
 #include "cli/cli.hpp"
 #include "cli/progress.hpp"
-#include "libclient/admin.hpp"
+#include "libclient/session/admin.hpp"
 
 namespace ckptd::cli {
 

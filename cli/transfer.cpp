@@ -3,7 +3,7 @@
 #include <atomic>
 #include <csignal>
 
-#include "common/fail.hpp"
+#include "common/os/fail.hpp"
 
 namespace ckptd::cli {
 namespace {

@@ -1,10 +1,10 @@
-#include "store/verify.hpp"
+#include "store/history/verify.hpp"
 
 #include <iostream>
 
 #include "cli/cli.hpp"
 #include "cli/progress.hpp"
-#include "common/json.hpp"
+#include "common/state/json.hpp"
 
 namespace ckptd::cli {
 namespace {

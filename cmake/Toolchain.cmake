@@ -12,6 +12,11 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 
+# Each target is one translation unit, which takes a third of the time. The `release` preset turns that off,
+# so that a change rebuilds only its own files.
+option(CMAKE_UNITY_BUILD "Compile each target as one unit" ON)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
+
 find_program(CKPTD_CCACHE ccache)
 if(CKPTD_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
   set(CMAKE_CXX_COMPILER_LAUNCHER ${CKPTD_CCACHE})
@@ -28,17 +33,34 @@ function(ckptd_target name)
   target_compile_options(${name} PRIVATE -Wall -Wextra -Wshadow -Wno-missing-field-initializers
     # GCC 12 raises these falsely within std::string, std::optional and std::variant.
     $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict -Wno-maybe-uninitialized>
+    $<$<CXX_COMPILER_ID:Clang>:-Werror=thread-safety>
     $<$<BOOL:${CKPTD_WERROR}>:-Werror>)
 endfunction()
 
-function(ckptd_library name)
-  add_library(${name} STATIC ${ARGN})
+# ckptd_sources(TARGET PATTERN... [EXCEPT FILE...]). A pattern reaches into subfolders.
+function(ckptd_sources name)
+  cmake_parse_arguments(ARG "" "" EXCEPT ${ARGN})
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} ${ARG_UNPARSED_ARGUMENTS})
+  list(REMOVE_ITEM sources ${ARG_EXCEPT})
+  target_sources(${name} PRIVATE ${sources})
   ckptd_target(${name})
 endfunction()
 
+function(ckptd_library name)
+  add_library(${name} STATIC)
+  ckptd_sources(${name} ${ARGN})
+endfunction()
+
 function(ckptd_program name)
-  add_executable(${name} ${ARGN})
-  ckptd_target(${name})
+  add_executable(${name})
+  ckptd_sources(${name} ${ARGN})
+endfunction()
+
+# For code that touches no tensor's bytes and no tree's nodes, where full optimisation costs only build time.
+function(ckptd_optimize_lightly)
+  foreach(name ${ARGN})
+    target_compile_options(${name} PRIVATE $<$<CONFIG:Release>:-O1>)
+  endforeach()
 endfunction()
 
 # For a program with sources that are built with -O0. The linker keeps the first copy of each template, and

@@ -6,8 +6,8 @@
 #include <span>
 #include <vector>
 
-#include "common/limits.hpp"
-#include "libclient/assembly.hpp"
+#include "common/os/limits.hpp"
+#include "libclient/restore/assembly.hpp"
 
 namespace ckptd::exchange {
 

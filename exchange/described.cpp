@@ -7,9 +7,9 @@
 #include <charconv>
 #include <cstring>
 
-#include "common/dtype.hpp"
-#include "common/json.hpp"
-#include "common/tree.hpp"
+#include "common/state/dtype.hpp"
+#include "common/state/json.hpp"
+#include "common/state/tree.hpp"
 #include "exchange/json_text.hpp"
 #include "exchange/source.hpp"
 

@@ -5,7 +5,7 @@
 #include <map>
 #include <set>
 
-#include "common/tree.hpp"
+#include "common/state/tree.hpp"
 #include "exchange/json_text.hpp"
 #include "exchange/layouts.hpp"
 #include "exchange/options.hpp"

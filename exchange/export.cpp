@@ -4,14 +4,14 @@
 #include <numeric>
 
 #include "ckptd/shards.hpp"
-#include "common/tree.hpp"
+#include "common/state/tree.hpp"
 #include "exchange/batch.hpp"
 #include "exchange/input.hpp"
 #include "exchange/json_text.hpp"
 #include "exchange/layouts.hpp"
 #include "exchange/safetensors.hpp"
 #include "exchange/staging.hpp"
-#include "libclient/restore.hpp"
+#include "libclient/restore/restore.hpp"
 
 namespace ckptd::exchange {
 namespace {

@@ -7,7 +7,7 @@
 
 #include "exchange/options.hpp"
 #include "exchange/selection.hpp"
-#include "store/history.hpp"
+#include "store/format/history.hpp"
 
 namespace ckptd::exchange {
 

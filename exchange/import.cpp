@@ -6,17 +6,17 @@
 #include <mutex>
 #include <set>
 
-#include "common/json.hpp"
-#include "common/system.hpp"
-#include "common/tree.hpp"
-#include "common/tree_codec.hpp"
-#include "libclient/opening.hpp"
-#include "libclient/paths.hpp"
-#include "libclient/restore.hpp"
-#include "store/archive.hpp"
-#include "store/attempt.hpp"
-#include "store/files.hpp"
-#include "store/run_file.hpp"
+#include "common/os/system.hpp"
+#include "common/state/json.hpp"
+#include "common/state/tree.hpp"
+#include "common/state/tree_codec.hpp"
+#include "libclient/api/paths.hpp"
+#include "libclient/restore/restore.hpp"
+#include "libclient/session/opening.hpp"
+#include "store/format/attempt.hpp"
+#include "store/format/files.hpp"
+#include "store/format/run_file.hpp"
+#include "store/history/archive.hpp"
 
 namespace ckptd::exchange {
 namespace {

@@ -6,11 +6,11 @@
 #include <vector>
 
 #include "ckptd/info.hpp"
-#include "common/process.hpp"
-#include "common/system.hpp"
+#include "common/os/process.hpp"
+#include "common/os/system.hpp"
 #include "exchange/options.hpp"
 #include "exchange/source.hpp"
-#include "store/disk.hpp"
+#include "store/disk/disk.hpp"
 
 namespace ckptd::exchange {
 

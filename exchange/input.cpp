@@ -5,7 +5,7 @@
 
 #include <algorithm>
 
-#include "common/limits.hpp"
+#include "common/os/limits.hpp"
 
 namespace ckptd::exchange {
 namespace {

@@ -6,8 +6,8 @@
 #include <span>
 #include <string>
 
-#include "common/fail.hpp"
-#include "common/fd.hpp"
+#include "common/os/fail.hpp"
+#include "common/os/fd.hpp"
 
 namespace ckptd::exchange {
 

@@ -3,8 +3,8 @@
 #include <cmath>
 #include <unordered_set>
 
-#include "common/fail.hpp"
-#include "common/json.hpp"
+#include "common/os/fail.hpp"
+#include "common/state/json.hpp"
 
 namespace ckptd::exchange {
 namespace {

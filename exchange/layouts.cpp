@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <filesystem>
 
-#include "common/fail.hpp"
-#include "common/json.hpp"
-#include "common/strides.hpp"
-#include "common/tree.hpp"
+#include "common/os/fail.hpp"
+#include "common/state/json.hpp"
+#include "common/state/strides.hpp"
+#include "common/state/tree.hpp"
 #include "exchange/json_text.hpp"
 #include "exchange/options.hpp"
 

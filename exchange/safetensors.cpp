@@ -5,12 +5,12 @@
 #include <cstring>
 #include <numeric>
 
-#include "common/dtype.hpp"
-#include "common/fail.hpp"
-#include "common/json.hpp"
-#include "common/limits.hpp"
-#include "common/strides.hpp"
-#include "common/tree.hpp"
+#include "common/os/fail.hpp"
+#include "common/os/limits.hpp"
+#include "common/state/dtype.hpp"
+#include "common/state/json.hpp"
+#include "common/state/strides.hpp"
+#include "common/state/tree.hpp"
 #include "exchange/json_text.hpp"
 
 namespace ckptd::exchange {

@@ -4,9 +4,9 @@
 #include <map>
 #include <set>
 
-#include "common/fail.hpp"
-#include "common/tree.hpp"
-#include "common/tree_codec.hpp"
+#include "common/os/fail.hpp"
+#include "common/state/tree.hpp"
+#include "common/state/tree_codec.hpp"
 
 namespace ckptd::exchange {
 namespace {

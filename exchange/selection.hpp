@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "libclient/merge.hpp"
+#include "libclient/restore/merge.hpp"
 
 namespace ckptd::exchange {
 

@@ -5,8 +5,8 @@
 #include <cstring>
 #include <numeric>
 
-#include "common/limits.hpp"
-#include "common/tree.hpp"
+#include "common/os/limits.hpp"
+#include "common/state/tree.hpp"
 
 namespace ckptd::exchange {
 namespace {

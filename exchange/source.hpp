@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "ckptd/value.hpp"
-#include "common/boxes.hpp"
+#include "common/state/boxes.hpp"
 #include "exchange/input.hpp"
 
 namespace ckptd::exchange {

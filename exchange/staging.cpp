@@ -7,8 +7,8 @@
 #include <algorithm>
 #include <set>
 
-#include "common/fail.hpp"
-#include "store/disk.hpp"
+#include "common/os/fail.hpp"
+#include "store/disk/disk.hpp"
 
 namespace ckptd::exchange {
 namespace {

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "common/fd.hpp"
+#include "common/os/fd.hpp"
 
 namespace ckptd::exchange {
 

@@ -1,13 +1,10 @@
 # The project's own programs link this statically, and so reach what the shared library hides.
-ckptd_library(ckptd_client_static
-  admin.cpp agreement.cpp assembly.cpp c_api.cpp capture.cpp checkpoint_data.cpp checkpointer.cpp client.cpp collection.cpp
-  copy.cpp cuda.cpp cuda_driver.cpp filler.cpp flight.cpp distributed_checkpoint.cpp group.cpp link.cpp merge.cpp opening.cpp optimizers.cpp paths.cpp
-  plan.cpp remote.cpp restore.cpp restorer.cpp saving.cpp session.cpp slot_loan.cpp)
-target_link_libraries(ckptd_client_static PUBLIC ckptd_store_reader PRIVATE ${CMAKE_DL_LIBS})
+ckptd_library(ckptd_client_static *.cpp)
+target_link_libraries(ckptd_client_static PUBLIC ckptd_store PRIVATE ${CMAKE_DL_LIBS})
 
 add_library(client SHARED $<TARGET_OBJECTS:ckptd_client_static> $<TARGET_OBJECTS:ckptd_common>)
 add_library(ckptd::client ALIAS client)
-target_link_libraries(client PRIVATE ckptd_store_reader ${CMAKE_DL_LIBS})
+target_link_libraries(client PRIVATE ckptd_store ${CMAKE_DL_LIBS})
 if(NOT CKPTD_SANITIZE)  # a sanitizer's runtime comes with the program
   target_link_options(client PRIVATE -Wl,--no-undefined)
 endif()

@@ -1,3 +1,3 @@
-ckptd_library(ckptd_remote
-  address.cpp backlog.cpp fetch.cpp rclone.cpp removal.cpp staging.cpp survey.cpp upload.cpp)
+ckptd_library(ckptd_remote *.cpp)
 target_link_libraries(ckptd_remote PUBLIC ckptd_store)
+ckptd_optimize_lightly(ckptd_remote)

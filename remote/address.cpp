@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "common/fail.hpp"
+#include "common/os/fail.hpp"
 
 namespace ckptd::remote {
 namespace {

@@ -1,5 +1,7 @@
 #include "remote/backlog.hpp"
 
+#include "store/history/retention.hpp"
+
 #include <algorithm>
 
 namespace ckptd::remote {

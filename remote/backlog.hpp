@@ -1,6 +1,6 @@
 #pragma once
 
-#include "store/catalog.hpp"
+#include "store/format/catalog.hpp"
 
 namespace ckptd::remote {
 

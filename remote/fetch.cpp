@@ -4,10 +4,10 @@
 #include <mutex>
 
 #include "remote/staging.hpp"
-#include "store/archive.hpp"
-#include "store/chunk_reader.hpp"
-#include "store/files.hpp"
-#include "store/part.hpp"
+#include "store/chunks/chunk_reader.hpp"
+#include "store/commit/part.hpp"
+#include "store/format/files.hpp"
+#include "store/history/archive.hpp"
 
 namespace ckptd::remote {
 namespace {

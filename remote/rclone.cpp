@@ -10,11 +10,11 @@
 #include <charconv>
 #include <csignal>
 
-#include "common/child.hpp"
-#include "common/fail.hpp"
-#include "common/json.hpp"
-#include "common/limits.hpp"
-#include "common/system.hpp"
+#include "common/os/child.hpp"
+#include "common/os/fail.hpp"
+#include "common/os/limits.hpp"
+#include "common/os/system.hpp"
+#include "common/state/json.hpp"
 
 namespace ckptd::remote {
 namespace {

@@ -2,7 +2,8 @@
 
 #include <algorithm>
 
-#include "store/files.hpp"
+#include "store/format/files.hpp"
+#include "store/history/retention.hpp"
 
 namespace ckptd::remote {
 namespace {

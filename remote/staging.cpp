@@ -1,6 +1,6 @@
 #include "remote/staging.hpp"
 
-#include "common/fail.hpp"
+#include "common/os/fail.hpp"
 
 namespace ckptd::remote {
 namespace {

@@ -3,7 +3,7 @@
 #include <set>
 
 #include "remote/rclone.hpp"
-#include "store/disk.hpp"
+#include "store/disk/disk.hpp"
 
 namespace ckptd::remote {
 

@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <charconv>
 
-#include "common/system.hpp"
+#include "common/os/system.hpp"
 #include "remote/staging.hpp"
-#include "store/attempt.hpp"
-#include "store/files.hpp"
-#include "store/run_file.hpp"
+#include "store/format/attempt.hpp"
+#include "store/format/files.hpp"
+#include "store/format/run_file.hpp"
 
 namespace ckptd::remote {
 namespace {

@@ -7,7 +7,7 @@
 #include <memory>
 
 #include "remote/rclone.hpp"
-#include "store/catalog.hpp"
+#include "store/format/catalog.hpp"
 
 namespace ckptd::remote {
 

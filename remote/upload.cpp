@@ -4,8 +4,9 @@
 
 #include "remote/fetch.hpp"
 #include "remote/removal.hpp"
-#include "store/attempt.hpp"
-#include "store/files.hpp"
+#include "store/format/attempt.hpp"
+#include "store/format/files.hpp"
+#include "store/history/retention.hpp"
 
 namespace ckptd::remote {
 

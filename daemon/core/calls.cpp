@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "store/files.hpp"
+#include "store/format/files.hpp"
 
 namespace ckptd {
 namespace {

@@ -3,7 +3,7 @@
 #include <set>
 
 #include "daemon/core/ring.hpp"
-#include "store/joint.hpp"
+#include "store/commit/joint.hpp"
 
 namespace ckptd {
 

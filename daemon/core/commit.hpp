@@ -3,8 +3,8 @@
 #include <memory>
 #include <string>
 
-#include "common/checkpoint_id.hpp"
-#include "common/fd.hpp"
+#include "common/os/fd.hpp"
+#include "common/state/checkpoint_id.hpp"
 #include "daemon/core/config.hpp"
 
 namespace ckptd {

@@ -8,7 +8,7 @@
 #include <functional>
 #include <numeric>
 
-#include "common/system.hpp"
+#include "common/os/system.hpp"
 #include "daemon/core/units.hpp"
 
 namespace ckptd {

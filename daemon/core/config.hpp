@@ -6,12 +6,12 @@
 #include <string_view>
 #include <vector>
 
-#include "common/protocol.hpp"
+#include "common/ipc/protocol.hpp"
 #include "daemon/core/interval.hpp"
 #include "daemon/core/log.hpp"
 #include "remote/address.hpp"
-#include "store/retention.hpp"
-#include "store/writer.hpp"
+#include "store/chunks/writer.hpp"
+#include "store/history/retention.hpp"
 
 namespace ckptd {
 

@@ -4,7 +4,7 @@
 #include <chrono>
 #include <thread>
 
-#include "common/system.hpp"
+#include "common/os/system.hpp"
 
 namespace ckptd {
 namespace {

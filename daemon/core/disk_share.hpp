@@ -2,7 +2,7 @@
 
 #include <atomic>
 
-#include "store/writer.hpp"
+#include "store/chunks/writer.hpp"
 
 namespace ckptd {
 

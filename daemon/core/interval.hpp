@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <optional>
 
-#include "store/attempt.hpp"
+#include "store/format/attempt.hpp"
 
 namespace ckptd {
 

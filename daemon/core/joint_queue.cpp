@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "store/attempt.hpp"
+#include "store/format/attempt.hpp"
 
 namespace ckptd {
 namespace {

@@ -1,7 +1,7 @@
 #include "daemon/core/joint_write.hpp"
 
-#include "store/attempt.hpp"
-#include "store/files.hpp"
+#include "store/format/attempt.hpp"
+#include "store/format/files.hpp"
 
 namespace ckptd {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <optional>
 
-#include "store/archive.hpp"
-#include "store/joint.hpp"
+#include "store/commit/joint.hpp"
+#include "store/history/archive.hpp"
 
 namespace ckptd {
 

@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "common/protocol.hpp"
-#include "store/disk.hpp"
+#include "common/ipc/protocol.hpp"
+#include "store/disk/disk.hpp"
 
 namespace ckptd {
 

@@ -4,7 +4,7 @@
 
 #include <string_view>
 
-#include "common/text.hpp"
+#include "common/os/text.hpp"
 
 namespace ckptd::log {
 

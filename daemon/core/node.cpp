@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <filesystem>
 
-#include "common/json.hpp"
-#include "common/system.hpp"
+#include "common/os/system.hpp"
+#include "common/state/json.hpp"
 #include "daemon/core/log.hpp"
 
 namespace ckptd {

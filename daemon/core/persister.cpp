@@ -4,8 +4,8 @@
 #include <cmath>
 
 #include "daemon/core/log.hpp"
-#include "store/files.hpp"
-#include "store/part.hpp"
+#include "store/commit/part.hpp"
+#include "store/format/files.hpp"
 
 namespace ckptd {
 namespace {

@@ -10,7 +10,7 @@
 #include "daemon/core/disk_share.hpp"
 #include "daemon/core/joint_queue.hpp"
 #include "daemon/core/ring.hpp"
-#include "store/archive.hpp"
+#include "store/history/archive.hpp"
 
 namespace ckptd {
 

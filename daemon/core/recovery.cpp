@@ -2,7 +2,7 @@
 
 #include <poll.h>
 
-#include "common/system.hpp"
+#include "common/os/system.hpp"
 #include "daemon/core/log.hpp"
 #include "daemon/core/node.hpp"
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "common/system.hpp"
+#include "common/os/system.hpp"
 
 namespace ckptd {
 

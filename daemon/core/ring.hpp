@@ -5,8 +5,8 @@
 #include <optional>
 #include <vector>
 
-#include "common/numa.hpp"
-#include "common/slot.hpp"
+#include "common/ipc/slot.hpp"
+#include "common/os/numa.hpp"
 #include "daemon/core/services.hpp"
 
 namespace ckptd {

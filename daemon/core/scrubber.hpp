@@ -1,7 +1,7 @@
 #pragma once
 
 #include "daemon/core/persister.hpp"
-#include "store/scrub.hpp"
+#include "store/history/scrub.hpp"
 
 namespace ckptd {
 

@@ -9,9 +9,9 @@
 #include <string>
 
 #include "ckptd/value.hpp"
-#include "common/protocol.hpp"
-#include "common/system.hpp"
-#include "store/disk.hpp"
+#include "common/ipc/protocol.hpp"
+#include "common/os/system.hpp"
+#include "store/disk/disk.hpp"
 
 namespace ckptd {
 

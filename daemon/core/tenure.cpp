@@ -1,8 +1,8 @@
 #include "daemon/core/tenure.hpp"
 
-#include "common/json.hpp"
-#include "common/system.hpp"
-#include "store/files.hpp"
+#include "common/os/system.hpp"
+#include "common/state/json.hpp"
+#include "store/format/files.hpp"
 
 namespace ckptd {
 

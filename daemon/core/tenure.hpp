@@ -6,10 +6,10 @@
 
 #include <map>
 #include <set>
-#include "common/description.hpp"
-#include "common/protocol.hpp"
-#include "store/attempt.hpp"
-#include "store/run_file.hpp"
+#include "common/ipc/protocol.hpp"
+#include "common/state/description.hpp"
+#include "store/format/attempt.hpp"
+#include "store/format/run_file.hpp"
 
 namespace ckptd {
 

@@ -6,10 +6,10 @@
 #include <algorithm>
 #include <array>
 
-#include "common/child.hpp"
-#include "common/system.hpp"
+#include "common/os/child.hpp"
+#include "common/os/system.hpp"
 #include "daemon/core/log.hpp"
-#include "store/files.hpp"
+#include "store/format/files.hpp"
 
 namespace ckptd {
 namespace {

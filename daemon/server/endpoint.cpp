@@ -5,8 +5,8 @@
 
 #include <array>
 
-#include "common/fail.hpp"
-#include "common/system.hpp"
+#include "common/os/fail.hpp"
+#include "common/os/system.hpp"
 
 namespace ckptd {
 namespace {

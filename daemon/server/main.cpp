@@ -11,8 +11,8 @@
 #include <filesystem>
 #include <iostream>
 
-#include "common/socket.hpp"
-#include "common/system.hpp"
+#include "common/ipc/socket.hpp"
+#include "common/os/system.hpp"
 #include "daemon/core/log.hpp"
 #include "daemon/server/server.hpp"
 

@@ -4,8 +4,8 @@
 #include <map>
 #include <set>
 
-#include "common/json.hpp"
-#include "common/text.hpp"
+#include "common/os/text.hpp"
+#include "common/state/json.hpp"
 
 namespace ckptd {
 namespace {

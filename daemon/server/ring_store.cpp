@@ -4,9 +4,9 @@
 
 #include <algorithm>
 
-#include "common/limits.hpp"
-#include "common/shared_memory.hpp"
-#include "common/system.hpp"
+#include "common/os/limits.hpp"
+#include "common/os/shared_memory.hpp"
+#include "common/os/system.hpp"
 #include "daemon/core/log.hpp"
 #include "daemon/server/systemd.hpp"
 

@@ -12,10 +12,10 @@
 #include <boost/asio/signal_set.hpp>
 #include <boost/asio/steady_timer.hpp>
 
-#include "common/channel.hpp"
-#include "common/memory.hpp"
-#include "common/socket.hpp"
-#include "common/system.hpp"
+#include "common/ipc/channel.hpp"
+#include "common/ipc/socket.hpp"
+#include "common/os/memory.hpp"
+#include "common/os/system.hpp"
 #include "daemon/core/log.hpp"
 #include "daemon/core/node.hpp"
 #include "daemon/server/commands.hpp"

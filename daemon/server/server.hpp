@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "common/fd.hpp"
+#include "common/os/fd.hpp"
 #include "daemon/core/config.hpp"
 #include "daemon/server/systemd.hpp"
 

@@ -9,8 +9,8 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "common/fail.hpp"
-#include "common/system.hpp"
+#include "common/os/fail.hpp"
+#include "common/os/system.hpp"
 
 namespace ckptd::systemd {
 namespace {

@@ -6,7 +6,7 @@
 #include <map>
 #include <string>
 
-#include "common/fd.hpp"
+#include "common/os/fd.hpp"
 
 namespace ckptd::systemd {
 

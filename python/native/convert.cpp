@@ -1,9 +1,9 @@
 #include "python/native/convert.hpp"
 
 #include "ckptd/shards.hpp"
-#include "common/fail.hpp"
-#include "common/limits.hpp"
-#include "common/tree.hpp"
+#include "common/os/fail.hpp"
+#include "common/os/limits.hpp"
+#include "common/state/tree.hpp"
 
 namespace ckptd::python {
 namespace {

@@ -12,15 +12,15 @@
 
 #include <set>
 
-#include "common/dtype.hpp"
-#include "common/json.hpp"
-#include "common/system.hpp"
-#include "common/tree.hpp"
-#include "libclient/client.hpp"
-#include "libclient/sweep.hpp"
+#include "common/os/system.hpp"
+#include "common/state/dtype.hpp"
+#include "common/state/json.hpp"
+#include "common/state/tree.hpp"
+#include "libclient/api/client.hpp"
+#include "libclient/api/sweep.hpp"
 #include "python/native/convert.hpp"
 #include "python/native/ranks.hpp"
-#include "store/attempt.hpp"
+#include "store/format/attempt.hpp"
 
 namespace ckptd::python {
 namespace {

@@ -4,7 +4,7 @@
 
 #include <cstring>
 
-#include "common/fail.hpp"
+#include "common/os/fail.hpp"
 
 namespace ckptd::python {
 namespace {

@@ -4,7 +4,7 @@
 #include <filesystem>
 #include <fstream>
 
-#include "common/text.hpp"
+#include "common/os/text.hpp"
 #include "tests/fuzz/targets.hpp"
 
 namespace {

@@ -6,20 +6,20 @@
 #include <cstring>
 #include <stdexcept>
 
-#include "common/channel.hpp"
-#include "common/slot.hpp"
-#include "common/tree.hpp"
-#include "common/tree_codec.hpp"
+#include "common/ipc/channel.hpp"
+#include "common/ipc/slot.hpp"
+#include "common/state/tree.hpp"
+#include "common/state/tree_codec.hpp"
 #include "daemon/core/config.hpp"
 #include "exchange/layouts.hpp"
 #include "exchange/safetensors.hpp"
-#include "libclient/plan.hpp"
+#include "libclient/restore/plan.hpp"
 #include "remote/backlog.hpp"
 #include "remote/survey.hpp"
-#include "store/codec.hpp"
-#include "store/files.hpp"
-#include "store/layout.hpp"
-#include "store/run_file.hpp"
+#include "store/chunks/codec.hpp"
+#include "store/format/files.hpp"
+#include "store/format/layout.hpp"
+#include "store/format/run_file.hpp"
 
 namespace ckptd::fuzz {
 namespace {

@@ -1,4 +1,4 @@
-"""PyTorch's optimizers. libclient/optimizers.hpp says how their parameters are matched."""
+"""PyTorch's optimizers. libclient/restore/optimizers.hpp says how their parameters are matched."""
 
 from collections.abc import Callable, Mapping
 from typing import Any

@@ -1,0 +1,233 @@
+#pragma once
+
+// The messages between clients and the daemon. State never travels here: only descriptors and short notes.
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "ckptd/error.hpp"
+#include "common/os/fd.hpp"
+#include "common/os/process.hpp"
+#include "common/os/wire.hpp"
+#include "common/policy/triggers.hpp"
+#include "common/state/checkpoint_id.hpp"
+
+namespace ckptd::protocol {
+
+// Covers the messages and the layout of shared memory.
+inline constexpr std::uint32_t kVersion = 1;
+
+struct AttemptKey {
+  std::uint32_t number = 0;
+  std::uint64_t nonce = 0;
+  CKPTD_FIELDS(number, nonce)
+  bool operator==(const AttemptKey&) const = default;
+};
+
+// A lease that stood in the way. If it is renewed, its job lives.
+struct Sighting {
+  std::uint32_t rank = 0;
+  double renewed = 0;
+  CKPTD_FIELDS(rank, renewed)
+};
+
+enum class CaptureMode : std::uint8_t { blocking, overlap, device };
+
+// The run's settings that the trainer's side applies.
+struct ClientConfig {
+  Schedule schedule;
+  HealthConfig health;
+  double overhead = 0.01;
+  double timeout_s = 120;
+  std::uint32_t copy_threads = 0;  // 0: by the number of cores
+  CaptureMode capture = CaptureMode::blocking;
+  CKPTD_FIELDS(schedule, health, overhead, timeout_s, copy_threads, capture)
+};
+
+// ---- From a trainer
+
+// Descriptors: the run's directory, a pidfd if `has_pidfd`, then any slots that are handed back.
+struct Open {
+  std::string path;  // as the trainer knows it; used in messages only
+  std::string run_id;
+  std::string config_text;
+  std::string config_name;
+  std::string settings;  // JSON
+  std::uint32_t rank = 0;
+  std::uint32_t world_size = 1;
+  std::uint32_t umask = 0;
+  ProcessId process;
+  bool has_pidfd = false;
+  std::optional<AttemptKey> resume;  // set when the same trainer connects again
+  Sighting seen;                     // from the last Retry
+  std::optional<AttemptKey> join;    // for all ranks but the first: the attempt that it has begun
+  CKPTD_FIELDS(path, run_id, config_text, config_name, settings, rank, world_size, umask, process, has_pidfd,
+               resume, seen, join)
+};
+
+// Asks for slots of this size. A Ring comes before the reply, and again as each slot is ready.
+struct Reserve {
+  std::uint64_t slot_bytes = 0;
+  std::optional<std::uint32_t> numa_node;
+  CKPTD_FIELDS(slot_bytes, numa_node)
+};
+
+// Comes before an attempt's first capture. Answered with Begun.
+struct Begin {
+  std::uint32_t after_attempt = 0;  // when not 0, this attempt is over and the next is wanted
+  std::optional<CheckpointId> parent;
+  std::optional<AttemptKey> join;  // as in Open
+  CKPTD_FIELDS(after_attempt, parent, join)
+};
+
+// Says that a slot's state changed. It has no reply, and may be lost: the daemon also looks by itself.
+// From the daemon, it says that an Open is still being worked on.
+struct Wake {
+  CKPTD_FIELDS()
+};
+
+// Answered once what is owed up to this snapshot is durable, or a write fails.
+struct Flush {
+  std::uint64_t sequence = 0;
+  bool tidy = false;  // also wait for retention
+  CKPTD_FIELDS(sequence, tidy)
+};
+
+struct Damaged {
+  std::vector<std::string> packs;
+  CKPTD_FIELDS(packs)
+};
+
+// Takes checkpoints out of the history, unless they are pinned. Answered at once: a tidy Flush waits for it.
+struct Remove {
+  std::vector<CheckpointId> ids;
+  CKPTD_FIELDS(ids)
+};
+
+// Makes a checkpoint whole on disk, from the remote. Answered with Fetched, or after a second with a Retry,
+// upon which the same is sent again.
+struct Fetch {
+  CheckpointId id;
+  std::uint64_t token = 0;
+  CKPTD_FIELDS(id, token)
+};
+
+// Answered once the remote has all that it should, the mark of a finished run included, or keeps failing.
+struct Upload {
+  std::optional<CheckpointId> finished_at;
+  CKPTD_FIELDS(finished_at)
+};
+
+struct Close {
+  std::optional<CheckpointId> finished_at;
+  CKPTD_FIELDS(finished_at)
+};
+
+// ---- From anyone
+
+// Answered with a Done that holds JSON.
+struct Status {
+  CKPTD_FIELDS()
+};
+
+// Persists the newest snapshot of the run whose directory is attached, or of all runs.
+struct Persist {
+  CKPTD_FIELDS()
+};
+
+// Frees the ring of the closed run whose directory is attached.
+struct Release {
+  CKPTD_FIELDS()
+};
+
+struct Stop {
+  bool force = false;  // even if snapshots cannot be written
+  CKPTD_FIELDS(force)
+};
+
+// ---- Replies
+
+struct Done {
+  std::string text;
+  CKPTD_FIELDS(text)
+};
+
+struct Failure {
+  ErrorCode code = ErrorCode::daemon;
+  std::string message;
+  CKPTD_FIELDS(code, message)
+};
+
+// The run cannot be opened yet, but may be soon.
+struct Retry {
+  std::string why;
+  Sighting seen;
+  CKPTD_FIELDS(why, seen)
+};
+
+// Descriptors: the control page, then the ring's slots.
+struct Opened {
+  AttemptKey attempt;
+  ClientConfig config;
+  std::vector<std::string> changed_settings;
+  bool mirrored = false;  // the run has a remote, and its catalog is up to date
+  CKPTD_FIELDS(attempt, config, changed_settings, mirrored)
+};
+
+struct Begun {
+  AttemptKey attempt;
+  CKPTD_FIELDS(attempt)
+};
+
+struct Fetched {
+  bool is_new = false;  // rather than mended
+  bool changed = false;
+  CKPTD_FIELDS(is_new, changed)
+};
+
+// ---- Events
+
+// Descriptors: all of the ring's slots.
+struct Ring {
+  std::uint32_t granted_slots = 0;
+  std::uint64_t slot_bytes = 0;
+  std::string error;  // why a granted slot could not be made
+  CKPTD_FIELDS(granted_slots, slot_bytes, error)
+};
+
+struct Committed {
+  std::uint64_t sequence = 0;
+  std::string record;     // only its summary
+  bool promoted = false;  // is regular, whatever its record says
+  CKPTD_FIELDS(sequence, record, promoted)
+};
+
+struct WriteFailed {
+  std::uint64_t sequence = 0;
+  Failure failure;
+  CKPTD_FIELDS(sequence, failure)
+};
+
+// The daemon exits in good order.
+struct Goodbye {
+  CKPTD_FIELDS()
+};
+
+// A Failure with request 0 ends the session.
+using Body = std::variant<Open, Reserve, Begin, Wake, Flush, Damaged, Remove, Close, Status, Persist, Release,
+                          Stop, Done, Failure, Retry, Opened, Begun, Ring, Committed, WriteFailed, Goodbye,
+                          Fetch, Upload, Fetched>;
+
+struct Message {
+  std::uint64_t request = 0;  // a reply repeats its request's number; events have 0
+  Body body;
+  std::vector<Fd> fds;
+  CKPTD_FIELDS(request, body)
+};
+
+Failure failure_from(const std::exception_ptr& error);
+
+}  // namespace ckptd::protocol

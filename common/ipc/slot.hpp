@@ -1,0 +1,130 @@
+#pragma once
+
+// The ring's layout in shared memory. A slot is one page of header, then tensor bytes, then the description.
+//
+// One atomic word says who may touch a slot, and each change to it is a compare-and-swap:
+//
+//   trainer   empty or ready -> writing   unless it is held, owed or the floor
+//   trainer   writing -> ready            publishes it under a new sequence number
+//   either    sets `owed`                 the snapshot must reach the disk
+//   daemon    sets and clears `held`      around its reads; it clears `owed` once the snapshot is durable
+//   daemon    empty or ready -> retired   before it frees the memory
+//
+// Neither side ever waits on the word, so either may die at any instruction.
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include <functional>
+#include "common/os/limits.hpp"
+#include "common/os/shared_memory.hpp"
+#include "common/state/description.hpp"
+
+namespace ckptd {
+
+// Discarded pages read as zero, which must mean retired.
+enum class Phase : std::uint8_t { retired = 0, empty = 1, writing = 2, ready = 3 };
+
+struct SlotState {
+  Phase phase = Phase::retired;
+  bool held = false;
+  bool owed = false;
+  bool durable = false;
+  bool protect = false;  // retention must spare its checkpoint
+  bool urgent = false;   // its write goes before other runs'
+  Cause cause = Cause::none;
+  std::uint64_t sequence = 0;  // grows with each snapshot in the ring
+  bool tentative = false;      // not known yet to be whole on all ranks
+
+  [[nodiscard]] bool ready() const { return phase == Phase::ready; }
+  [[nodiscard]] bool holds(std::uint64_t snapshot) const { return ready() && sequence == snapshot; }
+  [[nodiscard]] bool busy() const { return phase == Phase::writing || (ready() && (held || owed)); }
+};
+
+// A validated snapshot. `data` stays in the slot; the rest is a private copy.
+struct Snapshot {
+  SnapshotHeader header;
+  Description description;
+  std::span<const std::byte> data;
+  // For a snapshot that is not in memory. It stands in for `data`, and runs on the writer's threads.
+  std::function<void(std::size_t array, std::uint64_t offset, std::span<std::byte> out)> fetch;
+};
+
+class Slot {
+ public:
+  static constexpr std::size_t kHeaderBytes = kBlockBytes;
+
+  // Makes an empty slot for the ring that `ring_key` names. Its pages are not committed yet.
+  static std::shared_ptr<Slot> create(std::uint64_t ring_key, std::uint64_t capacity_bytes);
+  // Maps a slot that the other side sent.
+  explicit Slot(SharedMemory memory) : memory_(std::move(memory)) {}
+
+  [[nodiscard]] const SharedMemory& memory() const { return memory_; }
+  [[nodiscard]] std::span<std::byte> payload() const { return memory_.bytes().subspan(kHeaderBytes); }
+  [[nodiscard]] std::uint64_t capacity() const { return payload().size(); }
+  [[nodiscard]] bool belongs_to(std::uint64_t ring_key) const;
+
+  [[nodiscard]] SlotState state() const;
+  bool exchange(const SlotState& expected, const SlotState& desired);
+
+  // Retries `change(state)` until the swap succeeds, or until it returns false.
+  template <class Change>
+  bool update(Change change) {
+    while (true) {
+      const SlotState before = state();
+      SlotState after = before;
+      if (!change(after)) return false;
+      if (exchange(before, after)) return true;
+    }
+  }
+
+  // Marks snapshot `sequence` as owed, unless the disk already has it on terms at least as good.
+  // Returns false when the slot no longer holds it.
+  bool owe(std::uint64_t sequence, Cause cause, bool protect = false);
+
+  // For the side that is writing. The description goes after `header.data_bytes` of tensors.
+  void describe(const SnapshotHeader& header, std::string_view description);
+
+  // Empty unless the slot held snapshot `sequence` throughout the read.
+  [[nodiscard]] std::optional<SnapshotHeader> header(std::uint64_t sequence) const;
+  // Copies the description out, then checks it. Throws CorruptCheckpoint.
+  [[nodiscard]] Snapshot snapshot() const;
+
+ private:
+  SharedMemory memory_;
+};
+
+struct SlotView {
+  std::shared_ptr<Slot> slot;
+  SlotState state;
+};
+
+// The slots that hold snapshots, oldest first.
+std::vector<SlotView> ready_slots(std::span<const std::shared_ptr<Slot>> slots);
+
+// The floor, which is the newest snapshot known to be whole on all ranks, and those after it.
+std::vector<SlotView> floor_and_above(std::span<const std::shared_ptr<Slot>> slots);
+
+// Hints and counters that both sides read without a round trip. Nothing's safety depends on them.
+struct ControlPage {
+  // Written by the daemon.
+  std::atomic<std::uint64_t> progress;  // changes while work for this run advances
+  std::atomic<std::uint64_t> wants_snapshot;
+  // Written by the trainer.
+  std::atomic<std::uint64_t> captures;
+  std::atomic<std::uint64_t> skips;
+  std::atomic<std::uint64_t> stall_us;
+  std::atomic<std::int64_t> newest_step_seen;
+  std::atomic<std::int64_t> skipped_below_step;  // no step below this is still to be captured
+};
+
+inline ControlPage& control_page(const SharedMemory& memory) {
+  return *reinterpret_cast<ControlPage*>(memory.bytes().data());
+}
+
+}  // namespace ckptd

@@ -1,0 +1,87 @@
+#pragma once
+
+// The part of the policy that depends on one step's number and metrics. The daemon sends its settings, and
+// the trainer's side evaluates them, so that a snapshot is claimed before the next step can replace it. All
+// of it is a pure function of the settings, the given time and the observations.
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "ckptd/info.hpp"
+#include "common/os/wire.hpp"
+#include "common/state/checkpoint_id.hpp"
+
+namespace ckptd {
+
+struct Stage {
+  std::int64_t every = 0;  // 0: no step of this stage is scheduled
+  std::int64_t until = INT64_MAX;
+  CKPTD_FIELDS(every, until)
+};
+
+struct Schedule {
+  std::vector<Stage> stages{{1000, INT64_MAX}};  // by rising `until`
+  CKPTD_FIELDS(stages)
+
+  // The first scheduled step after `step`.
+  [[nodiscard]] std::optional<std::int64_t> next_after(std::int64_t step) const;
+  // Whether a scheduled step lies in (previous, step]. A trainer that saves only some steps still meets its
+  // schedule.
+  [[nodiscard]] bool due(std::int64_t previous, std::int64_t step) const;
+};
+
+struct HealthConfig {
+  bool enabled = true;
+  double cooldown_s = 600;
+  double loss_spike = 6;        // standard deviations above the running mean
+  double grad_norm_spike = 10;  // times the running mean
+  double throughput_drop = 0.5;
+  double gpu_utilization_min = 0.5;
+  double gpu_utilization_spread = 0.1;
+  double memory_usage_max = 0.95;
+  double communication_overhead_max = 0.5;
+  double bandwidth_utilization_max = 0.95;
+  CKPTD_FIELDS(enabled, cooldown_s, loss_spike, grad_norm_spike, throughput_drop, gpu_utilization_min,
+               gpu_utilization_spread, memory_usage_max, communication_overhead_max,
+               bandwidth_utilization_max)
+};
+
+// Whether the snapshots from before this alarm are worth protecting.
+constexpr bool threatens_weights(Cause cause) {
+  return cause >= Cause::loss_not_finite && cause <= Cause::gradient_spike;
+}
+
+class HealthMonitor {
+ public:
+  explicit HealthMonitor(const HealthConfig& config = {}) : config_(config) {}
+
+  // The gravest alarm that is not cooling down, or Cause::none. A step may be shown more than once.
+  Cause observe(std::int64_t step, const Metrics& metrics, double now_s);
+
+ private:
+  // A running mean and variance that forget the distant past.
+  struct Series {
+    std::int64_t step = -1;
+    int count = 0;
+    double mean = 0;
+    double variance = 0;
+    // Adds the value, and returns the series as it was, if that is long enough to judge the value by.
+    std::optional<Series> add(std::int64_t at_step, std::optional<double> value);
+  };
+
+  HealthConfig config_;
+  Series loss_, grad_norm_, throughput_, step_time_;
+  std::array<std::optional<double>, kCauseCount> fired_at_s_{};
+};
+
+// Follows a changing measurement; 0 means that there is none yet.
+constexpr double smoothed(double before, double now) { return before == 0 ? now : 0.7 * before + 0.3 * now; }
+
+// Whether another snapshot keeps the stalls within `budget`, a share of training time.
+constexpr bool fits_overhead(double budget, double stall_s, double since_capture_s) {
+  return budget > 0 && stall_s <= budget * since_capture_s;
+}
+
+}  // namespace ckptd

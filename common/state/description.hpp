@@ -1,0 +1,67 @@
+#pragma once
+
+// What a snapshot holds besides tensor bytes. The slot and the manifest carry the same encoding.
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "ckptd/info.hpp"
+#include "common/os/wire.hpp"
+#include "common/state/checkpoint_id.hpp"
+#include "common/state/strides.hpp"
+
+namespace ckptd {
+
+// The bytes of one tensor, or of one long bytes value. Tied tensors share an array.
+struct Array {
+  std::string name;  // the first path that leads to it; keys can make two arrays share a name
+  DType dtype = DType::uint8;
+  Shape shape;
+  DimOrder order;
+  std::uint64_t slot_offset = 0;
+  Shape full_shape;  // these two are empty unless it is a box of a larger tensor
+  Shape offset;
+  CKPTD_FIELDS(name, dtype, shape, order, slot_offset, full_shape, offset)
+
+  [[nodiscard]] std::uint64_t size_bytes() const { return checked_size_bytes(dtype, shape); }
+};
+
+struct Description {
+  std::string tree;  // see tree_codec.hpp
+  std::vector<Array> arrays;
+  Metrics metrics;
+  std::string metadata;  // JSON
+  struct Mesh {
+    std::vector<std::string> axis_names;
+    std::vector<std::int64_t> axis_sizes;
+    CKPTD_FIELDS(axis_names, axis_sizes)
+  } mesh;  // it has no axes when there is none
+  CKPTD_FIELDS(tree, arrays, metrics, metadata, mesh)
+
+  // Throws CorruptCheckpoint unless every array is well formed and lies within `data_bytes`.
+  void validate(std::uint64_t data_bytes) const;
+  [[nodiscard]] std::uint64_t raw_bytes() const;
+};
+
+// Whose snapshot it is. Plain data, since it also lives in shared memory.
+struct SnapshotHeader {
+  CheckpointId id;
+  std::uint64_t nonce = 0;  // of the attempt
+  std::uint32_t rank = 0;
+  std::uint32_t world_size = 1;
+  double time = 0;
+  std::uint64_t data_bytes = 0;
+  CKPTD_FIELDS(id, nonce, rank, world_size, time, data_bytes)
+};
+
+// Throws unless each axis has a name and a size.
+void check_mesh(const Description::Mesh& mesh);
+
+// Throws unless the metrics are within the limits.
+void check_metrics(const Metrics& metrics);
+// The metric's value, or the mean of its values.
+std::optional<double> metric_mean(const Metrics& metrics, std::string_view name);
+bool loss_is_finite(const Metrics& metrics);
+
+}  // namespace ckptd

@@ -1,0 +1,31 @@
+#include "ckptd/shards.hpp"
+#include "libclient/restore/restore.hpp"
+#include "store/format/files.hpp"
+#include "store/format/history.hpp"
+#include "store/format/layout.hpp"
+
+namespace ckptd {
+
+DistributedCheckpoint DistributedCheckpoint::open(const std::filesystem::path& path) {
+  std::filesystem::path directory = absolute_path(path);
+  if (directory.filename() == "metadata.json") directory = directory.parent_path();
+  const auto id = CheckpointId::parse(directory.filename().string());
+  const bool is_checkpoint = id && directory.parent_path().filename() == paths::kCheckpoints;
+  const auto disk = open_disk(is_checkpoint ? directory.parent_path().parent_path() : directory);
+  const auto record = is_checkpoint ? read_record(*disk, *id) : newest_record(*disk);
+  if (!record) fail(ErrorCode::not_found, "there is no checkpoint in ", in_quotes(directory.native()));
+
+  DistributedCheckpoint checkpoint{std::filesystem::path(disk->root()) / paths::checkpoint(record->id),
+                                   record->id.step, static_cast<std::uint32_t>(record->manifests.size())};
+  if (checkpoint.num_ranks > 1) {
+    read_layout(record->layout, checkpoint);
+    return checkpoint;
+  }
+  // A lone rank's record leaves this to the manifest, which keeps a long history quick to list.
+  LayoutBuilder layout;
+  layout.add(0, read_manifest(*disk, *record).description);
+  read_layout(layout.finish(), checkpoint);
+  return checkpoint;
+}
+
+}  // namespace ckptd

@@ -1,0 +1,106 @@
+#include "libclient/capture/capture.hpp"
+
+#include <map>
+#include <set>
+
+namespace ckptd {
+namespace {
+
+constexpr std::uint64_t kSpareAlignment = 256;
+
+const std::byte* bytes_of(const Tensor& tensor) { return static_cast<const std::byte*>(tensor.data); }
+
+cuda::Copies::Waiter waiter_for(const Capture::Options& options) {
+  return options.guarded.empty() && options.spare == nullptr ? cuda::Copies::Waiter::host
+                                                             : cuda::Copies::Waiter::device;
+}
+
+}  // namespace
+
+Capture::Capture(const std::vector<Array>& arrays, const std::vector<const Tensor*>& sources,
+                 ClientSlot& slot, const Options& options)
+    : arrays_(arrays),
+      slot_(slot),
+      threads_(options.threads),
+      waiting_(arrays.size()),
+      device_(waiter_for(options)) {
+  std::set<std::pair<const void*, std::size_t>> guarded;
+  for (const Tensor& tensor : options.guarded) guarded.emplace(tensor.data, tensor.size_bytes());
+
+  std::vector<std::size_t> loose;
+  for (std::size_t i = 0; i < arrays.size(); ++i) {
+    const Tensor* source = sources[i];
+    if (source == nullptr || (guarded.empty() && source->memory == Memory::host) || source->size_bytes() == 0)
+      continue;
+    const Strided strided(*source, arrays[i].order);
+    const bool on_device = source->memory == Memory::cuda;
+    if (!strided.contiguous()) {
+      if (on_device)
+        strided.gather(download_extent(*source, strided).data() - strided.lowest(), 0, place_of(i));
+    } else if (guarded.contains({source->data, source->size_bytes()})) {
+      waiting_[i] = bytes_of(*source);
+      if (on_device) from_device_.emplace_back(i, cuda::device_of(source->data));
+    } else if (on_device) {
+      loose.push_back(i);
+    }
+  }
+  start_on_devices(sources, loose, options.spare);
+
+  std::vector<ChunkPlace> at_once;
+  for (const ChunkPlace& place : chunk_places(arrays)) {
+    if (sources[place.array] == nullptr || sources[place.array]->memory != Memory::host) continue;
+    (waiting_[place.array] != nullptr ? from_host_ : at_once).push_back(place);
+  }
+  for_each_in_parallel(at_once, slot.payload(), threads_, [&](const ChunkPlace& place) {
+    const Tensor& source = *sources[place.array];
+    const Strided strided(source, arrays[place.array].order);
+    const auto to = place_of(place.array).subspan(place.offset, place.size_bytes);
+    if (strided.contiguous()) {
+      copy_bytes(to.data(), {bytes_of(source) + place.offset, to.size()});
+    } else {
+      strided.gather(bytes_of(source), place.offset, to);
+    }
+  });
+  if (can_wait() && !loose.empty()) device_.hold_back_devices();
+}
+
+std::span<std::byte> Capture::place_of(std::size_t array) const {
+  return slot_.payload().subspan(arrays_[array].slot_offset, arrays_[array].size_bytes());
+}
+
+void Capture::start_on_devices(const std::vector<const Tensor*>& sources,
+                               const std::vector<std::size_t>& loose, cuda::Spare* spare) {
+  // Now, so that the copies follow the work up to this save and not the next step's.
+  for (const auto& [i, device] : from_device_) device_.join(device);
+
+  std::map<int, std::vector<std::size_t>> by_device;
+  for (const std::size_t i : loose) by_device[cuda::device_of(sources[i]->data)].push_back(i);
+  for (const auto& [device, indices] : by_device) {
+    std::uint64_t total = 0;
+    for (const std::size_t i : indices) total += round_up(arrays_[i].size_bytes(), kSpareAlignment);
+    std::byte* room = spare != nullptr ? spare->get(device, total) : nullptr;
+    lacked_room_ = lacked_room_ || (spare != nullptr && room == nullptr);
+    for (const std::size_t i : indices) {
+      if (room == nullptr) {
+        device_.download(device, place_of(i), bytes_of(*sources[i]), &slot_.pins);
+        continue;
+      }
+      device_.duplicate(device, {room, arrays_[i].size_bytes()}, bytes_of(*sources[i]));
+      waiting_[i] = room;
+      from_device_.emplace_back(i, device);
+      room += round_up(arrays_[i].size_bytes(), kSpareAlignment);
+    }
+  }
+}
+
+void Capture::finish() {
+  for (const auto& [i, device] : from_device_)
+    device_.download(device, place_of(i), waiting_[i], &slot_.pins);
+  for_each_in_parallel(from_host_, slot_.payload(), threads_, [this](const ChunkPlace& place) {
+    copy_bytes(place_of(place.array).data() + place.offset,
+               {waiting_[place.array] + place.offset, place.size_bytes});
+  });
+  device_.finish();
+}
+
+}  // namespace ckptd

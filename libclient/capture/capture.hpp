@@ -1,0 +1,49 @@
+#pragma once
+
+#include <vector>
+
+#include "common/state/tree_codec.hpp"
+#include "libclient/session/copy.hpp"
+
+namespace ckptd {
+
+// Copies a state's tensors into a slot, in two parts: what must be read at once, and what can wait.
+class Capture {
+ public:
+  struct Options {
+    unsigned threads = 0;  // 0: by the number of cores
+    // Tensors that stay as they are until `finish` has returned.
+    std::span<const Tensor> guarded;
+    // If set, device tensors are first copied there, and can then wait too.
+    cuda::Spare* spare = nullptr;
+  };
+
+  // Copies each array's source towards its `slot_offset`; a null source is there already. If anything is
+  // left to wait, the sources that are not guarded may change on return. `arrays` must outlive this.
+  Capture(const std::vector<Array>& arrays, const std::vector<const Tensor*>& sources, ClientSlot& slot,
+          const Options& options);
+
+  [[nodiscard]] bool can_wait() const { return !from_device_.empty() || !from_host_.empty(); }
+  [[nodiscard]] bool waits_on_device() const { return !from_device_.empty(); }
+  // Whether a device had no room for `spare`. Its tensors were copied at once.
+  [[nodiscard]] bool lacked_room() const { return lacked_room_; }
+
+  // Fills the rest of the slot. Any thread may call it.
+  void finish();
+
+ private:
+  [[nodiscard]] std::span<std::byte> place_of(std::size_t array) const;
+  void start_on_devices(const std::vector<const Tensor*>& sources, const std::vector<std::size_t>& loose,
+                        cuda::Spare* spare);
+
+  const std::vector<Array>& arrays_;
+  ClientSlot& slot_;
+  unsigned threads_;
+  std::vector<const std::byte*> waiting_;                 // where each array's bytes are, if it waits
+  std::vector<std::pair<std::size_t, int>> from_device_;  // arrays, with their devices
+  std::vector<ChunkPlace> from_host_;
+  bool lacked_room_ = false;
+  cuda::Copies device_;
+};
+
+}  // namespace ckptd

@@ -1,0 +1,125 @@
+#include "libclient/ranks/agreement.hpp"
+
+#include <algorithm>
+
+namespace ckptd {
+namespace {
+
+// The floor, and the two before it that an alarm may want to protect.
+constexpr std::size_t kTracked = 3;
+// A proposal is its id, its id negated, and then these for each snapshot.
+constexpr std::size_t kIdValues = 4;
+enum Field : std::size_t { kLacks, kDemand, kProtect, kFields };
+constexpr std::int64_t kRegular = 256;  // outranks every other cause
+
+std::int64_t demand_of(const SlotState& state) {
+  if (!state.owed && !state.durable) return 0;
+  return static_cast<std::int64_t>(state.cause) + (is_regular(state.cause) ? kRegular : 0);
+}
+
+void confirm(const SlotView& view) {
+  view.slot->update([&view](SlotState& state) {
+    state.tentative = false;
+    return state.holds(view.state.sequence);
+  });
+}
+
+}  // namespace
+
+Agreement::Agreement(const Group& group, Session& session) : group_(group), session_(session) {
+  std::vector<SlotView> views;
+  std::vector<CheckpointId> held;
+  for (const SlotView& view : ready_slots(session.ring().slots)) {
+    const auto header = view.slot->header(view.state.sequence);
+    if (!header || header->world_size != group.size()) continue;
+    views.push_back(view);
+    held.push_back(header->id);
+  }
+  const auto candidates = group.share(held);
+  const auto position = [&held](const CheckpointId& id) { return std::find(held.begin(), held.end(), id); };
+  Group::Values lacks;
+  for (const CheckpointId& id : candidates) lacks.push_back(position(id) == held.end() ? 1 : 0);
+  lacks = group.max(std::move(lacks));
+  for (std::size_t i = candidates.size(); i-- > 0 && whole_.empty();) {
+    if (lacks[i] != 0) continue;
+    const SlotView& floor = views[position(candidates[i]) - held.begin()];
+    confirm(floor);
+    whole_.push_back(floor.state.sequence);
+  }
+}
+
+std::optional<SlotView> Agreement::find(std::uint64_t sequence) const {
+  for (const auto& slot : session_.ring().slots) {
+    if (const SlotState state = slot->state(); state.holds(sequence)) return SlotView{slot, state};
+  }
+  return std::nullopt;
+}
+
+void Agreement::propose(const CheckpointId& id, std::uint64_t sequence) {
+  std::vector<std::uint64_t> sequences{sequence};
+  sequences.insert(sequences.end(), whole_.begin(), whole_.end());
+  Group::Values values{id.step, -id.step, id.repeat, -std::int64_t{id.repeat}};
+  for (const std::uint64_t tracked : sequences) {
+    const auto view = find(tracked);
+    values.insert(values.end(),
+                  {view ? 0 : 1, view ? demand_of(view->state) : 0, view && view->state.protect ? 1 : 0});
+  }
+  values.resize(kIdValues + (1 + kTracked) * kFields);
+  saved_since_asked_ = true;
+  proposal_.emplace(Proposal{id.step, std::move(sequences), group_.start(std::move(values))});
+}
+
+std::optional<std::int64_t> Agreement::proposed_step() const {
+  return proposal_ ? std::optional(proposal_->step) : std::nullopt;
+}
+
+std::optional<Agreement::Verdict> Agreement::settle() {
+  if (!proposal_) return std::nullopt;
+  const Group::Values values = group_.finish(proposal_->round);
+  // The proposal stays open, since such ranks must save no more.
+  if (values[0] != -values[1] || values[2] != -values[3]) {
+    fail(ErrorCode::invalid_argument, "the ranks are out of step: in one call they saved steps from ",
+         -values[1], " to ", values[0],
+         ". Every rank must make the same calls to `save`, with the same steps");
+  }
+  const Proposal proposal = std::move(*proposal_);
+  proposal_.reset();
+  const auto field = [&values](std::size_t snapshot, Field which) {
+    return values[kIdValues + snapshot * kFields + which];
+  };
+  const auto cause = [&field](std::size_t snapshot) {
+    return static_cast<Cause>(field(snapshot, kDemand) % kRegular);
+  };
+  bool news = false;
+  for (std::size_t i = proposal.sequences.size(); i-- > 0;) {
+    const auto view = find(proposal.sequences[i]);
+    if (!view || field(i, kLacks) != 0 || cause(i) == Cause::none) continue;
+    view->slot->owe(view->state.sequence, cause(i), field(i, kProtect) != 0);
+    news = news || (!view->state.owed && view->slot->state().owed);
+  }
+  if (news) session_.notify(protocol::Wake{});
+
+  const bool whole = field(0, kLacks) == 0;
+  const auto newest = find(proposal.sequences[0]);
+  if (newest && whole) confirm(*newest);
+  if (newest && !whole && !newest->state.busy())
+    newest->slot->exchange(newest->state, {.phase = Phase::empty});
+  if (whole) whole_.push_front(proposal.sequences[0]);
+  if (whole_.size() > kTracked) whole_.pop_back();
+  return Verdict{proposal.step, whole, cause(0)};
+}
+
+bool Agreement::wants_snapshot(std::int64_t step, bool needed, bool affordable, bool affordable_again) {
+  if (asked_step_ == step) return wanted_ && !saved_since_asked_;
+  if (wishes_) {
+    const Group::Values all = group_.finish(*wishes_);
+    wanted_ = saved_since_asked_ ? all[2] == 0 : all[0] != 0 || all[1] == 0;
+  }
+  wishes_.reset();
+  wishes_.emplace(group_.start({needed ? 1 : 0, affordable ? 0 : 1, affordable_again ? 0 : 1}));
+  asked_step_ = step;
+  saved_since_asked_ = false;
+  return wanted_;
+}
+
+}  // namespace ckptd

@@ -1,0 +1,83 @@
+#include "libclient/restore/filler.hpp"
+
+#include <algorithm>
+
+#include "common/state/simd.hpp"
+
+namespace ckptd {
+
+Filler::Filler(const std::vector<Array>& arrays, const std::vector<Fill>& fills)
+    : arrays_(arrays), targets_(arrays.size()) {
+  for (const auto& [array, tensor, window] : fills) {
+    const Array& stored = arrays[array];
+    Target target{&tensor, Strided(tensor, stored.order)};
+    if (window) target.window.emplace(stored.dtype, stored.shape, stored.order, *window);
+    if (tensor.memory == Memory::cuda && !target.strided.contiguous())
+      target.staged.resize(tensor.size_bytes());
+    if (tensor.memory == Memory::cuda && tensor.size_bytes() > 0)
+      target.device = cuda::device_of(tensor.data);
+    targets_[array].push_back(std::move(target));
+  }
+}
+
+bool Filler::wants(const ChunkPlace& place) const {
+  return std::ranges::any_of(targets_[place.array], [&place](const Target& target) {
+    if (target.is_filled) return false;
+    return !target.window || target.window->bytes_before(place.offset) <
+                                 target.window->bytes_before(place.offset + place.size_bytes);
+  });
+}
+
+void Filler::deliver(const ChunkPlace& place, std::span<const std::byte> chunk) {
+  std::vector<std::byte> scratch;
+  for (Target& target : targets_[place.array]) {
+    if (target.is_filled) continue;
+    const std::uint64_t offset = target.window ? target.window->bytes_before(place.offset) : place.offset;
+    const auto bytes = target.window ? target.window->cut(place.offset, chunk, scratch) : chunk;
+    if (bytes.empty()) continue;
+    auto* to = static_cast<std::byte*>(target.tensor->data);
+    if (!target.staged.empty()) {
+      copy_bytes(target.staged.data() + offset, bytes);
+    } else if (target.tensor->memory == Memory::cuda) {
+      device_.upload(target.device, to + offset, bytes);
+    } else if (target.strided.contiguous()) {
+      copy_bytes(to + offset, bytes);
+    } else {
+      target.strided.scatter(to, offset, bytes);
+    }
+  }
+  simd::stream_fence();
+}
+
+void Filler::deliver_all(std::span<const std::byte> slot_data, cuda::Pins* pins, unsigned threads) {
+  for (std::size_t i = 0; i < arrays_.size() && pins != nullptr; ++i) {
+    for (Target& target : targets_[i]) {
+      const std::uint64_t size = arrays_[i].size_bytes();
+      target.is_filled = target.tensor->memory == Memory::cuda && !target.window && target.staged.empty();
+      if (target.is_filled && size > 0)
+        device_.upload(target.device, static_cast<std::byte*>(target.tensor->data),
+                       slot_data.subspan(arrays_[i].slot_offset, size), *pins);
+    }
+  }
+  auto places = chunk_places(arrays_);
+  std::erase_if(places, [this](const ChunkPlace& place) { return !wants(place); });
+  for_each_in_parallel(places, slot_data, threads, [&](const ChunkPlace& place) {
+    deliver(place, slot_data.subspan(arrays_[place.array].slot_offset + place.offset, place.size_bytes));
+  });
+}
+
+void Filler::finish() {
+  device_.finish();
+  // One at a time, since the gaps of one tensor may hold another.
+  for (const auto& targets : targets_) {
+    for (const auto& [tensor, strided, staged, window, is_filled, device] : targets) {
+      if (staged.empty()) continue;
+      auto extent = download_extent(*tensor, strided);
+      strided.scatter(extent.data() - strided.lowest(), 0, staged);
+      device_.upload(device, static_cast<std::byte*>(tensor->data) + strided.lowest(), extent);
+    }
+  }
+  device_.finish();
+}
+
+}  // namespace ckptd

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "common/state/boxes.hpp"
+#include "common/state/tree_codec.hpp"
+#include "libclient/session/copy.hpp"
+
+namespace ckptd {
+
+struct Fill {
+  std::size_t array;
+  Tensor target;
+  std::optional<Box> window;  // the part of the array that it gets, unless that is all
+};
+
+// Hands the chunks of a snapshot to the tensors that want them.
+class Filler {
+ public:
+  Filler(const std::vector<Array>& arrays, const std::vector<Fill>& fills);
+
+  [[nodiscard]] bool wants(const ChunkPlace& place) const;
+  // Threads may deliver different chunks at once.
+  void deliver(const ChunkPlace& place, std::span<const std::byte> chunk);
+  // `pins` covers the slot. With them, a GPU reads straight from it.
+  void deliver_all(std::span<const std::byte> slot_data, cuda::Pins* pins, unsigned threads);
+  void finish();
+
+ private:
+  struct Target {
+    const Tensor* tensor;
+    Strided strided;
+    std::vector<std::byte> staged;  // for device memory with gaps
+    std::optional<Window> window;
+    bool is_filled = false;
+    int device = 0;
+  };
+  const std::vector<Array>& arrays_;
+  std::vector<std::vector<Target>> targets_;
+  cuda::Copies device_;
+};
+
+}  // namespace ckptd

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "ckptd/checkpointer.hpp"
+#include "libclient/restore/assembly.hpp"
+
+namespace ckptd {
+
+struct Plan {
+  // The restored tree, once the fills are done. With `into`, a node tagged kSkipped means: keep what is
+  // there.
+  Value state;
+  std::vector<Fill> fills;
+  std::vector<std::string> differences;
+  std::vector<Value*> homeless;        // the tensors of `state` that have no memory yet
+  std::vector<std::string> unclaimed;  // see `among_ranks`
+  bool drops_tensors = false;          // some of `into` that may be replaced have no counterpart
+};
+
+// Decides where each tensor of the saved tree goes. It takes that tree, and changes nothing else. `into` may
+// be null.
+//
+// Tensors, and the containers that lead to them, must match. Any other value of `into` is simply replaced.
+// The tags kOpen and kExact on `into` override this. A shard in `into` gets its box of the saved tensor.
+// With `among_ranks`, what only the checkpoint has may be another rank's, so it is `unclaimed`, not a
+// difference.
+std::unique_ptr<Plan> plan_restore(Assembly& saved, const Value* into, const RestoreOptions& options,
+                                   bool among_ranks);
+
+void allocate_homeless(Plan& plan, const RestoreOptions& options);
+
+// Whether `keys` ask for the value at this path, or for a part of it.
+bool is_selected(const std::vector<std::string>& keys, const std::string& path);
+
+// Replaces each kSkipped node of `loaded` by its counterpart in `into`.
+void fill_skipped(Value& loaded, const Value& into);
+
+}  // namespace ckptd

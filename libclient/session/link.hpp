@@ -1,0 +1,66 @@
+#pragma once
+
+// Reaching the daemon, and waiting for it.
+
+#include <functional>
+#include <optional>
+#include <string>
+
+#include "common/ipc/channel.hpp"
+
+namespace ckptd {
+
+// Runs a caller's hook now and then, and throws when the daemon has made no progress for too long.
+class Patience {
+ public:
+  Patience(double stall_limit_s, std::function<void()> on_wait, std::optional<double> total_limit_s = {});
+  // `what` completes "timed out waiting for".
+  void check(std::uint64_t progress, std::string_view what);
+
+ private:
+  double stall_limit_s_;
+  std::function<void()> on_wait_;
+  std::optional<double> total_limit_s_;
+  double started_s_;
+  double progress_at_s_;
+  double hook_at_s_;
+  std::uint64_t progress_ = 0;
+};
+
+// For an answer that needs no long write.
+inline constexpr double kAnswerTimeout_s = 30;
+
+class Link {
+ public:
+  // Empty when no daemon listens.
+  static std::optional<Link> connect(const std::string& socket_path);
+  // `program` is the daemon to start, or empty to look for it.
+  static Link connect_or_start(const std::string& socket_path, const std::string& program,
+                               Patience& patience);
+
+  // Sends a request and waits for its answer, calling `waiting` meanwhile. Throws a Failure as an Error.
+  protocol::Message call(protocol::Body body, std::vector<Fd> fds, const std::function<void()>& waiting);
+
+  // Those that `call` has passed over.
+  [[nodiscard]] std::uint64_t events() const { return events_; }
+  [[nodiscard]] int fd() const { return socket_.get(); }
+  Channel& channel() { return channel_; }
+
+ private:
+  explicit Link(Fd socket) : socket_(std::move(socket)), channel_(socket_.get()) {}
+  Fd socket_;
+  Channel channel_;
+  std::uint64_t events_ = 0;
+};
+
+// The body of an answer. Throws a Failure as an Error.
+template <class Expected>
+Expected& answer_of(protocol::Message& message) {
+  if (const auto* failure = std::get_if<protocol::Failure>(&message.body))
+    throw_error(failure->code, failure->message);
+  auto* answer = std::get_if<Expected>(&message.body);
+  if (answer == nullptr) fail(ErrorCode::daemon, "the daemon sent an answer that does not fit the request");
+  return *answer;
+}
+
+}  // namespace ckptd

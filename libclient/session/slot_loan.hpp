@@ -1,0 +1,42 @@
+#pragma once
+
+#include <map>
+#include <memory>
+
+#include "common/state/tree_codec.hpp"
+#include "libclient/session/copy.hpp"
+#include "libclient/session/session.hpp"
+
+namespace ckptd {
+
+// A slot in the `writing` phase. Destroying it unpublished empties the slot.
+class SlotLoan {
+ public:
+  // Null when no slot is free, unless `wait` is set. Either way it waits for slots that are still being made.
+  static std::unique_ptr<SlotLoan> acquire(Session& session, std::uint64_t size_bytes, bool wait);
+
+  explicit SlotLoan(std::shared_ptr<Slot> slot)
+      : slot_(std::static_pointer_cast<ClientSlot>(std::move(slot))) {}
+  SlotLoan(const SlotLoan&) = delete;
+  SlotLoan& operator=(const SlotLoan&) = delete;
+  ~SlotLoan();
+
+  [[nodiscard]] ClientSlot& slot() const { return *slot_; }
+  // Memory for the caller to fill.
+  Tensor lend(DType dtype, Shape shape);
+  // Gives each array its offset, and clears the sources that were lent. Returns the bytes used.
+  std::uint64_t place(FlatTree& tree);
+  void publish(const SlotState& state);
+
+ private:
+  std::shared_ptr<ClientSlot> slot_;
+  pid_t process_ = ::getpid();
+  std::uint64_t used_bytes_ = 0;
+  std::map<const void*, std::uint64_t> lent_;  // with their sizes
+  bool published_ = false;
+};
+
+// Gives the arrays that have a source their offsets, from `used_bytes` on. Returns the bytes then used.
+std::uint64_t place_arrays(FlatTree& tree, std::uint64_t used_bytes);
+
+}  // namespace ckptd

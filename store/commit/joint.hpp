@@ -1,0 +1,90 @@
+#pragma once
+
+// How several ranks commit one checkpoint through nothing but their shared directory.
+//
+//   1. Each rank offers the hashes of its chunks, as rank-R.offer.
+//   2. Rank 0, once it has all the offers, writes the assignment: the one parent that the parts may refer to,
+//      and the one rank that is to store each chunk that several hold.
+//   3. Each rank delivers its part: packs, then manifest, synced as store/history/archive.hpp says. A rank
+//   that cannot
+//      wait for the assignment stores all its chunks, and refers to no parent.
+//   4. Whoever finds all the manifests indexes the borrowed chunks, and links the record. This is the commit.
+//
+// Giving up links a marker to the record's name instead, so exactly one of the two happens.
+// Every file is looked for by name, since listings may lag.
+
+#include <optional>
+
+#include "store/chunks/writer.hpp"
+#include "store/format/history.hpp"
+
+namespace ckptd {
+
+struct Assignment {
+  struct Lender {
+    Hash hash{};
+    std::uint32_t rank = 0;
+    CKPTD_FIELDS(hash, rank)
+  };
+  std::uint64_t nonce = 0;
+  std::optional<CheckpointId> parent;
+  std::vector<Lender> lenders;
+  CKPTD_FIELDS(nonce, parent, lenders)
+
+  // Empty when there is none. Throws CorruptCheckpoint.
+  static std::optional<Assignment> read(Disk& disk, const CheckpointId& id);
+};
+
+enum class Fate : std::uint8_t { open, committed, given_up, removed };
+
+// One rank's hand in a checkpoint. No method waits for another rank, and each may be tried again after it has
+// failed or after the daemon has died.
+class JointCommit {
+ public:
+  JointCommit(std::shared_ptr<Disk> disk, const SnapshotHeader& header)
+      : disk_(std::move(disk)), header_(header) {}
+
+  Fate fate();
+  [[nodiscard]] bool has_offered() const { return offered_; }
+  [[nodiscard]] bool has_delivered() const { return delivered_; }
+  bool is_assigned();
+  // The lowest rank that has yet to offer, or to deliver.
+  std::optional<std::uint32_t> missing_offer();
+  std::optional<std::uint32_t> missing_part();
+
+  void offer(const Snapshot& snapshot, Pacer& pacer);
+  // For rank 0, under the archive's lock.
+  void assign(const std::optional<CheckpointId>& parent);
+  void deliver(const Snapshot& snapshot, const Terms& terms, const WriteOptions& options, Pacer& pacer);
+  // Throws CorruptCheckpoint when the parts can never make a checkpoint.
+  void commit(Pacer& pacer);
+  // Removes what this rank needs no more, now that the fate is known.
+  void clean_up(Fate fate);
+
+ private:
+  std::shared_ptr<Disk> disk_;
+  SnapshotHeader header_;
+  bool offered_ = false;
+  bool delivered_ = false;
+  bool linking_ = false;  // it has tried to link the record, and does not know whether that was synced
+  bool linked_ = false;
+  std::uint32_t offers_seen_ = 0;
+  std::uint32_t parts_seen_ = 0;
+};
+
+// Makes sure that the checkpoint is never committed, and clears its directory. Its packs are left to the
+// deleter. Returns false when it has been committed, or never begun.
+bool give_up(Disk& disk, const CheckpointId& id);
+
+// A rank's plea that the others persist a snapshot too. It reaches ranks whose trainers make no calls.
+struct Call {
+  CheckpointId id;
+  Terms terms;
+  CKPTD_FIELDS(id, terms)
+  bool operator==(const Call&) const = default;
+};
+std::vector<Call> read_calls(Disk& disk, std::uint32_t attempt);
+// Another rank may post over it, so the caller posts again for as long as it waits.
+void post_call(Disk& disk, const Call& call);
+
+}  // namespace ckptd

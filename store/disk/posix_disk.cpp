@@ -1,0 +1,282 @@
+#include <dirent.h>
+#include <fcntl.h>
+#include <linux/magic.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <sys/vfs.h>
+
+#include <atomic>
+
+#include "common/os/fail.hpp"
+#include "common/os/limits.hpp"
+#include "store/disk/disk.hpp"
+#include "store/disk/io_queues.hpp"
+
+namespace ckptd {
+namespace {
+
+// Whether the file system, if it says, takes direct transfers aligned to kBlockBytes.
+bool allows_direct([[maybe_unused]] int fd) {
+#ifdef STATX_DIOALIGN
+  struct statx info {};
+  if (::statx(fd, "", AT_EMPTY_PATH, STATX_DIOALIGN, &info) == 0 && (info.stx_mask & STATX_DIOALIGN) != 0) {
+    return info.stx_dio_offset_align != 0 && info.stx_dio_offset_align <= kBlockBytes &&
+           info.stx_dio_mem_align <= kBlockBytes;
+  }
+#endif
+  return true;
+}
+
+bool is_missing() { return errno == ENOENT || errno == ENOTDIR; }
+
+bool is_nfs(int fd) {
+  struct statfs info {};
+  return ::fstatfs(fd, &info) == 0 && info.f_type == NFS_SUPER_MAGIC;
+}
+
+class PosixFile final : public KernelFile {
+ public:
+  PosixFile(Fd fd, std::string label, bool direct, std::shared_ptr<std::atomic<bool>> direct_refused)
+      : fd_(std::move(fd)), label_(std::move(label)), direct_refused_(std::move(direct_refused)) {
+    if (!direct || *direct_refused_) return;
+    direct_ = allows_direct(fd_.get()) && ::fcntl(fd_.get(), F_SETFL, O_DIRECT) == 0;
+    if (!direct_) *direct_refused_ = true;
+  }
+
+  [[nodiscard]] int fd() const override { return fd_.get(); }
+  [[nodiscard]] const std::string& label() const override { return label_; }
+  [[nodiscard]] bool is_direct() const override { return direct_; }
+
+  void stop_direct() override {
+    if (::fcntl(fd_.get(), F_SETFL, 0) != 0) fail_errno("cannot turn off direct I/O for ", label_);
+    direct_ = false;
+    *direct_refused_ = true;
+  }
+  std::uint64_t size() override {
+    struct stat info {};
+    if (::fstat(fd_.get(), &info) != 0) fail_errno("cannot inspect ", label_);
+    return static_cast<std::uint64_t>(info.st_size);
+  }
+  std::int64_t read_some(std::uint64_t offset, std::span<std::byte> out) override {
+    const ssize_t count = ::pread(fd_.get(), out.data(), out.size(), static_cast<off_t>(offset));
+    return count < 0 ? -errno : count;
+  }
+  std::int64_t write_some(std::uint64_t offset, std::span<const std::byte> in) override {
+    const ssize_t count = ::pwrite(fd_.get(), in.data(), in.size(), static_cast<off_t>(offset));
+    return count < 0 ? -errno : count;
+  }
+  bool preallocate(std::uint64_t size_bytes) override {
+    return ::fallocate(fd_.get(), 0, 0, static_cast<off_t>(size_bytes)) == 0;
+  }
+  void truncate(std::uint64_t size_bytes) override {
+    if (::ftruncate(fd_.get(), static_cast<off_t>(size_bytes)) != 0) fail_errno("cannot resize ", label_);
+  }
+  void sync() override {
+    if (::fsync(fd_.get()) != 0) fail_errno("cannot sync ", label_);
+  }
+  void close() override {
+    if (::close(fd_.release()) != 0 && errno != EINTR) fail_errno("cannot finish writing ", label_);
+  }
+
+ private:
+  Fd fd_;
+  std::string label_;
+  std::atomic<bool> direct_ = false;
+  std::shared_ptr<std::atomic<bool>> direct_refused_;
+};
+
+class PosixLock final : public FileLock {
+ public:
+  PosixLock(Fd fd, bool enforced) : fd_(std::move(fd)), enforced_(enforced) {}
+  [[nodiscard]] bool enforced() const override { return enforced_; }
+
+  std::uint64_t swap_note(std::uint64_t note) override {
+    std::uint64_t last = 0;
+    if (::pread(fd_.get(), &last, sizeof last, 0) != sizeof last) last = 0;
+    // On a full disk an empty file will do, since it matches nobody's note.
+    if (::pwrite(fd_.get(), &note, sizeof note, 0) != sizeof note && ::ftruncate(fd_.get(), 0) != 0) {
+      fail_errno("cannot write to the run's lock file");
+    }
+    return last;
+  }
+
+ private:
+  Fd fd_;
+  bool enforced_;
+};
+
+class PosixDisk final : public Disk {
+ public:
+  PosixDisk(Fd directory, std::string root, const DiskOptions& options)
+      : directory_(std::move(directory)), root_(std::move(root)), options_(options) {}
+
+  [[nodiscard]] const std::string& root() const override { return root_; }
+
+  std::unique_ptr<File> open(const std::string& path, bool direct) override {
+    Fd fd = open_at(path, O_RDONLY);
+    if (!fd && is_missing() && refresh_way_to(path)) fd = open_at(path, O_RDONLY);
+    if (!fd && is_missing()) return nullptr;
+    if (!fd) fail_errno("cannot open ", label(path));
+    return std::make_unique<PosixFile>(std::move(fd), label(path), direct && options_.direct,
+                                       direct_refused_);
+  }
+
+  std::unique_ptr<File> create(const std::string& path, bool direct) override {
+    Fd fd = open_at(path, O_WRONLY | O_CREAT | O_EXCL);
+    if (!fd) fail_errno("cannot create ", label(path));
+    return std::make_unique<PosixFile>(std::move(fd), label(path), direct && options_.direct,
+                                       direct_refused_);
+  }
+
+  std::unique_ptr<IoQueue> make_queue(unsigned depth) override {
+    if (options_.io == IoMode::threads) return make_thread_queue(depth);
+    try {
+      auto queue = make_uring_queue(depth);
+      uring_errno_ = 0;
+      return queue;
+    } catch (const SystemError& error) {
+      if (options_.io == IoMode::io_uring) fail(ErrorCode::io, error.what(), ". Set storage.io to \"auto\"");
+      uring_errno_ = error.number();
+      return make_thread_queue(depth);
+    }
+  }
+
+  std::optional<std::uint64_t> size_of(const std::string& path) override {
+    struct stat info {};
+    const auto found = [&] { return ::fstatat(directory_.get(), path.c_str(), &info, 0) == 0; };
+    if (found() || (is_missing() && refresh_way_to(path) && found())) return info.st_size;
+    if (!is_missing()) fail_errno("cannot inspect ", label(path));
+    return std::nullopt;
+  }
+
+  std::vector<std::string> list(const std::string& directory) override {
+    Fd fd = open_at(directory, O_RDONLY | O_DIRECTORY);
+    if (!fd && is_missing()) return {};
+    const std::unique_ptr<DIR, int (*)(DIR*)> stream(fd ? ::fdopendir(fd.get()) : nullptr, ::closedir);
+    if (!stream) fail_errno("cannot list ", label(directory));
+    fd.release();
+    std::vector<std::string> names;
+    while (true) {
+      errno = 0;
+      const dirent* entry = ::readdir(stream.get());
+      if (entry == nullptr && errno != 0) fail_errno("cannot list ", label(directory));
+      if (entry == nullptr) return names;
+      const std::string_view name = entry->d_name;
+      if (name != "." && name != "..") names.emplace_back(name);
+    }
+  }
+
+  void make_directory(const std::string& path) override {
+    if (::mkdirat(directory_.get(), path.c_str(), 0777 & ~options_.umask) != 0 && errno != EEXIST) {
+      fail_errno("cannot create ", label(path));
+    }
+  }
+
+  void sync_directory(const std::string& path) override {
+    const Fd fd = open_at(path, O_RDONLY | O_DIRECTORY);
+    if (!fd && errno == EACCES && path == "..") return;  // a parent need not be readable
+    // EINVAL comes from file systems that have no way, and no need, to sync a directory.
+    if (!fd || (::fsync(fd.get()) != 0 && errno != EINVAL)) fail_errno("cannot sync ", label(path));
+  }
+
+  bool rename(const std::string& from, const std::string& to) override {
+    if (::renameat(directory_.get(), from.c_str(), directory_.get(), to.c_str()) == 0) return true;
+    const int number = errno;
+    if (!exists(from) && exists(to)) return true;  // NFS may report a failure after doing it
+    if (number == ENOTEMPTY || number == EEXIST) return false;
+    throw SystemError(number, cat("cannot rename ", label(from), " to ", in_quotes(to)));
+  }
+
+  bool link(const std::string& from, const std::string& to) override {
+    if (::linkat(directory_.get(), from.c_str(), directory_.get(), to.c_str(), 0) == 0) return true;
+    const int number = errno;
+    struct stat info {};
+    if (::fstatat(directory_.get(), from.c_str(), &info, 0) == 0 && info.st_nlink > 1)
+      return true;  // NFS again
+    if (number == EEXIST) return false;
+    // Without hard links, the run's lease is what keeps two writers of one name apart.
+    if (number == EPERM || number == EOPNOTSUPP || number == ENOSYS) return !exists(to) && rename(from, to);
+    throw SystemError(number, cat("cannot create ", label(to)));
+  }
+
+  void remove(const std::string& path) override {
+    if (::unlinkat(directory_.get(), path.c_str(), 0) != 0 && !is_missing())
+      fail_errno("cannot remove ", label(path));
+  }
+
+  void remove_directory(const std::string& path) override {
+    if (::unlinkat(directory_.get(), path.c_str(), AT_REMOVEDIR) != 0 && !is_missing() &&
+        errno != ENOTEMPTY && errno != EEXIST) {
+      fail_errno("cannot remove ", label(path));
+    }
+  }
+
+  std::unique_ptr<FileLock> try_lock(const std::string& path) override {
+    Fd fd = open_at(path, O_RDWR | O_CREAT);
+    if (!fd) fail_errno("cannot open ", label(path));
+    const bool locked = ::flock(fd.get(), LOCK_EX | LOCK_NB) == 0;
+    if (!locked && (errno == EWOULDBLOCK || errno == EINTR)) return nullptr;
+    return std::make_unique<PosixLock>(std::move(fd), locked);
+  }
+
+  [[nodiscard]] DirectoryId identity() const override { return DirectoryId::of(directory_.get()); }
+
+  [[nodiscard]] bool is_deleted() const override {
+    struct stat info {};
+    return ::fstat(directory_.get(), &info) == 0 ? info.st_nlink == 0 : errno == ESTALE || errno == ENOENT;
+  }
+
+  [[nodiscard]] std::string describe_io() const override {
+    std::string engine = options_.io == IoMode::threads ? "threads" : "io_uring";
+    if (const int number = uring_errno_; number != 0) {
+      engine = cat("threads (", SystemError(number, "io_uring is unavailable").what(), ")");
+    }
+    if (*direct_refused_) return engine + ", buffered (the file system refuses direct I/O)";
+    return engine + (options_.direct ? ", direct" : ", buffered");
+  }
+
+ private:
+  [[nodiscard]] Fd open_at(const std::string& path, int flags) const {
+    return Fd(::openat(directory_.get(), path.c_str(), flags | O_CLOEXEC, 0666 & ~options_.umask));
+  }
+
+  // NFS remembers for up to a minute that a name is missing, unless its directory is opened again.
+  [[nodiscard]] bool refresh_way_to(const std::string& path) const {
+    if (!is_nfs_) return false;
+    static_cast<void>(open_at(".", O_RDONLY | O_DIRECTORY));
+    for (std::size_t end = path.find('/'); end != std::string::npos; end = path.find('/', end + 1))
+      static_cast<void>(open_at(path.substr(0, end), O_RDONLY | O_DIRECTORY));
+    return true;
+  }
+
+  Fd directory_;
+  bool is_nfs_ = is_nfs(directory_.get());
+  std::string root_;
+  DiskOptions options_;
+  std::atomic<int> uring_errno_ = 0;
+  std::shared_ptr<std::atomic<bool>> direct_refused_ = std::make_shared<std::atomic<bool>>(false);
+};
+
+}  // namespace
+
+DirectoryId DirectoryId::of(int fd) {
+  struct stat info {};
+  if (::fstat(fd, &info) != 0) fail_errno("cannot inspect the run's directory");
+  if (!S_ISDIR(info.st_mode)) fail(ErrorCode::invalid_argument, "a run must be a directory");
+  return {info.st_dev, info.st_ino};
+}
+
+std::string Disk::label(const std::string& path) const { return in_quotes(cat(root(), "/", path)); }
+
+std::shared_ptr<Disk> open_disk(Fd directory, std::string root, const DiskOptions& options) {
+  return std::make_shared<PosixDisk>(std::move(directory), std::move(root), options);
+}
+
+Fd open_directory(const std::string& path) {
+  Fd fd(::open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  if (!fd && errno == ENOENT) fail(ErrorCode::not_found, "there is no directory ", in_quotes(path));
+  if (!fd) fail_errno("cannot open the directory ", in_quotes(path));
+  return fd;
+}
+
+}  // namespace ckptd

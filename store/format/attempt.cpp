@@ -1,0 +1,219 @@
+#include "store/format/attempt.hpp"
+
+#include <algorithm>
+#include <array>
+
+#include <thread>
+#include "store/format/files.hpp"
+#include "store/format/run_file.hpp"
+
+namespace ckptd {
+namespace {
+
+constexpr std::array<std::string_view, 4> kStates{"live", "draining", "closed", "crashed"};
+// How long a node may go on believing that a name it has looked for is missing.
+constexpr int kJoinTries = 600;
+constexpr auto kJoinPause = std::chrono::milliseconds(100);
+
+std::string lease_file(std::uint32_t rank) {
+  return rank == 0 ? "/attempt.json" : cat("/rank-", rank, ".json");
+}
+// Held by the rank's daemon, so that its death shows at once even from another container.
+std::string lock_file(std::uint32_t rank) {
+  return rank == 0 ? "/daemon.lock" : cat("/rank-", rank, ".lock");
+}
+
+std::string serialize(const Attempt& attempt) {
+  const ProcessId& trainer = attempt.trainer;
+  return seal_json({{"nonce", format_hex(attempt.nonce)},
+                    {"parent", optional_id_to_value(attempt.parent)},
+                    {"directory_inode", format_hex(attempt.directory_inode)},
+                    {"started", attempt.started},
+                    {"renewed", attempt.renewed},
+                    {"state", kStates.at(static_cast<std::size_t>(attempt.state))},
+                    {"world_size", attempt.world_size},
+                    {"progress", format_hex(attempt.progress)},
+                    {"trainer", Dict{{"host", trainer.host},
+                                     {"boot", trainer.boot},
+                                     {"pid_namespace", trainer.pid_namespace},
+                                     {"pid", trainer.pid},
+                                     {"start_ticks", trainer.start_ticks}}}});
+}
+
+bool daemon_lives(Disk& disk, const Attempt& attempt, bool renewed_lately) {
+  try {
+    const auto lock = disk.try_lock(paths::attempt(attempt.number) + lock_file(attempt.rank));
+    return !lock || (!lock->enforced() && renewed_lately);
+  } catch (const SystemError&) {
+    return renewed_lately;  // a reader may not write here
+  }
+}
+
+}  // namespace
+
+std::optional<Attempt> Attempt::read(Disk& disk, std::uint32_t number, std::uint32_t rank) {
+  const std::string path = paths::attempt(number) + lease_file(rank);
+  try {
+    const auto text = read_file(disk, path, limits::kRecordBytes);
+    if (!text) return std::nullopt;
+    Attempt attempt{.number = number, .rank = rank};
+    unseal_json(*text, disk.label(path), [&attempt](const Value& json) {
+      attempt.nonce = parse_hex(json.at("nonce").as_string());
+      attempt.parent = optional_id_from(json.at("parent"));
+      attempt.directory_inode = parse_hex(json.at("directory_inode").as_string());
+      attempt.started = json.at("started").as_real();
+      attempt.renewed = json.at("renewed").as_real();
+      const auto* found = std::find(kStates.begin(), kStates.end(), json.at("state").as_string());
+      if (found == kStates.end()) fail(ErrorCode::corrupt, "its state is unknown");
+      attempt.state = static_cast<State>(found - kStates.begin());
+      attempt.world_size = static_cast<std::uint32_t>(natural(json.at("world_size"), limits::kRanks));
+      attempt.progress = parse_hex(json.at("progress").as_string());
+      const Value& process = json.at("trainer");
+      attempt.trainer = {process.at("host").as_string(), process.at("boot").as_string(),
+                         natural(process.at("pid_namespace")), process.at("pid").as_int(),
+                         natural(process.at("start_ticks"))};
+    });
+    return attempt;
+  } catch (const CorruptCheckpoint&) {
+    return std::nullopt;
+  }
+}
+
+bool is_superseded(Disk& disk, std::uint32_t attempt) { return disk.exists(paths::attempt(attempt + 1)); }
+
+void check_not_taken_over(Disk& disk, const Attempt& attempt) {
+  if (!is_superseded(disk, attempt.number)) return;
+  if (attempt.rank != 0) {  // when its job goes back to an earlier step, rank 0 moves on first
+    const auto own = Attempt::read(disk, attempt.number);
+    const auto next = Attempt::read(disk, attempt.number + 1);
+    if (own && next && own->trainer.fields() == next->trainer.fields()) return;
+  }
+  fail(ErrorCode::busy, "another job has taken over the run in ", in_quotes(disk.root()),
+       ". This one can save no more");
+}
+
+std::uint32_t newest_attempt(Disk& disk) {
+  // Checkpoints count too: a run may have been copied without its attempts.
+  const auto checkpoints = list_checkpoints(disk);
+  std::uint32_t newest = checkpoints.empty() ? 0 : checkpoints.back().attempt;
+  for (const std::string& name : disk.list(paths::kAttempts)) {
+    if (const auto id = CheckpointId::parse(name + "-0")) newest = std::max(newest, id->attempt);
+  }
+  while (is_superseded(disk, newest)) ++newest;
+  return newest;
+}
+
+Holder holder_of(Disk& disk, const Attempt& attempt, double now, const ProcessId& asker) {
+  if (attempt.ended()) return Holder::nobody;
+  const bool lately = now - attempt.renewed < kLeaseLapse_s;
+  const bool draining = attempt.state == Attempt::State::draining;
+  if (!attempt.trainer.on_this_node()) {
+    if (!lately) return Holder::nobody;
+    return draining ? Holder::daemon : Holder::elsewhere;
+  }
+  const auto alive = attempt.trainer.fields() == asker.fields() ? false : attempt.trainer.alive();
+  if (daemon_lives(disk, attempt, lately))
+    return draining || alive == false ? Holder::daemon : Holder::trainer;
+  // A trainer between two daemons keeps its run, but not a copy of it.
+  const bool original = attempt.directory_inode == disk.identity().inode;
+  return alive == true && !draining && original ? Holder::trainer : Holder::nobody;
+}
+
+std::optional<Attempt> held_lease(Disk& disk, std::uint32_t number, double now, const ProcessId& asker) {
+  for (std::uint32_t rank = 0, world_size = 1; rank < world_size; ++rank) {
+    auto lease = Attempt::read(disk, number, rank);
+    if (!lease) continue;
+    if (holder_of(disk, *lease, now, asker) != Holder::nobody) return lease;
+    if (rank == 0) world_size = lease->world_size;
+  }
+  return std::nullopt;
+}
+
+std::optional<Attempt> live_attempt(Disk& disk, double now) {
+  return held_lease(disk, newest_attempt(disk), now);
+}
+
+Exposure read_exposure(Disk& disk, std::uint32_t before_attempt) {
+  constexpr std::uint32_t kRecent = 64;
+  Exposure exposure;
+  for (std::uint32_t number = before_attempt - std::min(before_attempt, kRecent); number < before_attempt;
+       ++number) {
+    const auto attempt = Attempt::read(disk, number);
+    if (!attempt) continue;
+    exposure.seconds += std::max(0.0, attempt->renewed - attempt->started);
+    exposure.losses += attempt->state == Attempt::State::live ? 1 : 0;
+  }
+  return exposure;
+}
+
+std::optional<Lease> Lease::begin(std::shared_ptr<Disk> disk, const Attempt& attempt) {
+  // The directory appears whole, so no one ever sees an attempt without its lease.
+  const std::string path = paths::attempt(attempt.number);
+  const std::string staged = temporary_name(path);
+  const auto discard = [&] {
+    for (const std::string& name : {lease_file(0), lock_file(0)}) disk->remove(staged + name);
+    disk->remove_directory(staged);
+  };
+  disk->make_directory(staged);
+  std::unique_ptr<FileLock> lock;
+  try {
+    replace_file(*disk, staged + lease_file(0), serialize(attempt));
+    lock = disk->try_lock(staged + lock_file(0));
+    if (!disk->rename(staged, path)) lock.reset();
+  } catch (const Error&) {
+    discard();
+    throw;
+  }
+  if (!lock) {
+    discard();
+    return std::nullopt;
+  }
+  disk->sync_directory(paths::kAttempts);
+  return Lease(std::move(disk), attempt, std::move(lock));
+}
+
+Lease Lease::join(std::shared_ptr<Disk> disk, const Attempt& attempt) {
+  auto first = Attempt::read(*disk, attempt.number);
+  // Only a rank that has been in this run can have looked for the name before it was there.
+  for (int tries = 0; !first && tries < kJoinTries && Attempt::read(*disk, attempt.number - 1, attempt.rank);
+       ++tries) {
+    std::this_thread::sleep_for(kJoinPause);
+    first = Attempt::read(*disk, attempt.number);
+  }
+  if (!first || first->nonce != attempt.nonce) {
+    fail(ErrorCode::not_found, in_quotes(disk->root()),
+         " is not the directory that rank 0 has opened. All ranks need the same one, on a file system that "
+         "their nodes share");
+  }
+  auto lock = wait_for_lock(*disk, paths::attempt(attempt.number) + lock_file(attempt.rank), 10);
+  Lease lease(std::move(disk), attempt, std::move(lock));
+  lease.renew(Attempt::State::live, attempt.renewed);
+  return lease;
+}
+
+Lease Lease::resume(std::shared_ptr<Disk> disk, std::uint32_t number, std::uint64_t nonce, std::uint32_t rank,
+                    double now) {
+  const auto attempt = Attempt::read(*disk, number, rank);
+  if (!attempt || attempt->nonce != nonce) {
+    fail(ErrorCode::not_found, "the run in ", in_quotes(disk->root()),
+         " was deleted or replaced while it was open");
+  }
+  auto lock = wait_for_lock(*disk, paths::attempt(number) + lock_file(rank), 10);
+  check_not_taken_over(*disk, *attempt);
+  Lease lease(std::move(disk), *attempt, std::move(lock));
+  try {
+    lease.renew(Attempt::State::live, now);
+  } catch (const SystemError&) {
+    return lease;  // a full disk must not keep the ring from its new daemon
+  }
+  return lease;
+}
+
+void Lease::renew(Attempt::State state, double now, std::uint64_t progress) {
+  attempt_.progress = progress;
+  attempt_.state = state;
+  attempt_.renewed = now;
+  replace_file(*disk_, paths::attempt(attempt_.number) + lease_file(attempt_.rank), serialize(attempt_));
+}
+
+}  // namespace ckptd

@@ -1,0 +1,98 @@
+#pragma once
+
+// One life of a job, and the lease that keeps a second job out of its run.
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "common/os/process.hpp"
+#include "common/state/checkpoint_id.hpp"
+#include "store/disk/disk.hpp"
+
+namespace ckptd {
+
+inline constexpr double kLeaseRenewal_s = 10;
+inline constexpr double kLeaseLapse_s = 50;
+
+// One rank's lease: attempts/N/attempt.json for rank 0, and rank-R.json for the others.
+struct Attempt {
+  enum class State : std::uint8_t {
+    live,
+    draining,  // the trainer is gone, and its daemon still writes
+    closed,
+    crashed,  // the daemon outlived the trainer, so no snapshot was lost
+  };
+
+  std::uint32_t number = 0;
+  std::uint64_t nonce = 0;
+  std::optional<CheckpointId> parent;
+  ProcessId trainer;
+  std::uint64_t directory_inode = 0;
+  double started = 0;
+  double renewed = 0;
+  State state = State::live;
+  std::uint32_t rank = 0;
+  std::uint32_t world_size = 1;
+  std::uint64_t progress = 0;  // changes while its daemon's work for it advances
+
+  [[nodiscard]] bool ended() const { return state >= State::closed; }
+  // Empty when it is missing or damaged.
+  static std::optional<Attempt> read(Disk& disk, std::uint32_t number, std::uint32_t rank = 0);
+};
+
+// The highest number that an attempt or a checkpoint of this run has, or 0.
+std::uint32_t newest_attempt(Disk& disk);
+
+enum class Holder : std::uint8_t {
+  nobody,
+  trainer,    // alive, on this node
+  daemon,     // still writing what a departed trainer left
+  elsewhere,  // renewed lately on another node; only time tells whether it still lives
+};
+// A process that opens a run again has closed its older handle, so `asker` does not count as a holder.
+Holder holder_of(Disk& disk, const Attempt& attempt, double now, const ProcessId& asker = {});
+
+// The first of an attempt's leases that somebody holds.
+std::optional<Attempt> held_lease(Disk& disk, std::uint32_t number, double now, const ProcessId& asker = {});
+
+// The same for the newest attempt.
+std::optional<Attempt> live_attempt(Disk& disk, double now);
+
+// How long the run's recent attempts lived, and how many of them lost their node or daemon.
+struct Exposure {
+  double seconds = 0;
+  std::uint32_t losses = 0;
+};
+Exposure read_exposure(Disk& disk, std::uint32_t before_attempt);
+
+class Lease {
+ public:
+  // Creates attempt `attempt.number`. Empty when another process was first.
+  static std::optional<Lease> begin(std::shared_ptr<Disk> disk, const Attempt& attempt);
+  // Adds a rank to an attempt that rank 0 has created. Throws when that cannot be seen from here.
+  static Lease join(std::shared_ptr<Disk> disk, const Attempt& attempt);
+  // Takes up an attempt whose daemon went away. Throws when the run has moved on.
+  static Lease resume(std::shared_ptr<Disk> disk, std::uint32_t number, std::uint64_t nonce,
+                      std::uint32_t rank, double now);
+
+  [[nodiscard]] const Attempt& attempt() const { return attempt_; }
+  void set_parent(const std::optional<CheckpointId>& parent) { attempt_.parent = parent; }
+  void renew(Attempt::State state, double now, std::uint64_t progress = 0);
+
+ private:
+  Lease(std::shared_ptr<Disk> disk, Attempt attempt, std::unique_ptr<FileLock> lock)
+      : disk_(std::move(disk)), attempt_(std::move(attempt)), lock_(std::move(lock)) {}
+
+  std::shared_ptr<Disk> disk_;
+  Attempt attempt_;
+  std::unique_ptr<FileLock> lock_;
+};
+
+// Whether a later attempt exists. It looks by name, since listings may lag.
+bool is_superseded(Disk& disk, std::uint32_t attempt);
+// Throws when that later attempt is another job's.
+void check_not_taken_over(Disk& disk, const Attempt& attempt);
+
+}  // namespace ckptd

@@ -1,0 +1,188 @@
+#include "store/format/files.hpp"
+
+#include <algorithm>
+#include <chrono>
+#include <thread>
+
+#include "common/os/system.hpp"
+#include "common/state/json.hpp"
+#include "store/format/hash.hpp"
+
+namespace ckptd {
+namespace {
+
+constexpr std::string_view kSealStart = R"({"checksum":")";
+constexpr std::size_t kSealBytes = kSealStart.size() + 32 + 2;
+constexpr std::string_view kTemporary = ".ckptd-tmp-";
+
+std::string seal_for(std::string_view rest) { return cat(kSealStart, to_hex(hash_of(rest)), "\","); }
+
+std::string directory_of(const std::string& path) {
+  const std::size_t slash = path.rfind('/');
+  return slash == std::string::npos ? "." : path.substr(0, slash);
+}
+
+// A synced file that is removed again unless it has been renamed.
+class TemporaryFile {
+ public:
+  TemporaryFile(Disk& disk, const std::string& destination)
+      : disk_(disk), path_(temporary_name(destination)) {}
+  TemporaryFile(const TemporaryFile&) = delete;
+  TemporaryFile& operator=(const TemporaryFile&) = delete;
+  ~TemporaryFile() {
+    try {
+      disk_.remove(path_);
+    } catch (const Error&) {
+      return;  // it is a harmless leftover
+    }
+  }
+
+  const std::string& write(std::string_view content, bool sync = true) {
+    const auto file = disk_.create(path_, false);
+    for (std::size_t done = 0; done < content.size();) {
+      const std::int64_t count = file->write_some(done, std::as_bytes(std::span(content.substr(done))));
+      if (count == -EINTR) continue;
+      if (count <= 0)
+        throw SystemError(count < 0 ? static_cast<int>(-count) : EIO, "cannot write " + file->label());
+      done += static_cast<std::size_t>(count);
+    }
+    if (sync) file->sync();
+    file->close();
+    return path_;
+  }
+
+ private:
+  Disk& disk_;
+  std::string path_;
+};
+
+}  // namespace
+
+std::string pack_name(const CheckpointId& id, std::uint32_t rank, std::uint64_t token, std::size_t number) {
+  return cat(id.name(), ".r", rank, '.', format_hex(token), '.', number, ".pack");
+}
+
+std::optional<CheckpointId> pack_owner(std::string_view name) {
+  constexpr std::size_t kLongest = 128;
+  if (!name.ends_with(".pack") || name.size() > kLongest || std::count(name.begin(), name.end(), '.') != 4 ||
+      name.substr(0, name.size() - 5).find_first_not_of("0123456789abcdefr-.") != std::string_view::npos) {
+    return std::nullopt;
+  }
+  return CheckpointId::parse(name.substr(0, name.find('.')));
+}
+
+bool is_temporary_name(std::string_view name) { return name.find(kTemporary) != std::string_view::npos; }
+std::string temporary_name(const std::string& path) {
+  return cat(path, kTemporary, format_hex(random_u64()));
+}
+
+std::optional<std::string> read_file(Disk& disk, const std::string& path, std::size_t limit_bytes) {
+  const auto file = disk.open(path, false);
+  if (!file) return std::nullopt;
+  const std::uint64_t size = file->size();
+  if (size > limit_bytes)
+    fail(ErrorCode::corrupt, file->label(), " is larger than ", format_bytes(limit_bytes));
+  std::string content(size, '\0');
+  for (std::size_t done = 0; done < size;) {
+    const std::int64_t count =
+        file->read_some(done, std::as_writable_bytes(std::span(content).subspan(done)));
+    if (count == -EINTR) continue;
+    if (count == 0) return content.substr(0, done);
+    if (count == -EIO) fail(ErrorCode::corrupt, "the disk cannot read ", file->label());
+    if (count < 0) throw SystemError(static_cast<int>(-count), "cannot read " + file->label());
+    done += static_cast<std::size_t>(count);
+  }
+  return content;
+}
+
+void replace_file(Disk& disk, const std::string& path, std::string_view content) {
+  disk.rename(TemporaryFile(disk, path).write(content), path);
+  disk.sync_directory(directory_of(path));
+}
+
+bool publish_file(Disk& disk, const std::string& path, std::string_view content) {
+  const bool won = disk.link(TemporaryFile(disk, path).write(content), path);
+  disk.sync_directory(directory_of(path));
+  return won;
+}
+
+void replace_hint(Disk& disk, const std::string& path, std::string_view content) {
+  disk.rename(TemporaryFile(disk, path).write(content, false), path);
+}
+
+void touch_file(Disk& disk, const std::string& path) {
+  try {
+    disk.create(path, false)->close();
+  } catch (const SystemError& error) {
+    if (error.number() != EEXIST) throw;
+  }
+}
+
+std::string seal_json(Dict fields) {
+  fields.insert(fields.begin(), {"format", kFormatVersion});
+  const std::string rest = to_json(std::move(fields)).substr(1);
+  return seal_for(rest) + rest;
+}
+
+void check_format_version(std::int64_t version, std::string_view label) {
+  if (version == kFormatVersion) return;
+  fail(ErrorCode::invalid_argument, label, " has format version ", version,
+       ", and this release reads version ", kFormatVersion, ". Upgrade ckptd");
+}
+
+void unseal_json(std::string_view text, std::string_view label,
+                 const std::function<void(const Value&)>& read) {
+  if (text.size() < kSealBytes || text.substr(0, kSealBytes) != seal_for(text.substr(kSealBytes))) {
+    fail(ErrorCode::corrupt, label, " fails its checksum");
+  }
+  std::int64_t version = kFormatVersion;
+  try {
+    const Value object = from_json(text);
+    version = object.at("format").as_int();
+    if (version == kFormatVersion) read(object);
+  } catch (const Error& error) {
+    fail(ErrorCode::corrupt, label, " is malformed: ", error.what());
+  }
+  check_format_version(version, label);
+}
+
+std::string seal_bytes(std::string_view magic, std::string_view encoded) {
+  std::string bytes = cat(magic, encode(kFormatVersion), encoded);
+  const Hash checksum = hash_of(bytes);
+  bytes.append(checksum.data(), checksum.size());
+  return bytes;
+}
+
+void unseal_bytes(std::string_view magic, std::string_view bytes, std::string_view label,
+                  const std::function<void(Decoder&)>& read) {
+  const std::string_view sealed = bytes.substr(0, bytes.size() - std::min(bytes.size(), sizeof(Hash)));
+  const Hash checksum = hash_of(sealed);
+  if (bytes.substr(sealed.size()) != std::string_view(checksum.data(), checksum.size()))
+    fail(ErrorCode::corrupt, label, " fails its checksum");
+  try {
+    Decoder decoder(sealed);
+    if (decoder.take(magic.size()) != magic) fail(ErrorCode::corrupt, "it is another kind of file");
+    check_format_version(decoder.read<std::uint32_t>(), label);
+    read(decoder);
+    decoder.expect_end();
+  } catch (const CorruptCheckpoint& error) {
+    fail(ErrorCode::corrupt, label, " is malformed: ", error.what());
+  }
+}
+
+std::unique_ptr<FileLock> wait_for_lock(Disk& disk, const std::string& path, double timeout_s,
+                                        const std::function<void()>& on_wait) {
+  disk.make_directory(directory_of(path));
+  const double deadline = monotonic_seconds() + timeout_s;
+  while (true) {
+    if (auto lock = disk.try_lock(path)) return lock;
+    if (monotonic_seconds() >= deadline) {
+      fail(ErrorCode::busy, "another process has held ", disk.label(path), " for ", format_seconds(timeout_s),
+           ". Try again when it has finished writing");
+    }
+    if (on_wait) on_wait();
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  }
+}
+
+}  // namespace ckptd

@@ -1,0 +1,108 @@
+#pragma once
+
+// Reads what a run has committed. It writes nothing but marks, and is safe beside a live job.
+
+#include <functional>
+#include <map>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "store/disk/disk.hpp"
+#include "store/format/manifest.hpp"
+#include "store/format/record.hpp"
+
+namespace ckptd {
+
+struct Entry {
+  Record record;
+  Marks marks;
+
+  [[nodiscard]] bool temporary() const { return record.temporary && !marks.regular; }
+  [[nodiscard]] bool protect() const { return record.protect || marks.protect; }
+};
+
+struct History {
+  std::map<CheckpointId, Entry> entries;
+  std::map<CheckpointId, std::string> damaged;  // committed, but the record is lost; with the fault
+  std::vector<CheckpointId> unfinished;         // being written or removed, or left by a crash
+
+  static History read(Disk& disk);
+};
+
+// How "best" is judged.
+struct Ranking {
+  std::string metric = "loss";
+  bool maximize = false;
+};
+
+// What to keep. run.json records it, and store/history/retention.hpp applies it.
+struct Retention {
+  std::uint64_t keep_last = 5;       // regular checkpoints
+  std::uint64_t keep_every = 0;      // the regular checkpoints whose step is a multiple of this
+  std::uint64_t keep_best = 0;       // by `ranking`
+  std::uint64_t keep_protected = 2;  // healthy checkpoints from just before trouble
+  std::uint64_t max_bytes = 0;       // 0: no quota
+  Ranking ranking;
+};
+
+// The healthy checkpoints that have a finite value of the metric, best first; the newer wins a tie.
+std::vector<CheckpointId> ranked(const std::map<CheckpointId, Entry>& entries, const Ranking& ranking);
+
+// Every checkpoint's directory, committed or not, oldest first.
+std::vector<CheckpointId> list_checkpoints(Disk& disk);
+// Lets `list_checkpoints` find a new checkpoint by name, on a node whose listings do not show it yet.
+void note_recent(Disk& disk, const CheckpointId& id);
+
+// Whether the marker has taken the record's name.
+bool is_given_up(Disk& disk, const CheckpointId& id);
+
+// Empty when the checkpoint is not committed. Throws CorruptCheckpoint when its record is damaged or lost.
+std::optional<Record> read_record(Disk& disk, const CheckpointId& id);
+
+// The newest readable record that `accept` takes, without reading the older ones.
+std::optional<Record> newest_record(Disk& disk, const std::function<bool(const Record&)>& accept = {});
+
+// Whether anything was ever committed and not removed, damaged or not.
+bool holds_checkpoints(Disk& disk);
+
+// Reads a checkpoint's manifests, with no chunk left borrowed. It throws CorruptCheckpoint unless they are
+// those that the record names.
+class ManifestReader {
+ public:
+  ManifestReader(Disk& disk, const Record& record);
+  [[nodiscard]] Manifest read(std::uint32_t rank) const;
+
+ private:
+  Disk& disk_;
+  const Record& record_;
+  std::optional<Lending> lending_;
+};
+
+inline Manifest read_manifest(Disk& disk, const Record& record, std::uint32_t rank = 0) {
+  return ManifestReader(disk, record).read(rank);
+}
+
+inline constexpr const char* kPinMark = "pinned";
+inline constexpr const char* kRegularMark = "regular";
+inline constexpr const char* kProtectMark = "protected";
+Marks read_marks(Disk& disk, const CheckpointId& id);
+std::map<CheckpointId, Marks> read_all_marks(Disk& disk);
+// Durable on return.
+void set_mark(Disk& disk, const CheckpointId& id, const char* mark, bool on);
+// Throws when the checkpoint is neither here nor on the remote. Once it returns, retention cannot be about to
+// remove it.
+void set_pinned(Disk& disk, const CheckpointId& id, bool pinned);
+
+// Packs in which some reader found damage. No new checkpoint refers to them.
+std::set<std::string> damaged_packs(Disk& disk);
+void mark_damaged(Disk& disk, const std::string& pack);
+
+// Whether the loss is finite, and so is each tensor that was finite in the last healthy checkpoint. Masks
+// that always hold infinities are thus no sign of ruin. `previous` is the checkpoint before this one, if that
+// is at hand.
+bool is_healthy(Disk& disk, const SnapshotHeader& header, const Description& description,
+                const Record* previous, const std::vector<std::uint32_t>& nonfinite_arrays);
+
+}  // namespace ckptd
