@@ -1,5 +1,6 @@
-"""Errors, and the warnings that the native code collects."""
+"""The exceptions that ckptd raises, and the warnings that the native code collects."""
 
+import enum
 import warnings
 from collections.abc import Callable, Sequence
 from typing import ParamSpec, TypeVar
@@ -10,16 +11,36 @@ _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
 
+class ErrorCode(enum.IntEnum):
+    """`ckptd::ErrorCode`, which include/ckptd/error.hpp explains."""
+
+    INVALID_ARGUMENT = 1
+    NOT_FOUND = 2
+    CORRUPT = 3
+    MISMATCH = 4
+    BUSY = 5
+    OUT_OF_MEMORY = 6
+    IO = 7
+    TIMEOUT = 8
+    DAEMON = 9
+
+
 class Error(Exception):
     """The base of every error that ckptd raises."""
+
+    _code: ErrorCode | None = None
 
 
 class CorruptCheckpoint(Error):  # noqa: N818
     """Stored bytes fail their checks."""
 
+    _code = ErrorCode.CORRUPT
+
 
 class StateMismatch(Error):  # noqa: N818
     """The checkpoint does not fit the state. Nothing was changed."""
+
+    _code = ErrorCode.MISMATCH
 
     def __init__(self, message: str, differences: Sequence[str] = ()) -> None:
         super().__init__(message)
@@ -27,14 +48,25 @@ class StateMismatch(Error):  # noqa: N818
 
 
 class _DeadlineError(Error, TimeoutError):
-    pass
+    _code = ErrorCode.TIMEOUT
+
+
+def code_of(error: Error) -> ErrorCode | None:
+    """What kind of failure it is. Branch on this, never on the message.
+
+    Every error of the native code has a code. A plain `Error` that Python code raised has none.
+    """
+    return error._code
 
 
 def from_native(code: int, message: str, differences: list[str]) -> Error:
-    """The numbers are those of ckptd::ErrorCode."""
-    if code == 4:
+    """The native code calls this to turn a `ckptd::Error` into the exception to raise."""
+    if code == ErrorCode.MISMATCH:
         return StateMismatch(message, differences)
-    return {3: CorruptCheckpoint, 8: _DeadlineError}.get(code, Error)(message)
+    subclasses = {ErrorCode.CORRUPT: CorruptCheckpoint, ErrorCode.TIMEOUT: _DeadlineError}
+    error = subclasses.get(ErrorCode(code), Error)(message)
+    error._code = ErrorCode(code)
+    return error
 
 
 def with_warnings(call: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) -> _T:

@@ -14,7 +14,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from ckptd.integrations._kit import open_runs
 from ckptd.integrations.dcp import StorageReader, StorageWriter
-from programs import ROOT, ckpt
+from programs import ROOT, ckpt, wait_until
 from torch.distributed.checkpoint.state_dict_loader import _load_state_dict_from_keys
 from trainers import FIXTURES, MIB, history, persist_steps, steps_in
 
@@ -305,6 +305,40 @@ def test_an_empty_run_says_so_and_one_that_holds_something_never_looks_empty(run
     save({"n": 1}, run).wait().path.joinpath("metadata.json").write_text("{")
     with pytest.raises(ckptd.CorruptCheckpoint):
         StorageReader(run, read_only=True).exists()
+
+
+@pytest.mark.parametrize("read_only", [False, True])
+def test_a_missing_step_is_told_from_a_checkpoint_that_dcp_did_not_save(run, read_only):
+    persist_steps(run, [1])
+    with pytest.raises(dcp.CheckpointException, match="not saved through dcp"):
+        load({"n": 0}, run, 1, read_only=read_only)
+    with pytest.raises(dcp.CheckpointException, match="no checkpoint of that step"):
+        load({"n": 0}, run, 2, read_only=read_only)
+
+
+def test_a_job_whose_run_was_taken_over_raises_and_does_not_open_it_again(run, tmp_path):
+    save({"n": 1}, run).wait()
+    # What a job on another node leaves, when it has taken over the run from one that seemed dead.
+    other = shutil.copytree(run, tmp_path / "other")
+    ckptd.Checkpointer(other, fresh=True).close()
+    newest = max((other / "attempts").iterdir())
+    shutil.copytree(newest, tmp_path / "attempt").rename(run / "attempts" / newest.name)
+    checkpointer = open_runs.find(run).checkpointer
+
+    def has_noticed():
+        try:
+            checkpointer.flush()
+        except ckptd.Error:
+            return True
+
+    wait_until(has_noticed)
+    with pytest.raises(ckptd.Error, match="taken over.*can save no more$"):
+        StorageReader(run).exists()
+    with pytest.raises(dcp.CheckpointException, match="taken over"):
+        save({"n": 2}, run)
+    with pytest.raises(ckptd.Error, match="taken over"):
+        open_runs.close(run)
+    assert max((run / "attempts").iterdir()).name == newest.name and steps_in(run) == [1]
 
 
 def test_a_load_goes_past_damaged_data_and_can_read_beside_a_live_job(run, start_trainer):

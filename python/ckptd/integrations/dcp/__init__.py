@@ -35,10 +35,10 @@ from torch.futures import Future
 
 from ckptd._checkpointer import Checkpointer, Save
 from ckptd._core.arguments import whole_number
-from ckptd._core.history import CheckpointInfo, PathLike, Step
-from ckptd._errors import Error
+from ckptd._core.history import CheckpointInfo, PathLike, RunHistory, Step
+from ckptd._errors import Error, ErrorCode, StateMismatch, code_of
 from ckptd._restore import Restored, load
-from ckptd.integrations._kit import objects, open_runs
+from ckptd.integrations._kit import checkpointers, objects, open_runs
 from ckptd.integrations.dcp import _layout as layout
 from ckptd.integrations.dcp._handover import Handover
 from ckptd.integrations.dcp._layout import INDEX, Entry
@@ -53,15 +53,8 @@ class _Run:
     """One that the user named by its directory. It stays open until the process exits."""
 
     def __init__(self, directory: Path, ranks: int) -> None:
-        self.checkpointer = Checkpointer(directory, world_size=ranks)
+        self.checkpointer = checkpointers.open_checkpointer(directory, world_size=ranks)
         self.skipped_step: int | None = None
-
-    def is_open(self) -> bool:
-        try:
-            self.checkpointer._client.observe(0, {})  # raises once another handle has closed it
-        except Error:
-            return False
-        return True
 
     def close(self) -> None:
         self.checkpointer.close()
@@ -83,7 +76,7 @@ def _checked(run: PathLike | Checkpointer) -> Path | Checkpointer:
 
 def _open(directory: Path, ranks: int) -> _Run:
     run = open_runs.find(directory)
-    if not isinstance(run, _Run) or not run.is_open():
+    if not isinstance(run, _Run) or checkpointers.must_reopen(run.checkpointer):
         run = _Run(directory, ranks)
         open_runs.add(directory, run)
     return run
@@ -93,7 +86,9 @@ def _step_in(checkpoint_id: Any, run: Path | Checkpointer) -> int | None:
     """None when it names no checkpoint, or only the run."""
     if not isinstance(checkpoint_id, str | os.PathLike):
         return None if checkpoint_id is None else whole_number(checkpoint_id, "checkpoint_id")
-    if Path(checkpoint_id).resolve() == (run if isinstance(run, Path) else run._history.directory.resolve()):
+    if Path(checkpoint_id).resolve() == (
+        run if isinstance(run, Path) else checkpointers.directory_of(run).resolve()
+    ):
         return None
     if found := _STEP_IN_NAME.search(Path(checkpoint_id).name):
         return int(found[1])
@@ -219,11 +214,11 @@ class StorageWriter(storage.StorageWriter, AsyncStager):
     def _open(self, ranks: int | None) -> tuple[_Run | None, Checkpointer]:
         """`ranks` is how many save, if that is known."""
         run = self._run
-        if isinstance(run, Checkpointer) and ranks in (None, run._place.world_size or 1):
+        if isinstance(run, Checkpointer) and ranks in (None, checkpointers.world_size_of(run)):
             return None, run
         if isinstance(run, Path) and ranks in (None, 1, _world_size()):
             opened = _open(run, ranks or _world_size())
-            if ranks in (None, opened.checkpointer._place.world_size):
+            if ranks in (None, checkpointers.world_size_of(opened.checkpointer)):
                 return opened, opened.checkpointer
         raise Error(
             f"{ranks} of the job's {_world_size()} ranks save, and the run is not open on just those. "
@@ -279,7 +274,7 @@ class StorageReader(storage.StorageReader):
     ) -> None:
         self._run = _checked(run)
         if read_only and isinstance(self._run, Checkpointer):
-            self._run = self._run._history.directory
+            self._run = checkpointers.directory_of(self._run)
         self._step = self._chosen = step
         self._read_only, self._allow_pickle = read_only, allow_pickle
         self._checkpoint_id: Any = None
@@ -290,7 +285,7 @@ class StorageReader(storage.StorageReader):
         """Whether the run has anything to load. If all that it has is damaged, this raises."""
         if self._read_index(None) is not None:
             return True
-        run = self._run if isinstance(self._run, Path) else self._run._history.directory
+        run = self._run if isinstance(self._run, Path) else checkpointers.directory_of(self._run)
         if stock := [*run.glob(".metadata"), *run.glob("*/.metadata")]:
             warnings.warn(
                 f'"{stock[0].parent}" is a stock checkpoint, which this reader does not take. '
@@ -307,7 +302,12 @@ class StorageReader(storage.StorageReader):
         return False
 
     def _checkpointer(self) -> Checkpointer:
-        return _open(self._run, _world_size()).checkpointer if isinstance(self._run, Path) else self._run
+        if isinstance(self._run, Checkpointer):
+            return self._run
+        try:
+            return _open(self._run, _world_size()).checkpointer
+        except checkpointers.RunHeldError as error:
+            raise checkpointers.RunHeldError(f"{error}, or pass read_only=True") from error
 
     def _restore(self, into: Any, step: Step, keys: list[str] | None) -> Restored | None:
         if self._read_only and isinstance(self._run, Path):
@@ -315,18 +315,29 @@ class StorageReader(storage.StorageReader):
         return self._checkpointer().restore(into, step=step, keys=keys)
 
     def _read_index(self, step: Step) -> dict[str, Entry] | None:
+        """None if the run holds nothing."""
+        # Asked before the read, since a live job may commit its first checkpoint just after that has failed.
+        was_empty = self._read_only and _has_no_checkpoint(self._run)
         try:
             found = self._restore({INDEX: None}, step, [INDEX])
         except Error as error:
-            if f'"{INDEX}"' in str(error):
-                raise Error("the checkpoint was not saved through dcp. Read it with ckptd.load") from error
-            if str(error).startswith("there is no checkpoint in"):
+            if code_of(error) is not ErrorCode.NOT_FOUND:
+                raise
+            if was_empty:
                 return None
-            if "held by a live job" in str(error):
-                raise Error(f"{error}, or pass read_only=True") from error
+            if self._has_state_without_index(step):
+                raise Error("the checkpoint was not saved through dcp. Read it with ckptd.load") from error
             raise
         self._found = found.info if found else None
         return {name: Entry.parse(text) for name, text in found.state[INDEX].items()} if found else None
+
+    def _has_state_without_index(self, step: Step) -> bool:
+        """Tells a missing index from a missing step. It reads no tensors, since a mismatch comes first."""
+        try:
+            self._restore({INDEX: None}, step, None)
+        except Error as error:
+            return isinstance(error, StateMismatch)
+        return False
 
     def read_metadata(self) -> Metadata:
         checkpoint_id, self._checkpoint_id = self._checkpoint_id, None
@@ -401,6 +412,10 @@ class StorageReader(storage.StorageReader):
             {name: value}, not self._allow_pickle, "pass allow_pickle=True to the reader"
         )
         return objects.serialise(decoded[name])
+
+
+def _has_no_checkpoint(run: Path | Checkpointer) -> bool:
+    return isinstance(run, Path) and (not run.exists() or RunHistory(run).latest() is None)
 
 
 def _target(item: ReadItem, entry: Entry, planner: LoadPlanner, direct: bool) -> torch.Tensor:

@@ -13,13 +13,11 @@ from lightning.pytorch import strategies
 from lightning.pytorch.core.optimizer import LightningOptimizer
 from lightning.pytorch.trainer.states import TrainerFn
 
-from ckptd import _native
 from ckptd._core.frameworks import imported
 from ckptd._core.group import Place, place_of_reader
 from ckptd._core.history import CheckpointInfo, PathLike
-from ckptd._errors import Error, with_warnings
-from ckptd._restore import Request
-from ckptd.integrations._kit import objects, open_runs
+from ckptd._errors import Error
+from ckptd.integrations._kit import checkpointers, objects, open_runs
 from ckptd.integrations._kit.frames import locals_of_caller
 from ckptd.integrations.lightning import _files as files
 
@@ -94,9 +92,9 @@ class CheckpointIO(plugins.CheckpointIO):
             rest[_VERSIONS] = versions
         try:
             folder = files.open_folder(home, self._config, sharded)
-        except Error as error:
-            # Stock jobs may share a folder, and this one has trained for its save already.
-            if sharded or "held by a live job" not in str(error):
+        except checkpointers.RunHeldError:
+            # Stock Lightning lets jobs share a folder, and raising here would lose this job's training.
+            if sharded:
                 raise
             warnings.warn(f'another job saves into "{home}", so ckptd is not used', stacklevel=3)
             return False
@@ -189,11 +187,15 @@ class ModelParallelStrategy(strategies.ModelParallelStrategy):
         into: dict[str, Any] = {_WEIGHTS: states.get_model_state_dict(model), _REST: None}
         if optimizers:
             into[_OPTIMIZERS] = [states.get_optimizer_state_dict(model, each) for each in optimizers]
-        place = place_of_reader(None, None)
-        request = Request(
-            objects.encode(into), info, into, module.strict_loading, False, place, lambda _: "cpu"
+        stored = checkpointers.load_checkpoint(
+            info,
+            place_of_reader(None, None),
+            lambda _: "cpu",
+            into=objects.encode(into),
+            keys=into,
+            strict=module.strict_loading,
         )
-        state = _read(info, request, "cpu", weights_only)
+        state = _decode(stored, "cpu", weights_only)
         options = states.StateDictOptions(strict=module.strict_loading)
         states.set_model_state_dict(model, state.pop(_WEIGHTS), options=options)
         for optimizer, saved in zip(optimizers, state.pop(_OPTIMIZERS, ()), strict=True):
@@ -231,11 +233,7 @@ def _device(recorded: str, map_location: Any) -> str:
     return str(map_location or recorded)
 
 
-def _read(
-    info: CheckpointInfo, request: Request, map_location: Any, weights_only: bool | None
-) -> dict[str, Any]:
-    assert info.path is not None
-    state = request.complete(with_warnings(_native.load, os.fsencode(info.path.parent.parent), request)).state
+def _decode(state: dict[str, Any], map_location: Any, weights_only: bool | None) -> dict[str, Any]:
     state.update(state.pop(_REST))
     checkpoint: dict[str, Any] = objects.decode(state, weights_only, _OPT_IN, map_location)
     if (versions := checkpoint.pop(_VERSIONS, None)) is not None and hasattr(
@@ -247,10 +245,8 @@ def _read(
 
 def _load(info: CheckpointInfo, map_location: Any, weights_only: bool | None) -> dict[str, Any]:
     """Whole tensors, and rank 0's values, on any rank."""
-    request = Request(
-        None, info, None, True, False, Place(0, None), lambda device: _device(device, map_location)
-    )
-    return _read(info, request, map_location, weights_only)
+    stored = checkpointers.load_checkpoint(info, Place(0, None), lambda device: _device(device, map_location))
+    return _decode(stored, map_location, weights_only)
 
 
 @dataclasses.dataclass

@@ -18,12 +18,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from ckptd import _native
-from ckptd._checkpointer import Checkpointer, Save
+from ckptd._checkpointer import Save
 from ckptd._core.history import CheckpointInfo, RunHistory
 from ckptd._errors import Error, with_warnings
+from ckptd.integrations._kit import checkpointers, open_runs
 from ckptd.integrations._kit import files as _files
-from ckptd.integrations._kit import open_runs
 
 RUN = "_ckptd"
 # In the run: a file for each token whose checkpoint is still to go. Until the save that displaced it is
@@ -69,7 +68,7 @@ class Folder:
 
     def __init__(self, home: Path, config: Mapping[str, Any], sharded: bool) -> None:
         self.home, self.run, self.sharded = home, home / RUN, sharded
-        self._checkpointer = Checkpointer(
+        self._checkpointer = checkpointers.open_checkpointer(
             self.run,
             config={**config, "retention": _KEEP_ALL},
             fresh=True,
@@ -153,7 +152,9 @@ class Folder:
                 with contextlib.suppress(FileNotFoundError, PermissionError):
                     if pointer := Pointer.read(path):
                         unwanted.pop(pointer.token, None)
-        self._checkpointer._client.remove([info.path.name for info in unwanted.values() if info.path])
+        checkpointers.remove_checkpoints(
+            self._checkpointer, [info.path.name for info in unwanted.values() if info.path]
+        )
         for mark in removed:
             if mark.name not in checkpoints:
                 mark.unlink(missing_ok=True)
@@ -203,7 +204,7 @@ def _wait_for(run: Path, pointer: Pointer) -> dict[str, CheckpointInfo]:
         overtaken = any(info.time > pointer.time for info in checkpoints.values())
         if not overtaken and (folder := find_folder(run)):
             folder.wait()
-        if overtaken or find_folder(run) or not _native.is_held(os.fsencode(run)):
+        if overtaken or find_folder(run) or not checkpointers.is_held(run):
             return _checkpoints(run)  # it may have come since the last look
         if time.monotonic() > deadline:
             raise Error(f'step {pointer.step} is still being written to "{run}". `ckpt status` may say why')

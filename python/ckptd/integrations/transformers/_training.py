@@ -15,6 +15,7 @@ from transformers.utils import logging
 from ckptd._checkpointer import Checkpointer
 from ckptd._core.shards import PerRank
 from ckptd._errors import Error
+from ckptd.integrations._kit import checkpointers
 from ckptd.integrations.transformers import _resume, _state
 from ckptd.integrations.transformers._folders import RUN, Folder, Folders, Kind, write_state
 from ckptd.integrations.transformers._ranks import from_first
@@ -107,7 +108,7 @@ class Training:
     def _rotate(self) -> None:
         best = self._trainer.state.best_model_checkpoint
         if self._folders and (names := self._folders.rotate(self._args.save_total_limit, best)):
-            self._open()._client.remove(names)
+            checkpointers.remove_checkpoints(self._open(), names)
 
     def _parts(self, adapters: list[str] | None, trainer_part: Any, unlogged: Any) -> dict[str, Any]:
         trainer = self._trainer

@@ -1,0 +1,79 @@
+"""What adapters need of a `Checkpointer` beyond its public methods. No adapter reaches into one itself."""
+
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from ckptd import _native
+from ckptd._checkpointer import Checkpointer
+from ckptd._core.group import Place
+from ckptd._core.history import CheckpointInfo
+from ckptd._errors import Error, ErrorCode, code_of, with_warnings
+from ckptd._restore import Request
+
+
+class RunHeldError(Error):
+    """The run could not be opened, because another job has it."""
+
+    _code = ErrorCode.BUSY
+
+
+def open_checkpointer(directory: Path, **options: Any) -> Checkpointer:
+    """Raises RunHeldError for a run that another job has.
+
+    An adapter may work around that. It must not work around the same code from an open run, where it means
+    that another job has taken the run over.
+    """
+    try:
+        return Checkpointer(directory, **options)
+    except Error as error:
+        if code_of(error) is ErrorCode.BUSY:
+            raise RunHeldError(str(error)) from None
+        raise
+
+
+def must_reopen(checkpointer: Checkpointer) -> bool:
+    """Whether the handle has ended, for example because a newer one in this process has closed it.
+
+    False after a takeover: the handle must go on raising, or this job would write into the other's history.
+    """
+    try:
+        checkpointer._client.observe(0, {})  # with no metrics, it only checks the handle
+    except Error as error:
+        return code_of(error) is not ErrorCode.BUSY
+    return False
+
+
+def directory_of(checkpointer: Checkpointer) -> Path:
+    return checkpointer._history.directory
+
+
+def world_size_of(checkpointer: Checkpointer) -> int:
+    """How many ranks have opened the run together."""
+    return checkpointer._place.world_size or 1
+
+
+def remove_checkpoints(checkpointer: Checkpointer, names: list[str]) -> None:
+    """For frameworks that do their own retention. The daemon spares the checkpoints that are pinned."""
+    checkpointer._client.remove(names)
+
+
+def is_held(directory: Path) -> bool:
+    """Whether a job or its daemon may still add checkpoints to the run."""
+    return _native.is_held(os.fsencode(directory))
+
+
+def load_checkpoint(
+    info: CheckpointInfo,
+    place: Place,
+    relocate: Callable[[str], str],
+    *,
+    into: Any = None,
+    keys: Iterable[str] | None = None,
+    strict: bool = True,
+) -> Any:
+    """As `ckptd.load(...).state`, but `relocate` maps each recorded device to the one for its new tensors."""
+    assert info.path is not None
+    request = Request(into, info, keys, strict, False, place, relocate)
+    return request.complete(with_warnings(_native.load, os.fsencode(info.path.parent.parent), request)).state
