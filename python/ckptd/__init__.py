@@ -6,10 +6,10 @@ from ckptd._core.history import CheckpointInfo, RunHistory
 from ckptd._core.shards import DeviceMesh, DistributedCheckpoint, PerRank, Shard, even_split
 from ckptd._errors import CorruptCheckpoint, Error, StateMismatch
 from ckptd._exchange.commands import export_checkpoint, import_checkpoint
-from ckptd._handlers.graph import Graph
-from ckptd._handlers.rng import Rng
-from ckptd._handlers.torch import Trainable
-from ckptd._handlers.values import register
+from ckptd._handlers.kinds.global_rng import Rng
+from ckptd._handlers.kinds.graphs import Graph
+from ckptd._handlers.kinds.modules import Trainable
+from ckptd._handlers.kinds.registered import register
 from ckptd._native import VERSION
 from ckptd._output import RunOutput
 from ckptd._restore import Restored, load

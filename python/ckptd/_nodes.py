@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from ckptd import _native
-from ckptd._core.frameworks import imported
 
 SHARDS = "shards"
 PER_RANK = "ckptd.per_rank"  # sets its payload's flag
@@ -56,16 +55,3 @@ class UnstorableError(Exception):
 def dtype_number(dtype: Any) -> int:
     """For a PyTorch or NumPy dtype; -1 when the format has no such type."""
     return _DTYPES.get(str(dtype).removeprefix("torch."), -1)
-
-
-def class_name(cls: type) -> str:
-    return f"{cls.__module__}:{cls.__qualname__}"
-
-
-def find_class(name: str) -> type | None:
-    """Looks among the imported modules only, since an import would run code that the checkpoint chose."""
-    module, _, qualified = name.partition(":")
-    found: Any = imported(module)
-    for part in qualified.split("."):
-        found = getattr(found, "__dict__", {}).get(part)
-    return found if isinstance(found, type) else None

@@ -8,14 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from ckptd import _native
-from ckptd._core.frameworks import imported, is_dtensor, is_jax_array, is_numpy, is_torch
 from ckptd._core.history import RunHistory
-from ckptd._core.shards import DeviceMesh, PerRank, Shard, slices
+from ckptd._core.shards import DeviceMesh, PerRank, Shard
 from ckptd._errors import Error
-from ckptd._handlers import dtensor as _dtensor
-from ckptd._handlers import jax as _jax
-from ckptd._handlers import pack as _pack
-from ckptd._handlers import torch as _torch
+from ckptd._handlers import registry
+from ckptd._handlers.base import ArrayHandler
+from ckptd._handlers.kinds.stateful import StatefulHandler
+from ckptd._handlers.pack import Packer
 from ckptd._restore import load
 
 TensorFunctions = Mapping[str, Callable[[Any], Any]]
@@ -25,44 +24,22 @@ def _identity(tensor: Any) -> Any:
     return tensor
 
 
-def _tensors(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+def _arrays(value: Any, path: str) -> Iterator[tuple[str, Any, ArrayHandler]]:
+    """Each array of a state, after its path and before its handler."""
     value = value.value if isinstance(value, PerRank) else value
-    if is_torch(value, "Tensor") or is_numpy(value) or is_jax_array(value) or isinstance(value, Shard):
-        yield path, value
+    if handler := registry.for_array(value):
+        yield path, value, handler
         return
-    if _pack.is_stateful(value):
-        value = _torch.unwrapped(value).state_dict()
-    for key, item in _pack.children_of(value):
-        yield from _tensors(item, f"{path}/{key}" if path else str(key))
+    if stateful := registry.in_family(value, StatefulHandler):
+        value = stateful.state_dict(value)
+    for key, item in registry.children_of(value):
+        yield from _arrays(item, f"{path}/{key}" if path else str(key))
 
 
-def _gather_shard(client: _native.Client | None, model: Shard, part: Any) -> Any:
+def _all_gather(client: _native.Client | None, shard: Shard, whole: Any) -> None:
     if client is None:
         raise Error("only the RunOutput that `finish` returned can reach the other ranks")
-    local = part.local if isinstance(part, Shard) else part
-    if is_torch(local, "Tensor"):
-        on_host, whole = local.cpu(), local.new_empty(model.global_shape, device="cpu")
-    else:
-        numpy = imported("numpy")
-        on_host, whole = numpy.asarray(local), numpy.empty(model.global_shape, local.dtype)
-    packer = _pack.Packer(None, allow_pickle=False, target=False)
-    client.gather([Shard(on_host, model.global_shape, model.offset), whole], packer)
-    return whole
-
-
-def _cut(model: Any, whole: Any) -> Any:
-    """This rank's part of `whole`, in the form that `model` has."""
-    if is_dtensor(model):
-        return _dtensor.like(model, _cut(_dtensor.local_part(model), whole))
-    if not isinstance(model, Shard):
-        return _jax.put_like(model, whole) if is_jax_array(model) else whole
-    if tuple(whole.shape) != model.global_shape:
-        raise Error(f"the whole tensor has the shape {model.global_shape}, not {tuple(whole.shape)}")
-    return whole[slices(model.offset, model.local.shape)]
-
-
-def _is_split(tensor: Any) -> bool:
-    return isinstance(tensor, Shard) or is_dtensor(tensor) or (is_jax_array(tensor) and _jax.is_split(tensor))
+    client.gather([shard, whole], Packer(None, allow_pickle=False, target=False))
 
 
 class RunOutput:
@@ -109,21 +86,20 @@ class RunOutput:
     @functools.cached_property
     def gather_fns(self) -> TensorFunctions:
         """By each tensor's path, from this rank's part to the whole. All ranks call one together."""
-        return {path: self._gather_fn(tensor) for path, tensor in _tensors(self.state, "")}
-
-    def _gather_fn(self, tensor: Any) -> Callable[[Any], Any]:
-        if isinstance(tensor, Shard):
-            return functools.partial(_gather_shard, self._client, tensor)
-        if not _is_split(tensor):
-            return _identity
-        return _jax.gather if is_jax_array(tensor) else lambda part: part.full_tensor()
+        all_gather = functools.partial(_all_gather, self._client)
+        return {
+            path: functools.partial(handler.gather, array, all_gather=all_gather)
+            if handler.is_split(array)
+            else _identity
+            for path, array, handler in _arrays(self.state, "")
+        }
 
     @functools.cached_property
     def shard_fns(self) -> TensorFunctions:
         """By each tensor's path, from the whole to this rank's part."""
         return {
-            path: functools.partial(_cut, tensor) if _is_split(tensor) else _identity
-            for path, tensor in _tensors(self.state, "")
+            path: functools.partial(handler.cut, array) if handler.is_split(array) else _identity
+            for path, array, handler in _arrays(self.state, "")
         }
 
     def replace(self, **changes: Any) -> "RunOutput":

@@ -3,11 +3,11 @@
 import functools
 import importlib
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from ckptd._core.frameworks import imported, is_dtensor
-from ckptd._handlers import optimizers as _optimizers
+from ckptd._core.frameworks import imported
+from ckptd._handlers.kinds.dtensors import local_tensor
 
 if TYPE_CHECKING:
     from ckptd._native import Client
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 _in_flight: set["Client"] = set()
 # The optimizers that were seen to end a step, and have not begun another. A save from within a step comes
 # after its fence, and some optimizers run no hooks at all.
-_resting: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_between_steps: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 class Guard:
@@ -28,23 +28,16 @@ class Guard:
         # A tensor may be given another storage, which must not free this one.
         self._storages: list[tuple[Any, int, str]] = []
 
-    def add(self, optimizer: Any, names: Mapping[int, str]) -> None:
-        optimizer = _optimizers.unwrapped(optimizer)
+    def watch(self, optimizer: Any, tensors: Iterable[tuple[Any, str]]) -> None:
+        """Takes the tensors that only this optimizer's step writes, each with a description."""
         install_hooks()
-        if optimizer not in _resting:
-            return
-        for group in optimizer.param_groups:
-            # A step that is replayed from a CUDA graph runs no hook.
-            for parameter in () if group.get("capturable") else group["params"]:
-                name = f"the parameter {names[id(parameter)]!r}" if id(parameter) in names else "a parameter"
-                self._watch(parameter, name)
-                entries = optimizer.state.get(parameter)
-                for value in entries.values() if isinstance(entries, dict) else ():
-                    self._watch(value, f"the optimizer's state for {name}")
+        if optimizer in _between_steps:
+            for tensor, label in tensors:
+                self._add(tensor, label)
 
-    def _watch(self, tensor: Any, label: str) -> None:
+    def _add(self, tensor: Any, label: str) -> None:
         torch = imported("torch")
-        local = tensor._local_tensor if is_dtensor(tensor) else tensor
+        local = local_tensor(tensor)
         if type(local) not in (torch.Tensor, torch.nn.Parameter) or local.layout != torch.strided:
             return
         if local.is_inference() or not (local.is_cuda or local.is_cpu):
@@ -70,11 +63,11 @@ def _before_step(optimizer: Any, *_: object) -> None:
     for client in tuple(_in_flight):
         client.fence()
         _in_flight.discard(client)
-    _resting.discard(optimizer)
+    _between_steps.discard(optimizer)
 
 
 def _after_step(optimizer: Any, *_: object) -> None:
-    _resting.add(optimizer)
+    _between_steps.add(optimizer)
 
 
 @functools.cache

@@ -46,7 +46,7 @@ class Request:
             raise Error(f"keys must list one or more paths, such as ['model'], not {keys!r}")
         self.strict = bool(strict)
         self.translate = Packer(into, allow_pickle=allow_pickle, target=True)
-        self._unpacker = Unpacker(self.translate.dtensors, allow_pickle=allow_pickle, relocate=relocate)
+        self._unpacker = Unpacker(self.translate.stand_ins, allow_pickle=allow_pickle, relocate=relocate)
         self.check, self.allocate = self._unpacker.check, self._unpacker.allocate
 
     def complete(

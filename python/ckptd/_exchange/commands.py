@@ -16,8 +16,8 @@ from ckptd._core.history import CheckpointInfo, PathLike, Step, info_from
 from ckptd._core.programs import daemon_program
 from ckptd._errors import Error
 from ckptd._exchange import dcp, torch_save
-from ckptd._exchange.optimizers import mend_optimizers
-from ckptd._exchange.tree import Description, Files, blame
+from ckptd._exchange.description import Description
+from ckptd._exchange.files import Files, reading
 
 _TORCH_WEIGHTS = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 
@@ -153,10 +153,9 @@ def _describe(files: Files, source: Path, entry: Path, part: str, under: str) ->
     else:
         read = torch_save.read_shards if entry.suffix == ".json" else torch_save.read_file
         kind, tree = "torch", read(files, entry)
-    with blame(entry):
+    with reading(entry):
         tree = _take(tree, part, source)
-        mend_optimizers(tree, under)
-        description = Description(tree)
+        description = Description(tree, under)
         if not description.tensors and description.left_out:
             raise Error(
                 f'"{source}" holds no tensors outside objects that only their own code can rebuild: '
@@ -184,7 +183,7 @@ def import_checkpoint(
         under=under if under is None else under or "/",
         tie=[f"{new}={old}" for new, old in (ties or {}).items()],
     )
-    with blame(source):
+    with reading(source):
         entry = _torch_entry(source)
     if entry is None and part is not None:
         raise Error(f'part is for the files of torch.save and DCP, and "{source}" is neither')

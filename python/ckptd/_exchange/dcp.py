@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from ckptd._errors import Error
-from ckptd._exchange.pickles import Call, FaultError, read_pickle
+from ckptd._exchange.files import BadFileError, Files, reading, within
+from ckptd._exchange.pickles import Call, read_pickle
 from ckptd._exchange.torch_save import Window, read_saved, sizes_of
-from ckptd._exchange.tree import Files, Foreign, Shape, Stored, blame, within
+from ckptd._exchange.tree import Foreign, Shape, Stored
 
 METADATA = ".metadata"
 _LONGEST_LIST = 8_000_000
@@ -30,7 +31,7 @@ def _decompress(files: Files, path: Path, at: int, size: int, transforms: list[s
         try:
             return files.spool(zstandard.ZstdDecompressor().stream_reader(Window(file, at, size)))
         except zstandard.ZstdError as error:
-            raise FaultError(f"it cannot be decompressed ({error})") from None
+            raise BadFileError(f"it cannot be decompressed ({error})") from None
 
 
 class _Reader:
@@ -46,10 +47,10 @@ class _Reader:
         place = self._places.get((name, offset))
         if place is None:
             part = "" if offset is None else f"the chunk at {list(offset)} of "
-            raise FaultError(f'it does not say which file holds {part}"{name}"')
+            raise BadFileError(f'it does not say which file holds {part}"{name}"')
         path = within(self._folder, place["relative_path"])
         at, size = sizes_of([place["offset"], place["length"]])
-        with blame(path):
+        with reading(path):
             self._files.number(path)
             if transforms := place.get("transform_descriptors"):
                 return path, read_saved(self._files, *_decompress(self._files, path, at, size, transforms))
@@ -69,7 +70,7 @@ class _Reader:
             if isinstance(part, Foreign):
                 return part
             if not isinstance(part, Stored) or (part.dtype, part.shape) != (dtype, shape):
-                raise FaultError(f'the chunk of "{name}" in "{path.name}" is not {dtype}{list(shape)}')
+                raise BadFileError(f'the chunk of "{name}" in "{path.name}" is not {dtype}{list(shape)}')
             slices.append(dataclasses.replace(part.slices[0], offset=offset))
         return Stored(dtype, sizes_of(fields["size"]), tuple(slices))
 
@@ -80,7 +81,7 @@ def _put(root: dict[Any, Any], path: tuple[str | int, ...], value: Any) -> None:
     for depth, key in enumerate(path, 1):
         if isinstance(node, list):
             if not isinstance(key, int) or not 0 <= key < _LONGEST_LIST:
-                raise FaultError(f"the path {path} has no place in a list")
+                raise BadFileError(f"the path {path} has no place in a list")
             node += [None] * (key + 1 - len(node))
         else:
             node.setdefault(key, None)
@@ -92,11 +93,11 @@ def _put(root: dict[Any, Any], path: tuple[str | int, ...], value: Any) -> None:
 
 
 def read_directory(files: Files, folder: Path) -> dict[Any, Any]:
-    with blame(folder / METADATA):
+    with reading(folder / METADATA):
         files.number(folder / METADATA)
         metadata = read_pickle(io.BytesIO((folder / METADATA).read_bytes()))
         if not isinstance(metadata, Call) or not metadata.name.endswith("checkpoint.metadata.Metadata"):
-            raise FaultError("it is not the metadata of a distributed checkpoint")
+            raise BadFileError("it is not the metadata of a distributed checkpoint")
         fields = metadata.fields()
         reader = _Reader(files, folder, fields["storage_data"])
         paths = fields["planner_data"].fields() if isinstance(fields.get("planner_data"), Call) else {}

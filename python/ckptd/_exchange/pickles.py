@@ -4,9 +4,7 @@ import pickletools
 from dataclasses import dataclass, field
 from typing import IO, Any
 
-
-class FaultError(Exception):
-    """Says what is wrong with a file. The caller adds its name."""
+from ckptd._exchange.files import BadFileError
 
 
 @dataclass(frozen=True, slots=True)
@@ -121,7 +119,7 @@ class _Machine:
             case "DUP":
                 return self.stack[-1]
         if code not in _CONSTANTS:
-            raise FaultError(f"its pickle has the instruction {code}, which PyTorch does not write")
+            raise BadFileError(f"its pickle has the instruction {code}, which PyTorch does not write")
         return _CONSTANTS[code]
 
 
@@ -133,4 +131,4 @@ def read_pickle(stream: IO[bytes]) -> Any:
             machine.step(opcode.name, argument)
         return machine.stack.pop()
     except (ValueError, LookupError, AttributeError, TypeError, OverflowError, MemoryError) as error:
-        raise FaultError(f"its pickle is truncated or damaged ({str(error)[:100]})") from None
+        raise BadFileError(f"its pickle is truncated or damaged ({str(error)[:100]})") from None

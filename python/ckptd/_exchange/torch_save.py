@@ -14,8 +14,11 @@ from typing import IO, Any
 
 from ckptd import _native
 from ckptd._errors import Error
-from ckptd._exchange.pickles import DICT, PERSISTENT, Call, FaultError, Name, read_pickle
-from ckptd._exchange.tree import Files, Foreign, Shape, Slice, Stored, Tagged, blame, within
+from ckptd._exchange.files import BadFileError, Files, reading, within
+from ckptd._exchange.pickles import DICT, PERSISTENT, Call, Name, read_pickle
+from ckptd._exchange.tree import Foreign, Shape, Slice, Stored
+from ckptd._handlers.kinds import tensors, torch_values
+from ckptd._handlers.kinds.torch_values import Described
 
 ZIP_MAGIC = b"PK\x03\x04"
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
@@ -95,7 +98,7 @@ def sizes_of(value: Any) -> Shape:
     """Of a tuple or a torch.Size."""
     sizes = tuple(value.arguments[0] if isinstance(value, Call) else value)
     if not all(type(size) is int and 0 <= size < 2**62 for size in sizes):
-        raise FaultError("a tensor's size, stride or offset is not a whole number from 0 up")
+        raise BadFileError("a tensor's size, stride or offset is not a whole number from 0 up")
     return sizes
 
 
@@ -111,13 +114,13 @@ class _Builder:
         self._values += 1
         self._bytes += len(node) if isinstance(node, str | bytes | bytearray) else 0
         if self._values > _MOST_VALUES or self._bytes > _MOST_BYTES:
-            raise FaultError("it holds more than a checkpoint may")
+            raise BadFileError("it holds more than a checkpoint may")
         if isinstance(node, list | tuple):
             return type(node)([self.build(item) for item in node])
         if isinstance(node, Name):
             dtype = node.text.removeprefix("torch.")
             known = node.text.startswith("torch.") and dtype in _native.DTYPES
-            return Tagged("value:torch.constant", dtype) if known else Foreign(node.text)
+            return Described(torch_values.CONSTANT, dtype) if known else Foreign(node.text)
         return self._call(node) if isinstance(node, Call) else node
 
     def _call(self, call: Call) -> Any:
@@ -140,7 +143,7 @@ class _Builder:
                 data = self.build(arguments[0])
                 if isinstance(data, Foreign):
                     return data
-                return dataclasses.replace(data, tag="torch.Parameter", requires_grad=bool(arguments[1]))
+                return dataclasses.replace(data, tag=tensors.PARAMETER_TAG, requires_grad=bool(arguments[1]))
             case "_rebuild_device_tensor_from_cpu_tensor":
                 return self.build(arguments[0])
             case "torch._tensor._rebuild_from_type_v2":
@@ -148,9 +151,9 @@ class _Builder:
                 data = self.build(Call(arguments[0].text, arguments[2]))
                 return data if isinstance(data, Stored) else Foreign(arguments[1].text)
             case "torch.Size":
-                return Tagged("value:torch.Size", sizes_of(call))
+                return Described(torch_values.SIZE, sizes_of(call))
             case "torch.device":
-                return Tagged("value:torch.device", ":".join(map(str, self.build(arguments))))
+                return Described(torch_values.DEVICE, ":".join(map(str, self.build(arguments))))
             case "_codecs.encode":
                 return str.encode(self.build(arguments[0]), "latin-1")
             case "builtins.bytes" | "builtins.bytearray":
@@ -179,7 +182,7 @@ class _Builder:
         dtype = _storage_dtype(storage_class)
         file, at, size_bytes = self._locate(key)
         if size_bytes != count * _item_bytes(dtype):
-            raise FaultError(f"storage {key} has {size_bytes} bytes, but should hold {count} of {dtype}")
+            raise BadFileError(f"storage {key} has {size_bytes} bytes, but should hold {count} of {dtype}")
         if call.name.endswith("v3"):
             dtype = rest.pop(2).text.removeprefix("torch.")
         if dtype not in _native.DTYPES:
@@ -192,7 +195,7 @@ class _Builder:
         shape, strides, (first,) = sizes_of(size), sizes_of(stride), sizes_of([first])
         last = first + sum((length - 1) * step for length, step in zip(shape, strides, strict=True))
         if 0 not in shape and (last + 1) * item > size_bytes:
-            raise FaultError(f"a tensor of shape {list(shape)} reaches beyond storage {key}")
+            raise BadFileError(f"a tensor of shape {list(shape)} reaches beyond storage {key}")
         place = Slice(
             file, at + first * item, (0,) * len(shape), shape, tuple(step * item for step in strides)
         )
@@ -203,7 +206,7 @@ def _build(pickle: Any, locate: Locate) -> Any:
     try:
         return _Builder(locate).build(pickle)
     except RecursionError:
-        raise FaultError("it is nested too deeply, or contains itself") from None
+        raise BadFileError("it is nested too deeply, or contains itself") from None
 
 
 def _check_crc(stream: IO[bytes], record: zipfile.ZipInfo) -> None:
@@ -213,17 +216,17 @@ def _check_crc(stream: IO[bytes], record: zipfile.ZipInfo) -> None:
     for done in range(0, record.file_size, 1 << 20):
         crc = zlib.crc32(stream.read(min(1 << 20, record.file_size - done)), crc)
     if crc != record.CRC:
-        raise FaultError(f'the record "{record.filename}" fails its checksum')
+        raise BadFileError(f'the record "{record.filename}" fails its checksum')
 
 
 def _read_zip(files: Files, path: Path, start: int, stream: IO[bytes]) -> Any:
     try:
         archive = zipfile.ZipFile(stream)
     except zipfile.BadZipFile:
-        raise FaultError("it is truncated or damaged: the zip archive's directory cannot be read") from None
+        raise BadFileError("it is truncated or damaged: the zip archive's directory cannot be read") from None
     records = {info.filename.partition("/")[2]: info for info in archive.infolist()}
     if "data.pkl" not in records:
-        raise FaultError("it is a zip archive, but not one from torch.save")
+        raise BadFileError("it is a zip archive, but not one from torch.save")
     places: dict[str, tuple[int, int, int]] = {}
 
     def locate(key: str) -> tuple[int, int, int]:
@@ -231,12 +234,12 @@ def _read_zip(files: Files, path: Path, start: int, stream: IO[bytes]) -> Any:
             return places[key]
         record = records.get(f"data/{key}")
         if record is None:
-            raise FaultError(f"it lacks storage {key}")
+            raise BadFileError(f"it lacks storage {key}")
         if record.compress_type == zipfile.ZIP_STORED:
             stream.seek(record.header_offset)
             magic, name_bytes, extra_bytes = struct.unpack("<4s22xHH", stream.read(30))
             if magic != ZIP_MAGIC:
-                raise FaultError(f'the header of the record "{record.filename}" is damaged')
+                raise BadFileError(f'the header of the record "{record.filename}" is damaged')
             at = stream.seek(name_bytes + extra_bytes, os.SEEK_CUR)
             _check_crc(stream, record)
             places[key] = files.number(path), start + at, record.file_size
@@ -274,19 +277,19 @@ def _read_legacy(file: int, start: int, size: int, stream: IO[bytes]) -> Any:
     """Before PyTorch 1.6: five pickles, and then each storage after its number of elements."""
     try:
         magic = read_pickle(stream)
-    except FaultError:
+    except BadFileError:
         magic = None
     if magic != _LEGACY_MAGIC:
-        raise FaultError("it is not a file from torch.save" if size > 0 else "it is empty")
+        raise BadFileError("it is not a file from torch.save" if size > 0 else "it is empty")
     _, machine, pickle, keys = (read_pickle(stream) for _ in range(4))
     if not machine.fields()["little_endian"]:
-        raise FaultError("it is from a big-endian machine")
+        raise BadFileError("it is from a big-endian machine")
     dtypes, places = _storage_dtypes(pickle), {}
     for key in keys:
         at = stream.tell() + 8
         size_bytes = int.from_bytes(stream.read(8), "little") * _item_bytes(dtypes[key])
         if at + size_bytes > size:
-            raise FaultError(f"it is truncated within storage {key}")
+            raise BadFileError(f"it is truncated within storage {key}")
         places[key] = file, start + at, size_bytes
         stream.seek(at + size_bytes)
     return _build(pickle, places.__getitem__)
@@ -299,7 +302,7 @@ def read_saved(files: Files, path: Path, start: int = 0, size: int | None = None
         available = os.fstat(file.fileno()).st_size - start
         size = available if size is None else size
         if size > available:
-            raise FaultError(f"it is truncated: at least {size - available} bytes are missing")
+            raise BadFileError(f"it is truncated: at least {size - available} bytes are missing")
         stream = io.BufferedReader(Window(file, start, size))
         if stream.peek(4).startswith(ZIP_MAGIC):
             return _read_zip(files, path, start, stream)
@@ -307,23 +310,23 @@ def read_saved(files: Files, path: Path, start: int = 0, size: int | None = None
 
 
 def read_file(files: Files, path: Path) -> Any:
-    with blame(path):
+    with reading(path):
         return read_saved(files, path)
 
 
 def read_shards(files: Files, index: Path) -> dict[str, Any]:
     """The files of a pytorch_model.bin.index.json."""
-    with blame(index):
+    with reading(index):
         files.number(index)
         try:
             weights = json.loads(index.read_bytes())["weight_map"]
         except ValueError as error:
-            raise FaultError(f"it is not valid JSON ({error})") from None
+            raise BadFileError(f"it is not valid JSON ({error})") from None
         names = dict.fromkeys(weights.values())
         shards = {name: read_file(files, within(index.parent, name)) for name in names}
         listed, held = set(weights.items()), {(key, name) for name in shards for key in shards[name]}
         for key, name in sorted(listed ^ held):
             if (key, name) in listed:
-                raise FaultError(f'it puts "{key}" in "{name}", which lacks it')
-            raise FaultError(f'"{name}" holds "{key}", which the index does not list for that file')
+                raise BadFileError(f'it puts "{key}" in "{name}", which lacks it')
+            raise BadFileError(f'"{name}" holds "{key}", which the index does not list for that file')
         return {key: shards[name][key] for key, name in weights.items()}

@@ -307,7 +307,7 @@ def test_a_gpus_tensors_go_where_map_location_says(folder):
     plugin, path = CheckpointIO(folder), folder / "a.ckpt"
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
-            "ckptd._handlers.torch._usable_device",
+            "ckptd._handlers.kinds.tensors._usable_device",
             lambda torch, device: asked.add(device) or torch.device("cpu"),
         )
         patch.setattr("ckptd.integrations._kit.objects.encode", lambda state: state)

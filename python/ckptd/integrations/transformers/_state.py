@@ -7,8 +7,9 @@ from typing import Any
 from accelerate.optimizer import AcceleratedOptimizer
 from transformers.trainer_callback import ExportableState, TrainerState
 
-from ckptd._handlers.rng import Rng
-from ckptd._handlers.torch import Trainable, unwrapped
+from ckptd._handlers.kinds.global_rng import Rng
+from ckptd._handlers.kinds.modules import Trainable
+from ckptd._handlers.wrappers import unwrapped
 
 
 class Adapters(Trainable):

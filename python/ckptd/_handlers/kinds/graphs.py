@@ -1,10 +1,11 @@
-"""A model's graph, as part of its state."""
+"""`ckptd.Graph`: a model's graph, as part of its state."""
 
 import io
 from typing import Any
 
 from ckptd._core.frameworks import imported
 from ckptd._errors import Error
+from ckptd._handlers.base import Handler, Packing, Unpacking
 from ckptd._nodes import Node
 
 
@@ -56,29 +57,8 @@ class Graph:
         return program
 
 
-def pack(graph: Graph) -> Node:
-    """The weights are live tensors, so those that the model shares are stored once, and are never stale."""
-    return Node(
-        "graph",
-        {
-            "format": graph.format,
-            "bytes": graph._bytes,
-            "nodes": graph.nodes,
-            "weights": dict(graph._weights),
-        },
-    )
-
-
-def unpack(fields: dict[str, Any]) -> Graph | dict[str, Any]:
-    if not {"format", "bytes", "nodes"} <= fields.keys():
-        return fields  # `keys` chose a part of it
-    graph = object.__new__(Graph)
-    graph.format, graph._bytes, graph.nodes = fields["format"], fields["bytes"], fields["nodes"]
-    graph._weights, graph._program = fields.get("weights", {}), None
-    return graph
-
-
 def _serialise(program: Any) -> bytes:
+    """With one element in place of each weight, since the weights are stored as tensors."""
     torch = imported("torch")
     weights = dict(program.state_dict)
     buffer = io.BytesIO()
@@ -96,6 +76,7 @@ def _serialise(program: Any) -> bytes:
 
 
 def _describe(node: Any, program: Any) -> str:
+    """One line, which is the same in every process."""
     if node.op == "placeholder":
         return f"{node.name} = input"
     target = node.target
@@ -105,3 +86,31 @@ def _describe(node: Any, program: Any) -> str:
         target = getattr(target, "__name__", type(target).__name__)  # its repr may hold an address
     arguments = [*map(repr, node.args), *(f"{key}={value!r}" for key, value in node.kwargs.items())]
     return f"{node.name} = {target}({', '.join(arguments)})"
+
+
+class GraphHandler(Handler):
+    tags = ("graph",)
+
+    def matches(self, value: Any) -> bool:
+        return isinstance(value, Graph)
+
+    def pack(self, value: Any, packer: Packing) -> object:
+        """The weights are live tensors: those that the model shares are stored once, and none is stale."""
+        weights = dict(value._weights)
+        return Node(
+            "graph", {"format": value.format, "bytes": value._bytes, "nodes": value.nodes, "weights": weights}
+        )
+
+    def fill(self, target: Any, node: Any, unpacker: Unpacking) -> Any:
+        return target  # the native code has compared its nodes, and filled its weights
+
+    def decode(self, tag: str, payload: Any) -> Any:
+        if not {"format", "bytes", "nodes"} <= payload.keys():
+            return payload  # `keys` chose a part of it
+        graph = object.__new__(Graph)
+        graph.format, graph._bytes, graph.nodes = payload["format"], payload["bytes"], payload["nodes"]
+        graph._weights, graph._program = payload.get("weights", {}), None
+        return graph
+
+
+HANDLER = GraphHandler()

@@ -1,0 +1,22 @@
+"""`ckptd.PerRank`: a value that belongs to one rank alone."""
+
+from typing import Any
+
+from ckptd._core.shards import PerRank
+from ckptd._handlers.base import Handler, Packing, Unpacking
+from ckptd._nodes import PER_RANK, Node
+
+
+class PerRankHandler(Handler):
+    def matches(self, value: Any) -> bool:
+        return isinstance(value, PerRank)
+
+    def pack(self, value: Any, packer: Packing) -> object:
+        return Node(PER_RANK, value.value)
+
+    def fill(self, target: Any, node: Any, unpacker: Unpacking) -> Any:
+        target.value = unpacker.fill(target.value, node)
+        return target
+
+
+HANDLER = PerRankHandler()
