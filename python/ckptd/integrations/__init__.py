@@ -1,1 +1,1 @@
-"""Adapters for other people's trainers. Each module imports its framework, so import only the one you use."""
+"""Adapters for other people's trainers. Each package imports its framework, so import only yours."""

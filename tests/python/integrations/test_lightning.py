@@ -16,7 +16,7 @@ from ckptd._nodes import Staged
 from ckptd.integrations.lightning import CheckpointIO
 from lightning.pytorch.tuner import Tuner
 from lightning_training import BATCHES, Module, batches, digest, fit, names_in, outcome, trainer_for
-from programs import ROOT, ckpt
+from programs import ROOT, ckpt, wait_until
 from trainers import FIXTURES, SLOW_DISK, history, pack_bytes
 
 pytestmark = pytest.mark.filterwarnings(
@@ -405,6 +405,24 @@ def test_a_failed_last_write_fails_the_job_and_spares_the_one_before(folder, sta
     assert CheckpointIO().load_checkpoint(oldest.path)["global_step"] == 2
 
 
+def test_a_sharded_rank_that_raises_leaves_fit_without_waiting_for_the_others(folder, start_job):
+    script = """
+from ckptd.integrations._kit import checkpointers
+close_alone = checkpointers.close_alone
+checkpointers.close_alone = lambda checkpointer: (close_alone(checkpointer), report(alone=True))
+
+def fail_on_one_rank(trainer, _):
+    if trainer.current_epoch == 1:
+        wait_for_kill() if rank == 1 else 1 / 0
+with pytest.raises(ZeroDivisionError):
+    fit(run, 2, hooks={"on_train_epoch_start": fail_on_one_rank}, **options())
+report(left=True)
+"""
+    job = start_job(2, RANKS + script, layout="sharded")
+    wait_until(lambda: job.reports() == [{"alone": True, "left": True}, {"waiting": True}])
+    assert CheckpointIO().load_checkpoint(folder / "last.ckpt")["global_step"] == BATCHES
+
+
 def test_forked_ranks_hand_their_weights_back_and_the_older_package_takes_the_plug_in(folder, start_job):
     script = """
 from lightning_training import *
@@ -419,6 +437,11 @@ assert pytorch_lightning.Trainer(plugins=[plugin], logger=False).strategy.checkp
 """
     start_job(1, script).wait()
     assert files_of(folder) == names_in(folder)
+
+
+def test_a_new_file_names_the_function_that_released_files_name(folder):
+    fit(folder, 1)
+    assert b"cckptd.integrations.lightning\n_follow_pointer\n" in (folder / "last.ckpt").read_bytes()
 
 
 def test_a_plug_in_in_use_can_be_pickled_for_spawned_ranks(folder):

@@ -45,6 +45,11 @@ def must_reopen(checkpointer: Checkpointer) -> bool:
     return False
 
 
+def close_alone(checkpointer: Checkpointer) -> None:
+    """As an exception in a `with` block does: it waits for no other rank, and only warns of an error."""
+    checkpointer.__exit__(Error, Error("the job has failed"), None)
+
+
 def directory_of(checkpointer: Checkpointer) -> Path:
     return checkpointer._history.directory
 

@@ -25,15 +25,17 @@ def serialise(value: Any) -> io.BytesIO:
 
 
 def wrap(serialised: io.BytesIO) -> dict[str, bytes]:
+    """What a state holds in place of an object, given the output of torch.save."""
     return {_SAVED: serialised.getvalue()}
 
 
 def unwrap(value: Any) -> io.BytesIO | None:
+    """Undoes `wrap`. None for any other value."""
     return io.BytesIO(value[_SAVED]) if type(value) is dict and _SAVED in value else None
 
 
 def encode(value: Any) -> Any:
-    """A tree that shares `value`'s tensors."""
+    """A copy of the containers, in which every such object is wrapped. It shares the tensors."""
     if type(value) in (list, tuple):
         return type(value)(map(encode, value))
     if mappings.keeps_type(value) and all(map(round_trips, value)):

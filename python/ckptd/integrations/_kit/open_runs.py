@@ -1,74 +1,94 @@
 """The runs that an adapter has opened for its user, who holds no handle to close them with."""
 
-import atexit
 import contextlib
-import ctypes
-import multiprocessing
-import multiprocessing.util
 import os
 import sys
 from pathlib import Path
-from typing import Protocol
+from typing import Any
 
+from ckptd._checkpointer import Save
 from ckptd._errors import Error
+from ckptd.integrations._kit import checkpointers, compat
 
 
-class Closable(Protocol):
-    def close(self) -> None: ...
+class OpenRun:
+    """Opens a run with `Checkpointer`'s options. An adapter's subclass adds what it keeps about the run."""
+
+    def __init__(self, directory: Path, **options: Any) -> None:
+        self.checkpointer = checkpointers.open_checkpointer(directory, **options)
+        self.directory = directory
+        self.last_save: Save | None = None
+        """The adapter sets it."""
+        self._status = directory.stat()
+
+    def is_in_place(self) -> bool:
+        """False once its directory has been deleted or moved, as between a notebook's cells."""
+        return self.directory.exists() and os.path.samestat(self.directory.stat(), self._status)
+
+    def wait(self) -> None:
+        """Until the last save is durable."""
+        if self.last_save is not None:
+            self.last_save.wait()
+
+    def close(self) -> None:
+        """All its ranks call this together. It raises unless the last save has become durable."""
+        self.checkpointer.close()
+
+    def close_alone(self) -> None:
+        checkpointers.close_alone(self.checkpointer)
 
 
-# By process, since a forked child must neither use nor free its parent's.
-_runs: dict[int, dict[Path, tuple[Closable, os.stat_result]]] = {}
+# By process id, since a forked child must neither use nor free its parent's.
+_runs: dict[int, dict[Path, OpenRun]] = {}
 
 
-def find(directory: Path) -> Closable | None:
-    """One whose directory has been deleted or moved since, as between a notebook's cells, is let go."""
-    if (found := _runs.get(os.getpid(), {}).get(directory)) is None:
-        return None
-    if directory.exists() and os.path.samestat(directory.stat(), found[1]):
-        return found[0]
+def _own_runs() -> dict[Path, OpenRun]:
+    return _runs.get(os.getpid(), {})
+
+
+def find(directory: Path) -> OpenRun | None:
+    """One that is no longer in its place is closed and forgotten."""
+    run = _own_runs().get(directory)
+    if run is None or run.is_in_place():
+        return run
     with contextlib.suppress(Error):
         close(directory)
     return None
 
 
-def add(directory: Path, run: Closable) -> None:
-    """If it is still open at exit and cannot be closed, the process's status is 1."""
+def add(run: OpenRun) -> None:
+    """It stays open until `close`, or until exit, where a failure to close it makes the exit status 1."""
     if os.getpid() not in _runs:
         _runs[os.getpid()] = {}
-        # Being registered after the first Checkpointer's finalizer, which only warns, this runs before it.
-        if multiprocessing.parent_process() is None:
-            atexit.register(_end_process)
-        else:
-            multiprocessing.util.Finalize(None, _end_worker, exitpriority=-sys.maxsize)
-    _runs[os.getpid()][directory] = run, directory.stat()
+        # Exit hooks run last first, so this comes before the Checkpointer's own, which would only warn.
+        compat.at_exit(_close_all)
+    _own_runs()[run.directory] = run
 
 
 def close(directory: Path) -> None:
-    if found := _runs.get(os.getpid(), {}).pop(directory, None):
-        found[0].close()
+    if run := _own_runs().pop(directory, None):
+        run.close()
 
 
-def _close_all() -> bool:
-    closed = True
-    for directory in list(_runs.get(os.getpid(), ())):
+def leave_other_ranks(directory: Path) -> None:
+    """After an exception: closes a run of several ranks without waiting for the others, which may never come.
+
+    A run of one rank stays open, for `close`.
+    """
+    run = _own_runs().get(directory)
+    if run is not None and checkpointers.world_size_of(run.checkpointer) > 1:
+        _own_runs().pop(directory).close_alone()
+
+
+def _close_all(has_failed: bool) -> bool:
+    """Returns whether every run closed without an error."""
+    succeeded = True
+    for directory in list(_own_runs()):
         try:
+            if has_failed:
+                leave_other_ranks(directory)
             close(directory)
         except Error as error:
             print(f"ckptd: error: {error}", file=sys.stderr, flush=True)
-            closed = False
-    return closed
-
-
-def _end_process() -> None:
-    # Python ignores what an exit hook raises. This changes only the status, once Python has shut down.
-    if not _close_all():
-        libc = ctypes.CDLL(None)
-        libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
-
-
-def _end_worker() -> None:
-    # A forked worker runs no exit hooks, and is about to leave in the same way.
-    if not _close_all():
-        sys.stdout.flush()
-        os._exit(1)
+            succeeded = False
+    return succeeded

@@ -28,13 +28,15 @@ Path = tuple[str | int, ...]
 
 
 class Entry(NamedTuple):
+    """One item of the index. `path` is where it lay in the state dict before DCP flattened that."""
+
     path: Path
     dtype: str | None = None  # None for what is no tensor
     shape: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, item: WriteItem, paths: Any, dtype: torch.dtype | None = None) -> "Entry":
-        """`paths` is the plan's `planner_data`, which only the default planner is known to fill with them."""
+        """`paths` is the plan's `planner_data`. The default planner keeps each name's path there."""
         name = item.index.fqn
         path = paths.get(name) if isinstance(paths, Mapping) else None
         if not isinstance(path, tuple) or ".".join(map(str, path)) != name:
@@ -50,6 +52,7 @@ class Entry(NamedTuple):
 
     @property
     def place(self) -> Path:
+        """Where it lies in the stored tree."""
         return self.path if self.dtype else (".".join(map(str, self.path)),)
 
     @property
@@ -73,7 +76,7 @@ def metadata_of(index: Mapping[str, Entry]) -> Metadata:
 
 
 def node_of(entry: Entry, boxes: list[tuple[torch.Tensor, torch.Size]]) -> Any:
-    """For one rank's parts of a tensor, each with its offset."""
+    """What the tree holds for one rank's boxes of a tensor, which come each with its offset."""
     if len(boxes) == 1 and boxes[0][0].shape == entry.shape:
         return boxes[0][0]
     shards = [Shard(tensor, entry.shape, offset) for tensor, offset in boxes]
@@ -81,6 +84,7 @@ def node_of(entry: Entry, boxes: list[tuple[torch.Tensor, torch.Size]]) -> Any:
 
 
 def tensors_in(node: Any) -> list[torch.Tensor]:
+    """The boxes of a restored `node_of`."""
     return [
         part.local if isinstance(part, Shard) else part for part in (node if type(node) is list else [node])
     ]
@@ -111,5 +115,5 @@ def select(into: dict[Any, Any], wanted: Iterable[Entry], others: list[Entry]) -
     for entry in others:
         key = _key(entry.place)
         if any(key[:end] in keys for end, character in enumerate(key) if character in "./"):
-            put(into, entry.place, None)  # "weight" selects "weight.scale" too
+            put(into, entry.place, None)  # the key "weight" selects "weight.scale" too, which needs a place
     return [INDEX, *keys]

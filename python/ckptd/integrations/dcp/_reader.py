@@ -1,0 +1,199 @@
+"""Serves DCP's loads from `Checkpointer.restore`, or from `ckptd.load`."""
+
+import dataclasses
+import io
+import warnings
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint import storage
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
+from torch.distributed.checkpoint.metadata import Metadata
+from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, ReadItem
+from torch.futures import Future
+
+from ckptd._checkpointer import Checkpointer
+from ckptd._core.history import CheckpointInfo, PathLike, RunHistory, Step
+from ckptd._errors import Error, ErrorCode, StateMismatch, code_of
+from ckptd._restore import Restored, load
+from ckptd.integrations._kit import checkpointers, objects
+from ckptd.integrations.dcp import _hooks, _runs
+from ckptd.integrations.dcp import _layout as layout
+from ckptd.integrations.dcp._layout import INDEX, Entry
+
+
+class StorageReader(storage.StorageReader):
+    """Gives `dcp.load` the run's newest whole state, or that of `step`, as `Checkpointer.restore` does.
+
+    All ranks open the run together, to resume it. With `read_only`, each reads from disk by itself, as
+    `ckptd.load` does. `allow_pickle` loads any object, which runs code from the checkpoint.
+    """
+
+    restored: Restored | None = None
+    """Of the last load: its `step`, `source` and `info`."""
+
+    def __init__(
+        self,
+        run: PathLike | Checkpointer,
+        step: Step = None,
+        *,
+        read_only: bool = False,
+        allow_pickle: bool = False,
+    ) -> None:
+        self._run = _runs.checked(run)
+        if read_only and isinstance(self._run, Checkpointer):
+            self._run = checkpointers.directory_of(self._run)
+        self._step = step
+        self._chosen = step  # for the load under way, whose `checkpoint_id` may name another
+        self._read_only, self._allow_pickle = read_only, allow_pickle
+        self._checkpoint_id: Any = None
+        self._index: dict[str, Entry] = {}
+        self._found: CheckpointInfo | None = None  # the checkpoint whose index was read last
+
+    def exists(self) -> bool:
+        """Whether the run has anything to load. If all that it has is damaged, this raises."""
+        if self._read_index(None) is not None:
+            return True
+        run = self._run if isinstance(self._run, Path) else checkpointers.directory_of(self._run)
+        if stock := [*run.glob(".metadata"), *run.glob("*/.metadata")]:
+            warnings.warn(
+                f'"{stock[0].parent}" is a stock checkpoint, which this reader does not take. '
+                "To resume from it, load it once with the stock reader",
+                stacklevel=2,
+            )
+        return False
+
+    def reset(self, checkpoint_id: Any = None) -> None:
+        self._checkpoint_id = checkpoint_id
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
+        return False
+
+    def _checkpointer(self) -> Checkpointer:
+        if isinstance(self._run, Checkpointer):
+            return self._run
+        try:
+            return _runs.open_run(self._run, _runs.job_size()).checkpointer
+        except checkpointers.RunHeldError as error:
+            raise checkpointers.RunHeldError(f"{error}, or pass read_only=True") from error
+
+    def _restore(self, into: Any, step: Step, keys: list[str] | None) -> Restored | None:
+        if self._read_only and isinstance(self._run, Path):
+            return load(self._run, into, step=step, keys=keys) if self._run.exists() else None
+        return self._checkpointer().restore(into, step=step, keys=keys)
+
+    def _read_index(self, step: Step) -> dict[str, Entry] | None:
+        """None if the run holds nothing."""
+        # Asked before the read, since a live job may commit its first checkpoint just after that has failed.
+        was_empty = self._read_only and _has_no_checkpoint(self._run)
+        try:
+            found = self._restore({INDEX: None}, step, [INDEX])
+        except Error as error:
+            if code_of(error) is not ErrorCode.NOT_FOUND:
+                raise
+            if was_empty:
+                return None
+            if self._has_state_without_index(step):
+                raise Error("the checkpoint was not saved through dcp. Read it with ckptd.load") from error
+            raise
+        self._found = found.info if found else None
+        return {name: Entry.parse(text) for name, text in found.state[INDEX].items()} if found else None
+
+    def _has_state_without_index(self, step: Step) -> bool:
+        """Tells a missing index from a missing step. It reads no tensors, since a mismatch comes first."""
+        try:
+            self._restore({INDEX: None}, step, None)
+        except Error as error:
+            return isinstance(error, StateMismatch)
+        return False
+
+    def read_metadata(self) -> Metadata:
+        checkpoint_id, self._checkpoint_id = self._checkpoint_id, None
+        named = _runs.step_in(checkpoint_id, self._run)
+        self._chosen = self._step if named is None else named
+        index = self._read_index(self._chosen)
+        if index is None:
+            raise Error("the run holds nothing to load. Ask the reader's `exists` first")
+        self._index = index
+        return layout.metadata_of(index)
+
+    def set_up_storage_reader(
+        self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
+    ) -> None:
+        """`read_metadata` has done it."""
+
+    def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
+        # Only "the newest" or "the best" can be another checkpoint on each rank.
+        may_differ = self._read_only and isinstance(self._chosen, str | None)
+        return dataclasses.replace(plan, storage_data=(self._run, self._found) if may_differ else None)
+
+    def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
+        """Beside a live job, ranks that read alone may each have found another step. All take the newest."""
+        found = [plan.storage_data for plan in plans if plan.storage_data] if len(plans) > 1 else []
+        newest = dict(sorted(found, key=lambda each: (each[1].attempt, each[1].step, each[1].path)))
+        return [
+            dataclasses.replace(plan, storage_data=plan.storage_data and newest.get(plan.storage_data[0]))
+            for plan in plans
+        ]
+
+    def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
+        requests = defaultdict(list)
+        for item in plan.items:
+            requests[item.storage_index.fqn].append(item)
+        # A custom planner may resolve every item to the same buffer, so that it must be filled one by one.
+        direct = not _hooks.overrides(planner, DefaultLoadPlanner, "resolve_tensor", "commit_tensor")
+        into: dict[Any, Any] = {INDEX: None}
+        for name, items in requests.items():
+            entry = self._index[name]
+            boxes = [
+                (_target(item, entry, planner, direct), item.storage_offsets) for item in items if entry.dtype
+            ]
+            layout.put(into, entry.place, layout.node_of(entry, boxes) if boxes else None)
+        others = [entry for name, entry in self._index.items() if name not in requests]
+        keys = layout.select(into, map(self._index.__getitem__, requests), others)
+        # Asking for `_chosen` again, and not for the step that it led to, lets damage fall back further.
+        restored = self._restore(into, plan.storage_data or self._chosen, keys)
+        if restored is None:
+            raise Error("the run's checkpoints were removed during the load")
+        for name, items in requests.items():
+            self._deliver(items, layout.get(restored.state, self._index[name].place), planner)
+        self.restored = dataclasses.replace(restored, state=None)
+        if not self._read_only:
+            _runs.last_steps[self._checkpointer()] = restored.step
+        return _hooks.completed(None)
+
+    def _deliver(self, items: list[ReadItem], value: Any, planner: LoadPlanner) -> None:
+        """Gives the planner one restored value, or the boxes of one tensor."""
+        if items[0].type == LoadItemType.BYTE_IO:
+            for item in items:
+                planner.load_bytes(item, self._bytes_of(item.storage_index.fqn, value))
+            return
+        for item, tensor in zip(items, layout.tensors_in(value), strict=True):
+            target = planner.resolve_tensor(item).detach()
+            if (target.data_ptr(), target.device) != (tensor.data_ptr(), tensor.device):
+                target.copy_(tensor)
+            planner.commit_tensor(item, target)
+
+    def _bytes_of(self, name: str, value: Any) -> io.BytesIO:
+        """The planner unpickles whatever it gets, so without `allow_pickle` it gets only our own pickles."""
+        if self._allow_pickle and (stored := objects.unwrap(value)):
+            return stored
+        decoded = objects.decode(
+            {name: value}, not self._allow_pickle, "pass allow_pickle=True to the reader"
+        )
+        return objects.serialise(decoded[name])
+
+
+def _has_no_checkpoint(run: Path | Checkpointer) -> bool:
+    return isinstance(run, Path) and (not run.exists() or RunHistory(run).latest() is None)
+
+
+def _target(item: ReadItem, entry: Entry, planner: LoadPlanner, direct: bool) -> torch.Tensor:
+    """The state's own tensor if the stored bytes can go straight into it, and else a new buffer."""
+    tensor = planner.resolve_tensor(item).detach() if direct else None
+    if tensor is not None and tensor.dtype == entry.torch_dtype and type(tensor) is torch.Tensor:
+        return tensor
+    return torch.empty(item.lengths, dtype=entry.torch_dtype, device="cpu")

@@ -1,0 +1,49 @@
+"""What the adapter needs of Lightning and of torch.load beyond their public hooks.
+
+tests/python/integrations/test_compat.py fails when one of them changes it.
+"""
+
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from lightning.pytorch.strategies import ModelParallelStrategy
+
+from ckptd._core.frameworks import imported
+from ckptd.integrations._kit.compat import locals_of_caller
+
+
+class LoadCall(NamedTuple):
+    path: Path | None  # None for a buffer
+    map_location: Any
+    weights_only: bool
+
+
+def current_torch_load() -> LoadCall:
+    """The arguments of the `torch.load` on this thread's stack.
+
+    `load_from_checkpoint` calls torch.load and no plug-in, so a pointer file must find its data while it is
+    unpickled. That lies beside the file, wherever the folder has been moved, and no hook tells a pickle which
+    file it is in.
+    """
+    arguments = locals_of_caller("torch.serialization", "load")
+    file = arguments.get("f")
+    name = file if isinstance(file, str | os.PathLike) else getattr(file, "name", None)
+    path = Path(name) if isinstance(name, str | os.PathLike) else None
+    return LoadCall(path, arguments.get("map_location"), bool(arguments.get("weights_only")))
+
+
+def saves_shards(strategy: ModelParallelStrategy) -> bool:
+    """Its argument `save_distributed_checkpoint`, for which it has no public attribute."""
+    return strategy._save_distributed_checkpoint
+
+
+def is_for_requeue(path: Path) -> bool:
+    """Whether Lightning saves this file just before Slurm ends the job. Only its name says so."""
+    return path.name.startswith("hpc_ckpt_")
+
+
+def register_with_pytorch_lightning(plugin_class: type) -> None:
+    """That package has its own copy of the plug-ins' base class, and refuses any that is not an instance."""
+    if plugins := imported("lightning_fabric.plugins"):
+        plugins.CheckpointIO.register(plugin_class)

@@ -1,0 +1,157 @@
+"""Keeps a folder of .ckpt files and the run inside it in step.
+
+Lightning removes or overwrites a file as soon as the next save has returned, which is before that is durable.
+So the old file's checkpoint stays in the run until it is, and a crash in between loses nothing.
+"""
+
+import contextlib
+import os
+import shutil
+import time
+import uuid
+import warnings
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from ckptd._checkpointer import Save
+from ckptd._core.history import CheckpointInfo
+from ckptd.integrations._kit import checkpointers, files, open_runs
+from ckptd.integrations._kit.files import RUN
+from ckptd.integrations.lightning._pointers import Pointer, checkpoints_by_token
+
+# A directory in the run, with a tombstone for each removed file whose checkpoint is still there. A tombstone
+# is named after that file's token. Until the save that displaced the file is durable, it holds that save's.
+_TOMBSTONES = "removed-files"
+_KEEP_ALL = {"keep_last": 2**31 - 1, "max_size": "off"}
+
+
+class Folder(open_runs.OpenRun):
+    """The open run in the folder `root`. If it is `sharded`, all ranks open it and save together."""
+
+    def __init__(self, root: Path, config: Mapping[str, Any], sharded: bool) -> None:
+        super().__init__(
+            root / RUN,
+            config={**config, "retention": _KEEP_ALL},
+            fresh=True,
+            world_size=None if sharded else 1,
+        )
+        self.root, self.sharded = root, sharded
+        self.last_token = ""
+        self._uuid = files.uuid_of(self.directory)
+        self._cleaner = ThreadPoolExecutor(1, "ckptd-cleanup")
+        self._cleanup: Future[None] | None = None
+
+    def save(self, path: Path, step: int, state: Any, *, resumable: bool, writes_file: bool) -> None:
+        """Captures the state for the file at `path`. Of several ranks, only one `writes_file`."""
+        name = path.relative_to(self.root)
+        pointer = Pointer(uuid.uuid4().hex, step, time.time(), len(name.parts) - 1, self._uuid)
+        metadata = {"file": name, "token": pointer.token, "resumable": resumable, "sharded": self.sharded}
+        if not writes_file:
+            self.last_save = self.checkpointer.save(step, state, metadata=metadata, persist=True)
+            return
+        if self.last_save is None:
+            self._undo_removals()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        staged = path.with_name(".ckptd-pointer")
+        try:
+            staged.write_bytes(pointer.file_content())
+            files.sync([staged])  # after the capture, this would queue behind the checkpoint's write
+            self.last_save = self.checkpointer.save(step, state, metadata=metadata, persist=True)
+            self.last_token = pointer.token
+            if path.exists() and not path.is_symlink() and Pointer.read(path) is None:
+                self.wait()  # an ordinary checkpoint is gone once it is replaced
+                if path.is_dir():
+                    shutil.rmtree(path)
+            staged.replace(path)
+        finally:
+            staged.unlink(missing_ok=True)
+        self.clean_up_later(path.parent)
+
+    def _tombstones(self) -> list[Path]:
+        return list((self.directory / _TOMBSTONES).glob("*"))
+
+    def _undo_removals(self) -> None:
+        """Brings back the files that an earlier job removed for a save that never became durable."""
+        tombstones = [(tombstone, tombstone.read_text()) for tombstone in self._tombstones()]
+        checkpoints = checkpoints_by_token(self.directory) if tombstones else {}
+        for tombstone, successor in tombstones:
+            if successor and successor not in checkpoints and (info := checkpoints.get(tombstone.name)):
+                name = Path(info.metadata["file"])
+                pointer = Pointer(tombstone.name, info.step, info.time, len(name.parts) - 1, self._uuid)
+                with (
+                    contextlib.suppress(FileExistsError, FileNotFoundError),
+                    (self.root / name).open("xb") as file,
+                ):
+                    file.write(pointer.file_content())
+                tombstone.unlink()
+
+    def clean_up_later(self, changed: Path) -> None:
+        """Once the last save is durable, syncs the directory `changed` and frees what no file points to."""
+        if self.last_save is not None:
+            self._cleanup = self._cleaner.submit(self._clean_up, self.last_save, changed, self._tombstones())
+
+    def _clean_up(self, save: Save, changed: Path, tombstones: list[Path]) -> None:
+        """Whatever fails here, or is cut short by a crash, is done after a later save."""
+        save.wait()
+        files.sync([changed])
+        for tombstone in tombstones:
+            with contextlib.suppress(FileNotFoundError):
+                os.truncate(tombstone, 0)  # the removal is final now
+        checkpoints = checkpoints_by_token(self.directory)
+        unused = self._unused(checkpoints, {tombstone.name for tombstone in tombstones})
+        checkpointers.remove_checkpoints(self.checkpointer, [info.path.name for info in unused if info.path])
+        for tombstone in tombstones:
+            if tombstone.name not in checkpoints:
+                tombstone.unlink(missing_ok=True)
+
+    def _unused(self, checkpoints: dict[str, CheckpointInfo], removed: set[str]) -> list[CheckpointInfo]:
+        """Those whose file was overwritten or removed, unless the user has copied or renamed it before."""
+        newest_of_file = {info.metadata["file"]: token for token, info in checkpoints.items()}
+        used = set(newest_of_file.values()) - removed
+        unused = {token: info for token, info in checkpoints.items() if token not in used}
+        for folder in {self.root, *((self.root / info.metadata["file"]).parent for info in unused.values())}:
+            for path in folder.iterdir() if unused and folder.is_dir() else ():
+                with contextlib.suppress(FileNotFoundError, PermissionError):
+                    if pointer := Pointer.read(path):
+                        unused.pop(pointer.token, None)
+        return list(unused.values())
+
+    def close(self) -> None:
+        self._cleaner.shutdown()
+        super().close()
+        if self._cleanup is not None and (error := self._cleanup.exception()):
+            warnings.warn(f'replaced checkpoints stay in "{self.directory}" for now: {error}', stacklevel=2)
+
+    def close_alone(self) -> None:
+        self._cleaner.shutdown(wait=False)  # it may be waiting for the other ranks' parts of a save
+        super().close_alone()
+
+
+def find_folder(run: Path) -> Folder | None:
+    found = open_runs.find(run)
+    return found if isinstance(found, Folder) else None
+
+
+def open_folder(root: Path, config: Mapping[str, Any], sharded: bool) -> Folder:
+    """The one that is open there already, if it is open on the same ranks."""
+    folder = find_folder(root / RUN)
+    if folder is None or folder.sharded != sharded:
+        open_runs.close(root / RUN)
+        folder = Folder(root, config, sharded)
+        open_runs.add(folder)
+    return folder
+
+
+def release(path: Path, pointer: Pointer) -> None:
+    """For a pointer file that is gone: frees its checkpoint, once all that was saved until now is durable."""
+    run = pointer.run_of(path)
+    folder = find_folder(run)
+    if run.is_dir():
+        (run / _TOMBSTONES).mkdir(exist_ok=True)
+        staged = run / f".{_TOMBSTONES}"
+        staged.write_text(folder.last_token if folder else "")
+        staged.replace(run / _TOMBSTONES / pointer.token)
+    if folder:
+        folder.clean_up_later(path.parent)

@@ -1,0 +1,50 @@
+"""Where the parts of Lightning's checkpoint dict lie in a state tree."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from ckptd._core.group import Place
+from ckptd._core.history import CheckpointInfo
+from ckptd.integrations._kit import checkpointers, objects
+
+WEIGHTS, OPTIMIZERS = "state_dict", "optimizer_states"
+REST = "trainer"  # all other keys of the checkpoint, under one so that they can be read alone
+_VERSIONS = "ckptd.module_versions"  # within REST: the attribute `_metadata` of the weights' dict
+
+
+def to_state(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """It shares the checkpoint's tensors."""
+    rest = dict(checkpoint)
+    state = {key: rest.pop(key) for key in (WEIGHTS, OPTIMIZERS) if key in rest}
+    if (versions := getattr(state.get(WEIGHTS), "_metadata", None)) is not None:
+        rest[_VERSIONS] = versions
+    encoded: dict[str, Any] = objects.encode({**state, REST: rest})
+    return encoded
+
+
+def to_checkpoint(state: dict[str, Any], map_location: Any, weights_only: bool | None) -> dict[str, Any]:
+    """Undoes `to_state`, in place. The other arguments apply to pickled objects, as in torch.load."""
+    state.update(state.pop(REST))
+    checkpoint: dict[str, Any] = objects.decode(state, weights_only, "pass weights_only=False", map_location)
+    versions = checkpoint.pop(_VERSIONS, None)
+    if versions is not None and hasattr(checkpoint[WEIGHTS], "__dict__"):
+        checkpoint[WEIGHTS]._metadata = versions
+    return checkpoint
+
+
+def load_whole(info: CheckpointInfo, map_location: Any, weights_only: bool | None) -> dict[str, Any]:
+    """The checkpoint dict with whole tensors and rank 0's values, on any rank."""
+    state = checkpointers.load_checkpoint(info, Place(0, None), lambda device: _device(device, map_location))
+    return to_checkpoint(state, map_location, weights_only)
+
+
+def _device(recorded: str, map_location: Any) -> str:
+    """Where torch.load would put a tensor."""
+    if callable(map_location):
+        moved = map_location(torch.empty(1, device="cpu").untyped_storage(), recorded)
+        return recorded if moved is None else str(moved.device)
+    if isinstance(map_location, Mapping):
+        return str(map_location.get(recorded, recorded))
+    return str(map_location or recorded)

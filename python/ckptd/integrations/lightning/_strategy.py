@@ -1,0 +1,93 @@
+"""The strategy under which each rank captures its own shards."""
+
+from typing import Any
+
+import torch
+from lightning.pytorch import strategies
+from lightning.pytorch.core.optimizer import LightningOptimizer
+from lightning.pytorch.trainer.states import TrainerFn
+
+from ckptd._core.group import place_of_reader
+from ckptd.integrations._kit import checkpointers, objects
+from ckptd.integrations.lightning import _compat, _layout, _pointers
+from ckptd.integrations.lightning._plugin import CheckpointIO, local_path
+
+
+class ModelParallelStrategy(strategies.ModelParallelStrategy):
+    """Lightning's, with each rank's shards captured by ckptd. A `CheckpointIO` plug-in configures it."""
+
+    @property
+    def _io(self) -> CheckpointIO:
+        """The plug-in that the Trainer was given, or else one with the defaults."""
+        plugin = self.checkpoint_io
+        if not isinstance(plugin, CheckpointIO):
+            plugin = self.checkpoint_io = CheckpointIO()
+        return plugin
+
+    def setup_environment(self) -> None:
+        super().setup_environment()
+        self.checkpoint_io = self._io
+
+    # The stock strategy first copies each shard to the host, which the capture would then copy again.
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        from torch.distributed.checkpoint.state_dict import get_model_state_dict
+
+        if not _compat.saves_shards(self):
+            return super().lightning_module_state_dict()
+        assert self.model is not None
+        return get_model_state_dict(self.model)
+
+    def optimizer_state(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+        from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+
+        if not _compat.saves_shards(self):
+            return super().optimizer_state(optimizer)
+        assert self.model is not None
+        plain = optimizer.optimizer if isinstance(optimizer, LightningOptimizer) else optimizer
+        return get_optimizer_state_dict(self.model, plain)
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        if _compat.saves_shards(self) and storage_options is None:
+            filepath = self.broadcast(filepath)
+            if self._io._capture(checkpoint, filepath, sharded=True, writes_file=self.is_global_zero):
+                return
+        super().save_checkpoint(checkpoint, filepath, storage_options)
+
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+        from torch.distributed.checkpoint import state_dict as states
+
+        local = local_path(self.broadcast(checkpoint_path))
+        info = _pointers.locate(local) if local else None
+        if info is None or not info.metadata["sharded"]:
+            return super().load_checkpoint(checkpoint_path, weights_only)
+        model, module = self.model, self.lightning_module
+        assert model is not None and module is not None
+        resumes = info.metadata["resumable"] and module.trainer.state.fn == TrainerFn.FITTING
+        optimizers = self.optimizers if resumes else []
+        into: dict[str, Any] = {_layout.WEIGHTS: states.get_model_state_dict(model), _layout.REST: None}
+        if optimizers:
+            into[_layout.OPTIMIZERS] = [states.get_optimizer_state_dict(model, each) for each in optimizers]
+        stored = checkpointers.load_checkpoint(
+            info,
+            place_of_reader(None, None),
+            lambda _: "cpu",
+            into=objects.encode(into),
+            keys=into,
+            strict=module.strict_loading,
+        )
+        state = _layout.to_checkpoint(stored, "cpu", weights_only)
+        options = states.StateDictOptions(strict=module.strict_loading)
+        states.set_model_state_dict(model, state.pop(_layout.WEIGHTS), options=options)
+        for optimizer, saved in zip(optimizers, state.pop(_layout.OPTIMIZERS, ()), strict=True):
+            states.set_optimizer_state_dict(model, optimizer, saved)
+        return state
+
+    def on_exception(self, exception: BaseException) -> None:
+        self._io._leave_other_ranks()  # `teardown` follows, and would wait for ranks that may never get there
+        super().on_exception(exception)
+
+    def teardown(self) -> None:
+        try:
+            self._io.teardown()
+        finally:
+            super().teardown()
