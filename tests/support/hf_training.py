@@ -1,5 +1,6 @@
 """A tiny GPT-2 under Hugging Face's Trainer, stock or ours. Its functions run in `forks.Forks`."""
 
+import abc
 import gc
 import hashlib
 import json
@@ -336,3 +337,15 @@ def assert_mixin_fits_any_order():
                 cls for cls in type("Mixed", bases, {}).__mro__ if issubclass(cls, transformers.Trainer)
             ]
             assert trainers[-2:] == [ours.Trainer, transformers.Trainer] and base in trainers
+
+    class Abstract(transformers.Trainer, abc.ABC):
+        pass
+
+    class Mixed(ours.TrainerMixin, Abstract):
+        pass
+
+    class Derived(Mixed):
+        pass
+
+    assert Mixed.__bases__ == (ours.TrainerMixin, Abstract)
+    assert issubclass(Derived, ours.Trainer) and Derived._save_checkpoint is ours.Trainer._save_checkpoint

@@ -1,8 +1,8 @@
 """The `checkpoint-N` folders of a Trainer's output_dir.
 
-Scripts and subclasses look for these, so each save leaves a small one that stands for a checkpoint of the run
-in `_ckptd`. Whenever the newest state is not that of the highest such folder, one more stands above them all
-for "the newest". So `get_last_checkpoint` leads to the newest state, and any other path to exactly its step.
+Scripts and subclasses look for these, so each save leaves a small one that refers to a checkpoint of the run
+in `_ckptd`. Between saves there is one extra folder, with the highest number, that means "the newest state".
+So `get_last_checkpoint` leads to the newest snapshot, and any other path to exactly its step.
 """
 
 import enum
@@ -15,9 +15,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ckptd._core.history import CheckpointInfo, RunHistory
-from ckptd.integrations._kit import files as _files
+from ckptd.integrations._kit import files
+from ckptd.integrations._kit.files import RUN
 
-RUN = "_ckptd"  # `push_to_hub` leaves out the names that start with an underscore
 MARKER = "ckptd.json"
 STATE = "trainer_state.json"
 
@@ -27,18 +27,18 @@ _NOTE = f"The state is in ../{RUN}. Resume with ckptd's Trainer, or take the wei
 
 
 class Kind(enum.Enum):
-    STOCK = "stock"
-    SAVED = "saved"
-    NEWEST = "newest"
+    STOCK = "stock"  # the stock Trainer wrote it, with the weights inside
+    SAVED = "saved"  # it refers to the checkpoint of one save
+    NEWEST = "newest"  # it refers to whichever state is the newest
 
 
 def call_of(info: CheckpointInfo) -> str | None:
-    """None for a checkpoint that no Trainer made."""
+    """The id of the call of `train` that made the checkpoint. None if no Trainer did."""
     return info.metadata.get("call") if isinstance(info.metadata, dict) else None
 
 
 def _key(info: CheckpointInfo) -> tuple[str, int] | None:
-    """None unless it is a Trainer's save."""
+    """The call and the step, which tie a save to its folder. None for a snapshot between saves."""
     call = call_of(info)
     return (call, info.step) if call and info.metadata.get("saved") else None
 
@@ -48,7 +48,7 @@ class Folder:
     path: Path
     kind: Kind
     call: str = ""
-    """Names the call of `train` that made it."""
+    """The id of the call of `train` that made it."""
     step: int = -1
     extras: tuple[str, ...] = ()
     """The files that a subclass or a callback added at the save."""
@@ -63,7 +63,7 @@ class Folder:
         except (FileNotFoundError, NotADirectoryError, PermissionError):
             return cls(path, Kind.STOCK)
         except (ValueError, KeyError, TypeError):
-            return cls(path, Kind.SAVED)  # which stands for nothing
+            return cls(path, Kind.SAVED)  # its marker is damaged, so it refers to no checkpoint
 
     @property
     def number(self) -> int:
@@ -78,14 +78,14 @@ class Folder:
     def key(self) -> tuple[str, int] | None:
         return (self.call, self.step) if self.kind is Kind.SAVED else None
 
-    def stands_for(self, info: CheckpointInfo) -> bool:
+    def refers_to(self, info: CheckpointInfo) -> bool:
         return self.key is not None and self.key == _key(info)
 
     def checkpoint_in(self, history: list[CheckpointInfo]) -> CheckpointInfo | None:
-        return next((info for info in reversed(history) if self.stands_for(info)), None)
+        return next((info for info in reversed(history) if self.refers_to(info)), None)
 
     def is_broken_stock(self) -> bool:
-        """The stock Trainer writes its state last. The other file is that of its just-in-time saves."""
+        """The stock Trainer writes its state last, and marks an unfinished just-in-time save with a file."""
         if self.kind is not Kind.STOCK:
             return False
         try:
@@ -126,100 +126,104 @@ class Folders:
         self._call = call
         self._saved: Folder | None = None
         self._rotation_is_due = False
-        self._pointer: Path | None = None
-        self._lowest_free = 0
+        self._newest: Path | None = None  # the folder of Kind.NEWEST
+        self._lowest_free = 0  # the number above those of all other folders
 
     def path(self, number: int) -> Path:
         return self._directory / f"checkpoint-{number}"
 
-    def point_at(self, step: int) -> Path:
-        """Before a snapshot: makes the highest folder stand for the newest state."""
-        if self._pointer is None or not self._pointer.is_dir():
+    def mark_newest(self, step: int) -> Path:
+        """Before a snapshot: makes the folder with the highest number mean the newest state."""
+        if self._newest is None or not self._newest.is_dir():
             highest = self._highest()
             self._lowest_free = highest.number + 1 if highest else 0
             path = self.path(max(step, self._lowest_free))
-            # A power cut may take it, once a synced one leads to the run.
+            # It need not survive a power cut if a save's folder, which is synced, leads to the run.
             self._make(Folder(path, Kind.NEWEST, self._call), sync=self._saved is None)
-            self._drop_pointer(but=path)
-        elif (path := self.path(max(step, self._lowest_free))) != self._pointer:
+            self._remove_newest(but=path)
+        elif (path := self.path(max(step, self._lowest_free))) != self._newest:
             try:
-                self._pointer = self._pointer.rename(path)
+                self._newest = self._newest.rename(path)
             except OSError:  # somebody has taken the name
-                self._pointer = None
-                return self.point_at(step)
+                self._newest = None
+                return self.mark_newest(step)
         return path
 
     def begin_save(self, step: int) -> Path:
         """Before a save: makes its folder, or takes over one of that name."""
         self._saved = Folder(self.path(step), Kind.SAVED, self._call, step)
         self._make(self._saved, sync=True)
-        self._pointer = None
+        self._newest = None
         if not self._last_save_is_highest():
-            self.point_at(step)
+            self.mark_newest(step)
         return self._saved.path
 
     def end_save(self) -> None:
-        """After its capture."""
+        """After the save's capture."""
         self._rotation_is_due = True
         if self._last_save_is_highest():
-            self._drop_pointer()
+            self._remove_newest()
 
     def end_training(self) -> None:
-        """A complete run leaves only its saves, unless an abandoned history's would then be the highest."""
+        """Removes the extra folder, unless a save from before going back would then be the highest."""
         saves = [info for info in history_of(self._directory / RUN) if _key(info)]
         highest = self._highest()
-        if saves and highest and highest.stands_for(saves[-1]):
-            self._drop_pointer()
+        if saves and highest and highest.refers_to(saves[-1]):
+            self._remove_newest()
 
     def note_extras(self, own: set[str]) -> None:
+        """Records in the last save's marker which of its files a subclass or a callback has added."""
         if self._saved and self._saved.path.is_dir():
             extras = tuple(sorted(set(os.listdir(self._saved.path)) - own - {MARKER, STATE}))
             if extras:
-                self._mark(self._saved.path, replace(self._saved, extras=extras), sync=True)
+                self._write_marker(self._saved.path, replace(self._saved, extras=extras), sync=True)
 
     def rotate(self, limit: int | None, best: str | None) -> list[str]:
         """Removes the folders beyond `limit` as the stock Trainer does, but only once the save is durable.
 
-        Returns the names of the checkpoints before that save for which no folder stands any more.
+        Returns the names of the checkpoints before that save to which no folder refers any more.
         """
         saved = self._saved
         latest = RunHistory(saved.run).latest() if saved and self._rotation_is_due else None
         if not (saved and latest and call_of(latest) == self._call and latest.step >= saved.step):
             return []
         history = history_of(saved.run)
-        places = {key: place for place, info in enumerate(history) if (key := _key(info))}
-        if (last := places.get((self._call, saved.step))) is None:
+        positions = {key: position for position, info in enumerate(history) if (key := _key(info))}
+        if (last := positions.get((self._call, saved.step))) is None:
             return []
         self._rotation_is_due = False
-        healthy = max((place for place in places.values() if history[place].healthy), default=last)
+        healthy = max(
+            (position for position in positions.values() if history[position].healthy), default=last
+        )
+        # Broken folders go first, then the stock Trainer's by number, then ours in the history's order.
         ages: dict[Path, tuple[int, int]] = {}
         spared = {Path(best or saved.path).resolve()}
         for folder in folders_in(self._directory):
             if folder.kind is Kind.STOCK:
                 ages[folder.path] = (0 if folder.is_broken_stock() else 1, folder.number)
             elif folder.key and folder.call:
-                place = places.get(folder.key)
-                ages[folder.path] = (0, folder.number) if place is None else (2, place)
-                if place is not None and (place in (last, healthy) or history[place].pinned):
+                position = positions.get(folder.key)
+                ages[folder.path] = (0, folder.number) if position is None else (2, position)
+                if position is not None and (position in (last, healthy) or history[position].pinned):
                     spared.add(folder.path)
         excess = max(len(ages) - limit, 0) if limit and limit > 0 else 0
         for path in sorted(ages.keys() - spared, key=ages.__getitem__)[:excess]:
             _remove(path)
         # A folder that the user has renamed is out of the rotation, and keeps its checkpoint.
         folders = [Folder.read(path) for path in self._directory.iterdir()]
-        if doubtful := [folder.path for folder in folders if folder.key and not folder.call]:
+        if damaged := [folder.path for folder in folders if folder.key and not folder.call]:
             warnings.warn(
-                f"{doubtful[0] / MARKER} is damaged, so no checkpoint is freed until that folder is removed",
+                f"{damaged[0] / MARKER} is damaged, so no checkpoint is freed until that folder is removed",
                 stacklevel=1,
             )
             return []
         keys = [folder.key for folder in folders]
-        kept = {healthy, *(places.get(key) for key in keys if key)}
-        kept.add(max((place for place, info in enumerate(history) if info.healthy), default=last))
+        kept = {healthy, *(positions.get(key) for key in keys if key)}
+        kept.add(max((position for position, info in enumerate(history) if info.healthy), default=last))
         return [
             info.path.name
-            for place, info in enumerate(history[:last])
-            if place not in kept and info.path and call_of(info) and not info.temporary
+            for position, info in enumerate(history[:last])
+            if position not in kept and info.path and call_of(info) and not info.temporary
         ]
 
     def _highest(self) -> Folder | None:
@@ -229,38 +233,38 @@ class Folders:
     def _last_save_is_highest(self) -> bool:
         return self._highest() == self._saved
 
-    def _drop_pointer(self, but: Path | None = None) -> None:
+    def _remove_newest(self, but: Path | None = None) -> None:
         for folder in folders_in(self._directory):
             if folder.kind is Kind.NEWEST and folder.path != but:
                 _remove(folder.path)
-        self._pointer = but
+        self._newest = but
 
     def _make(self, folder: Folder, sync: bool) -> None:
         if folder.path.is_dir():
-            self._mark(folder.path, folder, sync)
+            self._write_marker(folder.path, folder, sync)
             self._clear(folder.path)
             return
         partial = self._directory / f"{RUN}.partial"
         partial.mkdir(exist_ok=True)
-        self._mark(partial, folder, sync)
+        self._write_marker(partial, folder, sync)
         partial.rename(folder.path)
-        _files.sync([self._directory] * sync)
+        files.sync([self._directory] * sync)
 
     @staticmethod
-    def _mark(place: Path, folder: Folder, sync: bool) -> None:
+    def _write_marker(place: Path, folder: Folder, sync: bool) -> None:
         fields = {
             "note": _NOTE,
             "kind": folder.kind.value,
             "call": folder.call,
             "step": folder.step,
             "extras": folder.extras,
-            "run_uuid": _files.uuid_of(folder.run),
+            "run_uuid": files.uuid_of(folder.run),
         }
         partial = place / f"{MARKER}.partial"
         partial.write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
-        _files.sync([partial] * sync)
+        files.sync([partial] * sync)
         partial.replace(place / MARKER)
-        _files.sync([place] * sync)
+        files.sync([place] * sync)
 
     @staticmethod
     def _clear(path: Path) -> None:

@@ -1,4 +1,4 @@
-"""One rank looks at output_dir and changes it, so that all act on the same view."""
+"""Only the first rank reads and changes output_dir, so that all ranks act on the same view of it."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -9,7 +9,7 @@ from accelerate import PartialState
 _T = TypeVar("_T")
 
 
-def from_first(action: Callable[[], _T]) -> _T:
+def on_first_rank(action: Callable[[], _T]) -> _T:
     """All ranks call this together. The first runs `action`, and each gets its result or its error."""
     if PartialState().num_processes == 1:
         return action()

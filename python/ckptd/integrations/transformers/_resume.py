@@ -10,10 +10,10 @@ from ckptd._checkpointer import Checkpointer
 from ckptd._core.history import CheckpointInfo, RunHistory
 from ckptd._errors import CorruptCheckpoint, Error
 from ckptd._restore import Restored, load
-from ckptd.integrations._kit import files as _files
+from ckptd.integrations._kit import files
+from ckptd.integrations._kit.files import RUN
 from ckptd.integrations.transformers._folders import (
     MARKER,
-    RUN,
     STATE,
     Folder,
     Kind,
@@ -22,12 +22,12 @@ from ckptd.integrations.transformers._folders import (
     history_of,
     write_state,
 )
-from ckptd.integrations.transformers._ranks import from_first
+from ckptd.integrations.transformers._ranks import on_first_rank
 
 
 @dataclass(frozen=True)
 class Source:
-    """A run. That of another output_dir has no `checkpointer`, and is only read from disk."""
+    """The run to resume from. That of another output_dir has no `checkpointer`, and is read from disk."""
 
     run: Path
     checkpointer: Checkpointer | None
@@ -35,16 +35,17 @@ class Source:
     def read(self, into: Any, step: CheckpointInfo | None, keys: list[str] | None) -> Restored | None:
         if self.checkpointer:
             return self.checkpointer.restore(into, step=step, keys=keys)
-        step = step or from_first(RunHistory(self.run).latest)
+        step = step or on_first_rank(RunHistory(self.run).latest)
         return load(self.run, into, step=step, keys=keys) if step else None
 
-    def peek(self, step: CheckpointInfo | None) -> Restored | None:
+    def read_trainer_state(self, step: CheckpointInfo | None) -> Restored | None:
+        """Reads only the part "trainer", which is small."""
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the restore that follows repeats them
             return self.read(None, step, ["trainer"])
 
     def history(self) -> list[CheckpointInfo]:
-        """With the saves that the daemon still owes."""
+        """It first waits for the saves that the daemon has yet to write."""
         if self.checkpointer:
             self.checkpointer.flush()
         return history_of(self.run)
@@ -52,9 +53,11 @@ class Source:
 
 @dataclass(frozen=True)
 class Request:
+    """The folder that the user asked to resume."""
+
     folder: Folder
     is_last: bool
-    """Whether the user may mean "the last", so that another state can do if this one is not whole."""
+    """Whether the user may mean "the last", so that an older state will do if this one is not whole."""
 
 
 def locate(asked: object, output_dir: Path, latest: CheckpointInfo | None) -> Request | None:
@@ -88,7 +91,7 @@ def locate(asked: object, output_dir: Path, latest: CheckpointInfo | None) -> Re
         warnings.warn(f"{path} is not whole, so {folder.path.name} is resumed instead", stacklevel=1)
     if folder.kind is not Kind.STOCK and not (folder.run / "run.json").exists():
         raise Error(f"cannot resume: {folder.path} only stands for a state in {folder.run}, which is missing")
-    if folder.run_uuid and folder.run_uuid != _files.uuid_of(folder.run):
+    if folder.run_uuid and folder.run_uuid != files.uuid_of(folder.run):
         raise Error(
             f"cannot resume: {folder.path} stands for a state of another run. Name it where it came from"
         )
@@ -99,7 +102,7 @@ def _choose(request: Request, source: Source, newest: CheckpointInfo | None) -> 
     """A checkpoint of the run, a stock folder, or nothing."""
     folder = request.folder
     if folder.kind is Kind.SAVED:
-        if info := newest if newest and folder.stands_for(newest) else folder.checkpoint_in(source.history()):
+        if info := newest if newest and folder.refers_to(newest) else folder.checkpoint_in(source.history()):
             return info
         problem = f"the checkpoint of {folder.path} has been removed, or was never written"
         if not request.is_last:
@@ -116,7 +119,7 @@ def _choose(request: Request, source: Source, newest: CheckpointInfo | None) -> 
     if newest.metadata["saved"] or not any(other.extras for other in folders):
         return newest
     for info in reversed(source.history()):
-        if saved := next((other for other in folders if other.stands_for(info)), None):
+        if saved := next((other for other in folders if other.refers_to(info)), None):
             if not saved.extras:
                 break
             warnings.warn(
@@ -129,32 +132,45 @@ def _choose(request: Request, source: Source, newest: CheckpointInfo | None) -> 
 
 
 class Resumption:
-    """A state of a run, with a private folder where the stock Trainer finds its `trainer_state.json`."""
+    """The state that is being resumed.
+
+    The stock Trainer reads `trainer_state.json` before ckptd can restore anything, and a subclass may read
+    its own files. Both find them in `staging`, a temporary folder that is passed off as the checkpoint.
+    """
 
     def __init__(
-        self, source: Source, step: CheckpointInfo | None, peeked: Restored | None, lenient: bool, place: Path
+        self,
+        source: Source,
+        step: CheckpointInfo | None,
+        trainer_only: Restored | None,
+        may_fall_back: bool,
+        staging: Path,
     ) -> None:
-        """`step` is None for the newest, which `peeked` then is. With `lenient`, any whole state will do."""
-        self._source, self._step, self._lenient, self._place = source, step, lenient, place
-        self._stage(self._found(source.peek(step) if step else peeked))
+        """`step` is None for the newest state, whose part "trainer" is then given as `trainer_only`.
+
+        With `may_fall_back`, an older state will do if that one is damaged.
+        """
+        self._source, self._step, self._may_fall_back, self._staging = source, step, may_fall_back, staging
+        self._write_staging_folder(self._found(source.read_trainer_state(step) if step else trainer_only))
 
     def restore(self, parts: Callable[[], dict[str, Any]]) -> Restored | None:
         """Fills those of the parts that were saved.
 
-        Returns None if damage has led to another state. That one is then laid out, so start again.
+        Returns None if damage has led to an older state. The staging folder is then that one's, and the
+        Trainer must read it again.
         """
         state = {name: part for name, part in parts().items() if name in self.parts}
         keys = None if len(state) == len(self.parts) else list(state)
         try:
             restored = self._found(self._source.read(state, self._step, keys))
         except CorruptCheckpoint:
-            if self._step is None or not self._lenient:
+            if self._step is None or not self._may_fall_back:
                 raise
             self._step = None
             return self.restore(parts)
         if (restored.info.attempt, restored.step, restored.info.metadata) == self._identity:
             return restored
-        self._stage(self._found(self._source.peek(restored.info)))
+        self._write_staging_folder(self._found(self._source.read_trainer_state(restored.info)))
         return None
 
     def _found(self, restored: Restored | None) -> Restored:
@@ -162,35 +178,35 @@ class Resumption:
             raise Error(f"cannot resume: the checkpoints in {self._source.run} have been removed")
         return restored
 
-    def _stage(self, peeked: Restored) -> None:
-        info = peeked.info
+    def _write_staging_folder(self, trainer_only: Restored) -> None:
+        info = trainer_only.info
         self._identity = (info.attempt, info.step, info.metadata)
         self.parts: list[str] = info.metadata["parts"]
-        self.adapters: list[str] | None = peeked.state["trainer"]["adapters"]
+        self.adapters: list[str] | None = trainer_only.state["trainer"]["adapters"]
 
-        def files() -> list[Path]:
-            own = [folder.path for folder in folders_in(self._source.run.parent) if folder.stands_for(info)]
+        def added_files() -> list[Path]:
+            own = [folder.path for folder in folders_in(self._source.run.parent) if folder.refers_to(info)]
             return [file for path in own[-1:] for file in path.iterdir() if file.name not in (MARKER, STATE)]
 
-        for old in self._place.iterdir():
+        for old in self._staging.iterdir():
             old.unlink()
-        for file in from_first(files):
-            (self._place / file.name).symlink_to(file)
-        write_state(self._place, from_first(lambda: str(peeked.state["trainer"]["state"])))
+        for file in on_first_rank(added_files):
+            (self._staging / file.name).symlink_to(file)
+        write_state(self._staging, on_first_rank(lambda: str(trainer_only.state["trainer"]["state"])))
 
 
-def resolve(request: Request, source: Source, place: Path) -> Resumption | Path | None:
-    """All ranks call this together. A path is a stock folder, and None the beginning."""
-    peeked = source.peek(None) if request.is_last else None
-    newest = peeked.info if peeked else None
+def resolve(request: Request, source: Source, staging: Path) -> Resumption | Path | None:
+    """All ranks call this together. A path is a stock Trainer's folder, and None means to start over."""
+    trainer_only = source.read_trainer_state(None) if request.is_last else None
+    newest = trainer_only.info if trainer_only else None
 
     def choose() -> tuple[CheckpointInfo | Path | None, bool]:
         choice = _choose(request, source, newest)
         return choice, choice is newest
 
-    choice, is_newest = from_first(choose)
+    choice, is_newest = on_first_rank(choose)
     if isinstance(choice, CheckpointInfo):
-        return Resumption(source, None if is_newest else choice, peeked, request.is_last, place)
+        return Resumption(source, None if is_newest else choice, trainer_only, request.is_last, staging)
     if choice is None:
         if source.checkpointer is None:
             raise Error(f"cannot resume: no state of {request.folder.path} has reached the disk")

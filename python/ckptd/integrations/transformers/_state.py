@@ -56,8 +56,11 @@ def optimizer_part(optimizer: Any) -> Any:
     return optimizer
 
 
-class Computed:
-    """A part that is made inside `save`, so that its cost counts towards `policy.overhead`."""
+class LazyPart:
+    """A part that is computed inside `save`, so that its cost counts towards `policy.overhead`.
+
+    A restore leaves what it has read in `loaded`.
+    """
 
     def __init__(self, compute: Callable[[], dict[str, Any]] = dict) -> None:
         self._compute = compute
@@ -70,8 +73,8 @@ class Computed:
         self.loaded = state
 
 
-class LaterRng(Rng):
-    """The Trainer loads the generators only once it has skipped the batches that it has seen."""
+class DeferredRng(Rng):
+    """Holds a restore back until `apply`, since skipping the batches already seen draws random numbers."""
 
     def __init__(self) -> None:
         self._state: dict[str, Any] = {}

@@ -16,13 +16,14 @@ from ckptd._checkpointer import Checkpointer
 from ckptd._core.shards import PerRank
 from ckptd._errors import Error
 from ckptd.integrations._kit import checkpointers
-from ckptd.integrations.transformers import _resume, _state
-from ckptd.integrations.transformers._folders import RUN, Folder, Folders, Kind, write_state
-from ckptd.integrations.transformers._ranks import from_first
+from ckptd.integrations._kit.files import RUN
+from ckptd.integrations.transformers import _compat, _resume, _state
+from ckptd.integrations.transformers._folders import Folder, Folders, Kind, write_state
+from ckptd.integrations.transformers._ranks import on_first_rank
 from ckptd.integrations.transformers._resume import Resumption, Source
 
 _OPTIONS = ("config", "run_id", "settings", "allow_pickle")
-_TRAINERS_OWN = {"policy": ("every", "schedule"), "retention": ("keep_last", "keep_best")}
+_SET_BY_TRAINER = {"policy": ("every", "schedule"), "retention": ("keep_last", "keep_best")}
 _logger = logging.get_logger("transformers.trainer")
 
 
@@ -32,19 +33,23 @@ def _checked_options(options: Any) -> dict[str, Any]:
     config = options.get("config") or {}
     if not isinstance(config, Mapping) or not all(isinstance(table, Mapping) for table in config.values()):
         raise Error(f"the config in ckptd_options must be a dict of tables, not {config!r}")
-    for table, keys in _TRAINERS_OWN.items():
+    for table, keys in _SET_BY_TRAINER.items():
         for key in config.get(table, {}).keys() & keys:
             raise Error(f"ckptd_options cannot set {table}.{key}. The TrainingArguments decide that")
     return {**options, "config": config}
 
 
 class Training:
-    """All ranks call its methods together."""
+    """All ranks call its methods together.
+
+    A *save* is one that the TrainingArguments ask for: it gets a folder, and becomes durable. A *snapshot* is
+    one that ckptd's policy asks for between saves.
+    """
 
     def __init__(self, trainer: Any, cleanup: ExitStack) -> None:
         self._trainer, self._args, self._cleanup = trainer, trainer.args, cleanup
         self._options = _checked_options(trainer.ckptd_options)
-        self._directory, self._call = from_first(
+        self._directory, self._call = on_first_rank(
             lambda: (Path(self._args.output_dir).resolve(), uuid.uuid4().hex[:16])
         )
         self._folders = Folders(self._directory, self._call) if self._args.process_index == 0 else None
@@ -52,32 +57,33 @@ class Training:
         self._checkpointer: Checkpointer | None = None
         self.resumption: Resumption | None = None
         self.own_files: set[str] = set()
-        """Those in the last save's folder that no subclass or callback put there."""
+        """The files in the last save's folder that are the adapter's, and no subclass's or callback's."""
         self.begin_loop()
 
     def begin_loop(self) -> None:
-        self._rng = _state.LaterRng()
-        self._unlogged = _state.Computed()
+        """Before each start of the training loop, which may start again within one call."""
+        self._rng = _state.DeferredRng()
+        self._unlogged = _state.LazyPart()
         self._metrics: dict[str, Any] = {}
-        self._loss_before: Any = 0
+        self._loss_before: Any = 0  # the Trainer's running sum of losses after the last step
         self._seen_step = self._captured_step = -1
         self._last_is_saved = False
 
     def start(self, asked: object) -> str | None:
-        """Returns the folder that the stock Trainer is to resume."""
-        # A remote needs a run_id, and only an open run knows what is there.
+        """Takes `resume_from_checkpoint`, and returns the folder that the stock Trainer is to resume."""
+        # Only a run with an id can have a remote, and only once it is open does it know what is there.
         latest = self._open().latest if self._options.get("run_id") else lambda: None
-        request = from_first(lambda: _resume.locate(asked, self._directory, latest()))
+        request = on_first_rank(lambda: _resume.locate(asked, self._directory, latest()))
         if self._takes_snapshots:
             self._open()  # a second live job is refused before it trains
         if request is None or request.folder.kind is Kind.STOCK:
             return str(request.folder.path) if request else None
-        place = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="ckptd-")))
-        found = _resume.resolve(request, self._source(request.folder), place)
+        staging = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="ckptd-")))
+        found = _resume.resolve(request, self._source(request.folder), staging)
         if not isinstance(found, Resumption):
             return str(found) if found else None
         self.resumption = found
-        return str(place)
+        return str(staging)
 
     def _source(self, folder: Folder) -> Source:
         return Source(folder.run, self._open() if folder.run == self._directory / RUN else None)
@@ -98,7 +104,7 @@ class Training:
         return self._checkpointer
 
     def _retention(self) -> dict[str, Any]:
-        """A save lives as long as its folder. The ranking is for `--step best`."""
+        """Keeps all, since `_rotate` removes saves with their folders. `keep_best` is for `--step best`."""
         retention: dict[str, Any] = {"keep_last": 2**62}
         if metric := self._args.metric_for_best_model:
             mode = "max" if self._args.greater_is_better else "min"
@@ -133,11 +139,11 @@ class Training:
             self._open().reserve(self._saved_parts({}, {}))
 
     def restore(self) -> bool:
-        """Loads all but the generators. False when another state than the one laid out had to be taken."""
+        """Loads all but the generators. False if damage has led to an older state: then begin again."""
         resumption = self.resumption
         assert resumption is not None
         restored = resumption.restore(
-            lambda: self._parts(resumption.adapters, _state.Computed(), self._unlogged)
+            lambda: self._parts(resumption.adapters, _state.LazyPart(), self._unlogged)
         )
         if restored is None:
             return False
@@ -150,20 +156,14 @@ class Training:
         _logger.info(f"Resumed step {restored.step} from {restored.source}")
         return True
 
-    def rejoin(self) -> None:
-        """Just before the first step after a resume. The next log then covers the steps before it too."""
-        trainer, unlogged = self._trainer, self._unlogged.loaded
+    def before_first_step(self) -> None:
+        """After a resume, once the Trainer has skipped the batches that it had seen."""
         self._rng.apply()
-        if unlogged:
-            trainer._tr_loss += unlogged["loss"].to(trainer._tr_loss.device)
-            trainer._globalstep_last_logged = unlogged["since"]
-            trainer.current_flos = unlogged["flos"]
-            # `train_loss` is of this call's steps only.
-            trainer._total_loss_scalar -= trainer.accelerator.reduce(trainer._tr_loss.clone(), "mean").item()
-            self._loss_before = trainer._tr_loss.clone()
+        if self._unlogged.loaded:
+            self._loss_before = _compat.restore_unlogged_progress(self._trainer, self._unlogged.loaded)
 
     def note_step(self, loss_sum: Any, grad_norm: Any) -> None:
-        """Before the Trainer logs, which clears `loss_sum`."""
+        """Takes the step's metrics before the Trainer logs, which clears `loss_sum`."""
         if self._trainer.state.global_step != self._seen_step:
             # A scaler finds its range by overflowing, which is no cause for alarm.
             scaled = getattr(self._trainer.accelerator, "scaler", None) is not None
@@ -196,7 +196,7 @@ class Training:
             best = self._folders.path(state.best_global_step or -1)
             return best.is_dir() and Folder.read(best).kind is not Kind.NEWEST
 
-        if from_first(prepare):
+        if on_first_rank(prepare):
             state.best_model_checkpoint = self._folder(state.best_global_step)
         return self._folder(state.global_step)
 
@@ -230,15 +230,10 @@ class Training:
             text = ""
             if self._folders:
                 text = _state.trainer_state_text(trainer)
-                write_state(folder or self._folders.point_at(step), text)
+                write_state(folder or self._folders.mark_newest(step), text)
             return {"state": text, "adapters": self._adapters}
 
-        unlogged = {
-            "loss": trainer._tr_loss,
-            "since": trainer._globalstep_last_logged,
-            "flos": trainer.current_flos,
-        }
-        parts = self._saved_parts(_state.Computed(trainer_part), unlogged)
+        parts = self._saved_parts(_state.LazyPart(trainer_part), _compat.unlogged_progress(trainer))
         self._last_is_saved = folder is not None
         metadata = {"call": self._call, "saved": self._last_is_saved, "parts": list(parts)}
         self._open().save(step, parts, metrics=metrics, metadata=metadata, persist=self._last_is_saved)
@@ -247,33 +242,33 @@ class Training:
     def _is_complete(self) -> bool:
         return bool(self._trainer.state.global_step >= self._trainer.state.max_steps)
 
-    def settle(self) -> None:
+    def wait_for_saves(self) -> None:
         """After the last step: waits for the saves, and leaves the folders that the stock Trainer would."""
         if self._checkpointer:
             self._checkpointer.flush()
 
-        def tidy() -> None:
+        def clean_up() -> None:
             assert self._folders is not None
             self._rotate()
             if self._is_complete():
                 self._folders.end_training()
 
-        from_first(tidy)
+        on_first_rank(clean_up)
 
     def load_best(self) -> bool:
-        """False when the best is a stock folder."""
-        folder = from_first(lambda: Folder.read(Path(self._trainer.state.best_model_checkpoint).resolve()))
+        """Loads the best model's weights. False, with nothing done, if the stock Trainer saved them."""
+        folder = on_first_rank(lambda: Folder.read(Path(self._trainer.state.best_model_checkpoint).resolve()))
         if folder.kind is Kind.STOCK:
             return False
         source = self._source(folder)
-        info = from_first(lambda: folder.checkpoint_in(source.history()))
-        peeked = source.peek(info) if info else None
-        if peeked is None:
+        info = on_first_rank(lambda: folder.checkpoint_in(source.history()))
+        trainer_only = source.read_trainer_state(info) if info else None
+        if trainer_only is None:
             raise Error(
                 f"cannot load the best model: the checkpoint of {folder.path} has been removed. "
                 f"`ckpt ls {source.run}` shows those that are there"
             )
-        model = _state.model_part(self._trainer.model, peeked.state["trainer"]["adapters"])
+        model = _state.model_part(self._trainer.model, trainer_only.state["trainer"]["adapters"])
         source.read({"model": model}, info, ["model"])
         if source.checkpointer:  # scripts pass `best_model_checkpoint` to `from_pretrained`
             self._trainer.save_model(str(folder.path), _internal_call=True)

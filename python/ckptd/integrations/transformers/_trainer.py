@@ -1,0 +1,150 @@
+"""The Trainer's methods that ckptd overrides. Each hands over to the `Training` of the current call."""
+
+import os
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import transformers
+from transformers.utils import CONFIG_NAME, is_sagemaker_mp_enabled
+
+from ckptd._errors import Error
+from ckptd.integrations.transformers import _compat
+from ckptd.integrations.transformers._training import Training
+
+_compat.check_version()
+
+
+class _ResumeAgainError(Exception):
+    """The state to resume was damaged, so the loop must begin again with an older `trainer_state.json`."""
+
+
+class Trainer(transformers.Trainer):  # type: ignore[misc]
+    """`transformers.Trainer`, whose saves return once the state is in shared memory."""
+
+    ckptd_options: Mapping[str, Any] = {}
+    """`config` (a dict), `run_id`, `settings` and `allow_pickle`, as `Checkpointer` takes them."""
+
+    _ckptd: Training | None = None
+    _ckptd_is_saving = False
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """As the stock Trainer's. When it returns, every save is durable."""
+        if what := _not_covered(self):
+            raise Error(f"ckptd's Trainer does not cover {what}. Use the stock Trainer for this job")
+        with ExitStack() as cleanup:
+            training = self._ckptd = Training(self, cleanup)
+            cleanup.callback(setattr, self, "_ckptd", None)
+            output = super().train(training.start(resume_from_checkpoint), *args, **kwargs)
+            training.finish()
+        return output
+
+    def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
+        while True:
+            if self._ckptd:
+                self._ckptd.begin_loop()
+            try:
+                return super()._inner_training_loop(*args, **kwargs)
+            except _ResumeAgainError:
+                continue
+
+    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
+        prepared = super()._prepare_for_training(*args, **kwargs)
+        if self._ckptd:
+            self._ckptd.reserve()
+        return prepared
+
+    def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
+        if self._ckptd:
+            self._ckptd.wait_for_saves()
+        return super()._finalize_training(*args, **kwargs)
+
+    def _maybe_log_save_evaluate(
+        self, tr_loss: Any, grad_norm: Any, model: Any, trial: Any, epoch: float, *args: Any, **kwargs: Any
+    ) -> None:
+        if self._ckptd:
+            self._ckptd.note_step(tr_loss, grad_norm)
+        super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, epoch, *args, **kwargs)
+        if self._ckptd:
+            self._ckptd.end_step(tr_loss, epoch)
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        if not self._ckptd:
+            super()._save_checkpoint(model, trial)
+            return
+        self.store_flos()
+        folder = self._ckptd.begin_save()
+        self._ckptd.own_files = {CONFIG_NAME}
+        self._ckptd_is_saving = True
+        try:  # our overrides of these write nothing, but a subclass's may add files
+            self.save_model(folder, _internal_call=True)
+            if not self.args.save_only_model:
+                self._save_optimizer_and_scheduler(folder)
+                self._save_scaler(folder)
+                self._save_rng_state(folder)
+        finally:
+            self._ckptd_is_saving = False
+        self._ckptd.save(folder)
+        if self.args.push_to_hub:
+            self._push_from_checkpoint(folder)
+
+    def save_model(self, output_dir: Any = None, _internal_call: bool = False) -> None:
+        """As the stock Trainer's: an ordinary folder for `from_pretrained`."""
+        if not (self._ckptd and self._ckptd_is_saving):
+            super().save_model(output_dir, _internal_call)
+        elif self.args.should_save and _compat.uploads_saves(self):
+            before = set(os.listdir(output_dir))
+            super().save_model(output_dir, _internal_call)
+            self._ckptd.own_files |= set(os.listdir(output_dir)) - before
+        elif self.args.should_save and isinstance(self.model, transformers.PreTrainedModel):
+            self.model.config.to_json_file(os.path.join(output_dir, CONFIG_NAME))  # for `ckpt export`
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        if not self._ckptd_is_saving:
+            super()._save_optimizer_and_scheduler(output_dir)
+
+    def _save_scaler(self, output_dir: str) -> None:
+        if not self._ckptd_is_saving:
+            super()._save_scaler(output_dir)
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        if not self._ckptd_is_saving:
+            super()._save_rng_state(output_dir)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        # One restore fills the model and the optimizer, so that damage in either takes both back.
+        if not (self._ckptd and self._ckptd.resumption):
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if not (self._ckptd and self._ckptd.resumption):
+            super()._load_optimizer_and_scheduler(checkpoint)
+        elif not self._ckptd.restore():
+            raise _ResumeAgainError
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        if self._ckptd and self._ckptd.resumption:
+            self._ckptd.before_first_step()
+        else:
+            super()._load_rng_state(checkpoint)
+
+    def _load_best_model(self) -> None:
+        if not (self._ckptd and self._ckptd.load_best()):
+            super()._load_best_model()
+
+
+def _not_covered(trainer: Trainer) -> str | None:
+    args = trainer.args
+    parallelism = getattr(trainer.accelerator, "parallelism_config", None)
+    is_split = trainer.is_distributed_loading_by_transformers or is_sagemaker_mp_enabled()
+    cases = {
+        "DeepSpeed": trainer.is_deepspeed_enabled,
+        "FSDP": trainer.is_fsdp_enabled or trainer.is_fsdp_xla_enabled,
+        "a model that is split over processes": is_split or (parallelism and parallelism.tp_enabled),
+        f"{args.device.type} devices": args.device.type not in ("cpu", "cuda"),
+        "save_on_each_node, since all nodes must share output_dir": args.save_on_each_node,
+        "hyperparameter_search": trainer.hp_search_backend is not None,
+        "a hub_strategy that pushes checkpoints": args.push_to_hub
+        and args.hub_strategy in ("checkpoint", "all_checkpoints"),
+    }
+    return next((what for what, applies in cases.items() if applies), None)
