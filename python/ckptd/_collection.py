@@ -22,11 +22,13 @@ class Suite:
     trainers: Iterable[Any]
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "trainers", tuple(_members(self.trainers)))  # a generator serves only once
+        object.__setattr__(
+            self, "trainers", tuple(_members(self.trainers))
+        )  # a generator could be read only once
 
 
 def _members(trainers: Any) -> Iterable[Any]:
-    """Iterating over a collection would give its ids."""
+    """A lone collection or suite counts as one member, since iterating over a collection gives its ids."""
     return [trainers] if isinstance(trainers, Collection | Suite) else trainers
 
 

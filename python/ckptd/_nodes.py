@@ -1,24 +1,29 @@
-"""The vocabulary that Python and the native converter share."""
+"""The objects in which Python and the native code pass a state tree to each other.
+
+The native code imports this module by name, and reads these classes' attributes.
+"""
 
 from dataclasses import dataclass
 from typing import Any
 
 from ckptd import _native
 
-SHARDS = "shards"
-PER_RANK = "ckptd.per_rank"  # sets its payload's flag
-# These steer a restore, and never reach a file.
-LIKE = "ckptd.like"
-OPEN = "ckptd.open"
-EXACT = "ckptd.exact"
-SKIPPED = "ckptd.skipped"
+SHARDS = "shards"  # a list of the boxes that one rank has of one tensor
+PER_RANK = "ckptd.per_rank"  # not stored as a tag: it marks its payload as belonging to this rank alone
+
+# In the description of a target, these say how the checkpoint is checked against it. No file holds them.
+EXACT = "ckptd.exact"  # the keys, shapes and dtypes within must match
+OPEN = "ckptd.open"  # the checkpoint decides the structure within, and arrays that fit are still filled
+LIKE = "ckptd.like"  # stored arrays of the payload's full shape are split and placed as the payload is
+
+SKIPPED = "ckptd.skipped"  # in a restore's result: this part was not read, so the target keeps its own
 
 _DTYPES = {name: number for number, name in enumerate(_native.DTYPES)}
 
 
 @dataclass(slots=True)
 class Node:
-    """A value with a tag. Coming back from the native code, a dict is a tuple of pairs."""
+    """A value with a tag that says what it stands for. In a restore's result, a dict is a tuple of pairs."""
 
     tag: str
     payload: Any
@@ -26,13 +31,16 @@ class Node:
 
 @dataclass(slots=True)
 class Staged:
-    """An array that stands in for one that the native code cannot reach."""
+    """An array on its way to the native code, with what to record about the value that it came from.
+
+    `array` is a plain PyTorch or NumPy array, and shares that value's memory where it can.
+    """
 
     tag: str
     array: Any
     device: str
     requires_grad: bool = False
-    full_shape: tuple[int, ...] = ()  # these two are empty unless it is a box
+    full_shape: tuple[int, ...] = ()  # these two are empty unless it is one box of a larger tensor
     offset: tuple[int, ...] = ()
 
 
@@ -49,9 +57,9 @@ class Loaded:
 
 
 class UnstorableError(Exception):
-    """Says why, and the cure. The native code adds the path."""
+    """Says why a value cannot be stored, and what to do. The native code adds its path, and raises Error."""
 
 
 def dtype_number(dtype: Any) -> int:
-    """For a PyTorch or NumPy dtype; -1 when the format has no such type."""
+    """The format's number for a PyTorch or NumPy dtype, or -1 if it has no such type."""
     return _DTYPES.get(str(dtype).removeprefix("torch."), -1)

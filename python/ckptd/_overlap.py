@@ -1,4 +1,8 @@
-"""For `capture = "overlap"`: the tensors that only an optimizer's step writes, and the fence before it."""
+"""Lets `save` return before the copy is done, under `capture = "overlap"`.
+
+Only an optimizer's step writes its parameters and their state. So those are copied in the background, and a
+hook makes the next step wait for the copy: that is the fence.
+"""
 
 import functools
 import importlib
@@ -12,9 +16,9 @@ from ckptd._handlers.kinds.dtensors import local_tensor
 if TYPE_CHECKING:
     from ckptd._native import Client
 
-_in_flight: set["Client"] = set()
-# The optimizers that were seen to end a step, and have not begun another. A save from within a step comes
-# after its fence, and some optimizers run no hooks at all.
+_in_flight: set["Client"] = set()  # those with a copy that the next step must wait for
+# The optimizers that were seen to end a step, and have not begun another. Only these are sure to reach the
+# fence before they write: a step that is under way has passed it, and some optimizers run no hooks at all.
 _between_steps: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
@@ -23,9 +27,9 @@ class Guard:
 
     def __init__(self) -> None:
         self.ranges: list[tuple[int, int]] = []
-        """Addresses and sizes."""
+        """Their addresses and sizes, for the native code."""
         self._versions: list[tuple[Any, int, str]] = []
-        # A tensor may be given another storage, which must not free this one.
+        # Holding each storage keeps its memory alive, even if its tensor is given another during the copy.
         self._storages: list[tuple[Any, int, str]] = []
 
     def watch(self, optimizer: Any, tensors: Iterable[tuple[Any, str]]) -> None:
@@ -50,6 +54,7 @@ class Guard:
             self._versions.append((tensor, tensor._version, label))
 
     def find_change(self) -> str:
+        """Describes a tensor that was written or moved since the save. Empty if there is none."""
         written = (label for tensor, version, label in self._versions if tensor._version != version)
         moved = (label for storage, address, label in self._storages if storage.data_ptr() != address)
         return next(written, "") or next(moved, "")
@@ -72,7 +77,7 @@ def _after_step(optimizer: Any, *_: object) -> None:
 
 @functools.cache
 def install_hooks() -> None:
-    """For all optimizers: these run around their own hooks, and leave them fit to be copied or pickled."""
+    """Global hooks, which run outside an optimizer's own, and do not keep it from being pickled."""
     module, uncompiled = importlib.import_module("torch.optim.optimizer"), imported("torch").compiler.disable
     module.register_optimizer_step_pre_hook(uncompiled(_before_step))
     module.register_optimizer_step_post_hook(uncompiled(_after_step))

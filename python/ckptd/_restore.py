@@ -22,11 +22,15 @@ class Restored:
     source: Literal["memory", "disk", "remote"]
     info: CheckpointInfo
     differences: list[str]
-    """What a restore that is not strict left out."""
+    """What a restore with `strict=False` left out."""
 
 
 class Request:
-    """The native code reads these attributes, and calls `translate`, `check` and `allocate`."""
+    """One restore, as the native code takes it.
+
+    That reads these attributes, has `translate` describe `into`, and calls `check` and `allocate` for what it
+    finds in the checkpoint. `complete` then turns its result into Python objects.
+    """
 
     def __init__(
         self,
@@ -55,7 +59,7 @@ class Request:
         tree, source, native_info, differences = result
         state = self._unpacker.build(tree) if self.into is None else self._unpacker.fill(self.into, tree)
         if type(self.into) is dict and state is not self.into and isinstance(state, dict):
-            self.into.update(state)  # it was empty, and the caller may look nowhere else
+            self.into.update(state)  # an empty dict was replaced, but the caller may look only at `into`
         info = info_from(native_info)
         return Restored(state, info.step, source, info, differences)
 

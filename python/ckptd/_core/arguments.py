@@ -25,6 +25,7 @@ def whole_number(value: Any, name: str, limit: int = 2**63) -> int:
 
 
 def _plain(value: Any, what: str, lenient: bool) -> Any:
+    """`value` in the types that JSON has. `what` names the argument in errors."""
     if isinstance(value, enum.Enum):
         value = value.value
     if hasattr(value, "tolist") and not isinstance(value, type):
@@ -52,7 +53,7 @@ def _plain(value: Any, what: str, lenient: bool) -> Any:
         raise Error(
             f"{what} must be like JSON, and holds a {type(value).__qualname__}. Put that in the state"
         )
-    # A default repr holds an address, which would differ at every start.
+    # A default repr holds an address, with which the settings would seem to change at every start.
     return getattr(value, "__qualname__", type(value).__qualname__) if " at 0x" in str(value) else str(value)
 
 

@@ -40,6 +40,7 @@ Step = int | CheckpointInfo | Literal["best", "healthy"] | None
 
 
 def info_from(native: tuple[str, bytes]) -> CheckpointInfo:
+    """From the native code's JSON and path. A metric that is not finite comes as text."""
     fields = json.loads(native[0])
     fields["path"] = Path(os.fsdecode(native[1])) if native[1] else None
     fields["metrics"] = {

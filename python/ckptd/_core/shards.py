@@ -102,4 +102,5 @@ def even_split(total: int, parts: int, index: int) -> tuple[int, int]:
 
 
 def slices(offset: Sequence[int], shape: Sequence[int]) -> tuple[slice, ...]:
+    """The index that takes this box out of the whole array."""
     return tuple(slice(start, start + size) for start, size in zip(offset, shape, strict=True))

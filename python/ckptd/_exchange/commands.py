@@ -1,4 +1,8 @@
-"""To and from other programs' files. `ckpt` moves the bytes, so that memory stays small."""
+"""`export_checkpoint` and `import_checkpoint`, which run `ckpt`, so that no tensor enters this process.
+
+`ckpt` reads safetensors itself. For PyTorch's pickled files, this package finds where the tensors' bytes lie,
+and passes it a description.
+"""
 
 import contextlib
 import json
@@ -33,7 +37,7 @@ def _ckpt(verb: str, options: list[str], paths: list[PathLike], description: byt
         try:
             output, errors = process.communicate(description)
         except BaseException:
-            process.terminate()  # it then takes back what it has written
+            process.terminate()  # on this signal, it removes what it has written
             process.wait()
             raise
     if process.returncode != 0:
@@ -43,6 +47,7 @@ def _ckpt(verb: str, options: list[str], paths: list[PathLike], description: byt
 
 
 def _options(**values: object) -> list[str]:
+    """As command-line words. A list repeats its option, and None or False leaves it out."""
     words: list[str] = []
     for name, value in values.items():
         flag = "--" + name.replace("_", "-")
@@ -117,7 +122,7 @@ def _config_text(config: Any) -> str:
 
 
 def _torch_entry(source: Path) -> Path | None:
-    """The file to start from, if PyTorch wrote the source."""
+    """The file to start from, if PyTorch wrote the source. None leaves the source to `ckpt`."""
     if source.is_dir():
         names = {entry.name for entry in source.iterdir()}
         if dcp.METADATA in names or any(name.endswith(".distcp") for name in names):
@@ -132,10 +137,11 @@ def _torch_entry(source: Path) -> Path | None:
     with source.open("rb") as file:
         lead = file.read(16)
     is_safetensors = lead[8:9] == b"{" and not lead.startswith(torch_save.ZIP_MAGIC)
-    return None if is_safetensors or lead.startswith(b"version https") else source
+    is_git_lfs_pointer = lead.startswith(b"version https")
+    return None if is_safetensors or is_git_lfs_pointer else source
 
 
-def _take(tree: Any, part: str, source: Path) -> Any:
+def _subtree(tree: Any, part: str, source: Path) -> Any:
     for name in filter(None, part.split("/")):
         items = tree.items() if isinstance(tree, dict) else enumerate(tree) if isinstance(tree, list) else ()
         children = {str(key): child for key, child in items}
@@ -154,7 +160,7 @@ def _describe(files: Files, source: Path, entry: Path, part: str, under: str) ->
         read = torch_save.read_shards if entry.suffix == ".json" else torch_save.read_file
         kind, tree = "torch", read(files, entry)
     with reading(entry):
-        tree = _take(tree, part, source)
+        tree = _subtree(tree, part, source)
         description = Description(tree, under)
         if not description.tensors and description.left_out:
             raise Error(

@@ -35,6 +35,8 @@ def _decompress(files: Files, path: Path, at: int, size: int, transforms: list[s
 
 
 class _Reader:
+    """Finds the items that the metadata lists in the folder's other files."""
+
     def __init__(self, files: Files, folder: Path, storage_data: Call) -> None:
         self._files, self._folder = files, folder
         self._places: dict[tuple[str, Shape | None], dict[str, Any]] = {}
@@ -76,7 +78,7 @@ class _Reader:
 
 
 def _put(root: dict[Any, Any], path: tuple[str | int, ...], value: Any) -> None:
-    """A number in the path is a position in a list."""
+    """Sets the value at `path`, making containers on the way. A number in it is a position in a list."""
     node: Any = root
     for depth, key in enumerate(path, 1):
         if isinstance(node, list):
@@ -107,6 +109,6 @@ def read_directory(files: Files, folder: Path) -> dict[Any, Any]:
             value = reader.tensor(name, entry.fields()) if is_tensor else reader.item(name, None)[1]
             path = paths.get(name, (name,))
             if not isinstance(path, tuple) or not path or not all(isinstance(key, str | int) for key in path):
-                path = (name,)  # another planner's data
+                path = (name,)  # a custom planner keeps something else there
             _put(root, path, value)
         return root

@@ -27,7 +27,7 @@ class Call:
         return list(zip(self.items[::2], self.items[1::2], strict=True))
 
     def fields(self) -> dict[str, Any]:
-        """An instance's attributes, or a dict's entries, as far as they have names."""
+        """An instance's attributes, or those of a dict's entries whose keys are strings."""
         table = self.state if isinstance(self.state, Call) and not self.items else self
         return {key: value for key, value in table.pairs() if isinstance(key, str)}
 
@@ -52,6 +52,8 @@ def _call(function: Any, arguments: Any) -> Call:
 
 
 class _Machine:
+    """Pickle's stack machine. Where the real one would make an object, this one notes a `Call`."""
+
     def __init__(self) -> None:
         self.stack: list[Any] = []
         self.below_marks: list[list[Any]] = []

@@ -95,7 +95,7 @@ def _storage_dtype(storage_class: Name) -> str:
 
 
 def sizes_of(value: Any) -> Shape:
-    """Of a tuple or a torch.Size."""
+    """The checked numbers of a pickled tuple or torch.Size."""
     sizes = tuple(value.arguments[0] if isinstance(value, Call) else value)
     if not all(type(size) is int and 0 <= size < 2**62 for size in sizes):
         raise BadFileError("a tensor's size, stride or offset is not a whole number from 0 up")
@@ -110,7 +110,7 @@ class _Builder:
         self._values = self._bytes = 0
 
     def build(self, node: Any) -> Any:
-        # A small pickle may repeat its parts without end.
+        # A small pickle can refer to its own parts so often that it expands beyond any memory.
         self._values += 1
         self._bytes += len(node) if isinstance(node, str | bytes | bytearray) else 0
         if self._values > _MOST_VALUES or self._bytes > _MOST_BYTES:
@@ -177,6 +177,7 @@ class _Builder:
         )
 
     def _tensor(self, call: Call) -> Stored | Foreign:
+        """From the arguments of one of the versions of `torch._utils._rebuild_tensor`."""
         storage, first, size, stride, *rest = call.arguments
         _, storage_class, key, _, count, *view = storage.arguments
         dtype = _storage_dtype(storage_class)

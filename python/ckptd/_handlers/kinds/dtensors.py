@@ -88,7 +88,7 @@ class DTensorHandler(ArrayHandler):
         if not packer.has_mesh_of(value.device_mesh.ndim):
             packer.mesh = _mesh_of(value)
         local, offset = _local_part(value)
-        staged = shards.stage_whole(local, packer)
+        staged = shards.stage_local(local, packer)
         if offset is not None:
             staged.full_shape, staged.offset = tuple(value.shape), offset
         staged.requires_grad = value.requires_grad

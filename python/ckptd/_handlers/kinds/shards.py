@@ -11,8 +11,8 @@ from ckptd._handlers.base import AllGather, ArrayHandler, Packing, Unpacking
 from ckptd._nodes import Loaded, Staged, UnstorableError
 
 
-def stage_whole(array: Any, packer: Packing) -> Staged:
-    """For an array that is to stand for a part of another."""
+def stage_local(array: Any, packer: Packing) -> Staged:
+    """Stages the local array of a shard. The caller adds where it lies in the whole."""
     handler = registry.for_array(array)
     staged = handler.stage(array, packer) if handler else None
     if not isinstance(staged, Staged) or staged.full_shape:
@@ -25,7 +25,7 @@ class ShardHandler(ArrayHandler):
         return isinstance(value, Shard)
 
     def pack(self, value: Any, packer: Packing) -> Staged:
-        staged = stage_whole(value.local, packer)
+        staged = stage_local(value.local, packer)
         staged.full_shape, staged.offset = value.global_shape, value.offset
         return staged
 

@@ -25,6 +25,8 @@ _NAME = re.compile(r"checkpoint-(\d+)")
 _WEIGHTS = re.compile(r"(pytorch_|adapter_)?model.*\.(safetensors|bin)(\.index\.json)?")
 _NOTE = f"The state is in ../{RUN}. Resume with ckptd's Trainer, or take the weights with `ckpt export`."
 
+_Key = tuple[str, int]  # the id of a call of `train`, and a step
+
 
 class Kind(enum.Enum):
     STOCK = "stock"  # the stock Trainer wrote it, with the weights inside
@@ -37,8 +39,8 @@ def call_of(info: CheckpointInfo) -> str | None:
     return info.metadata.get("call") if isinstance(info.metadata, dict) else None
 
 
-def _key(info: CheckpointInfo) -> tuple[str, int] | None:
-    """The call and the step, which tie a save to its folder. None for a snapshot between saves."""
+def _key(info: CheckpointInfo) -> _Key | None:
+    """What ties a save to its folder. None for a snapshot between saves."""
     call = call_of(info)
     return (call, info.step) if call and info.metadata.get("saved") else None
 
@@ -75,7 +77,7 @@ class Folder:
         return self.path.parent / RUN
 
     @property
-    def key(self) -> tuple[str, int] | None:
+    def key(self) -> _Key | None:
         return (self.call, self.step) if self.kind is Kind.SAVED else None
 
     def refers_to(self, info: CheckpointInfo) -> bool:
@@ -192,39 +194,47 @@ class Folders:
         if (last := positions.get((self._call, saved.step))) is None:
             return []
         self._rotation_is_due = False
-        healthy = max(
-            (position for position in positions.values() if history[position].healthy), default=last
-        )
-        # Broken folders go first, then the stock Trainer's by number, then ours in the history's order.
-        ages: dict[Path, tuple[int, int]] = {}
-        spared = {Path(best or saved.path).resolve()}
-        for folder in folders_in(self._directory):
-            if folder.kind is Kind.STOCK:
-                ages[folder.path] = (0 if folder.is_broken_stock() else 1, folder.number)
-            elif folder.key and folder.call:
-                position = positions.get(folder.key)
-                ages[folder.path] = (0, folder.number) if position is None else (2, position)
-                if position is not None and (position in (last, healthy) or history[position].pinned):
-                    spared.add(folder.path)
-        excess = max(len(ages) - limit, 0) if limit and limit > 0 else 0
-        for path in sorted(ages.keys() - spared, key=ages.__getitem__)[:excess]:
-            _remove(path)
-        # A folder that the user has renamed is out of the rotation, and keeps its checkpoint.
-        folders = [Folder.read(path) for path in self._directory.iterdir()]
-        if damaged := [folder.path for folder in folders if folder.key and not folder.call]:
-            warnings.warn(
-                f"{damaged[0] / MARKER} is damaged, so no checkpoint is freed until that folder is removed",
-                stacklevel=1,
-            )
+        last_healthy = max((each for each in positions.values() if history[each].healthy), default=last)
+        if limit and limit > 0:
+            pinned = (each for each in positions.values() if history[each].pinned)
+            self._remove_oldest(limit, positions, {last, last_healthy, *pinned}, Path(best or saved.path))
+        referred_to = self._keys_in_use()
+        if referred_to is None:
             return []
-        keys = [folder.key for folder in folders]
-        kept = {healthy, *(positions.get(key) for key in keys if key)}
+        kept = {last_healthy, *map(positions.get, referred_to)}
         kept.add(max((position for position, info in enumerate(history) if info.healthy), default=last))
         return [
             info.path.name
             for position, info in enumerate(history[:last])
             if position not in kept and info.path and call_of(info) and not info.temporary
         ]
+
+    def _remove_oldest(self, limit: int, positions: dict[_Key, int], protected: set[int], best: Path) -> None:
+        """`positions` are those of the saves in the history. The folders of the `protected` ones stay."""
+        # Broken folders go first, then the stock Trainer's by number, then ours in the history's order.
+        ages: dict[Path, tuple[int, int]] = {}
+        spared = {best.resolve()}
+        for folder in folders_in(self._directory):
+            if folder.kind is Kind.STOCK:
+                ages[folder.path] = (0 if folder.is_broken_stock() else 1, folder.number)
+            elif folder.key and folder.call:
+                position = positions.get(folder.key)
+                ages[folder.path] = (0, folder.number) if position is None else (2, position)
+                if position in protected:
+                    spared.add(folder.path)
+        for path in sorted(ages.keys() - spared, key=ages.__getitem__)[: max(len(ages) - limit, 0)]:
+            _remove(path)
+
+    def _keys_in_use(self) -> list[_Key] | None:
+        """Of all folders, since one that the user has renamed keeps its checkpoint. None if in doubt."""
+        folders = [Folder.read(path) for path in self._directory.iterdir()]
+        if damaged := [folder.path for folder in folders if folder.key and not folder.call]:
+            warnings.warn(
+                f"{damaged[0] / MARKER} is damaged, so no checkpoint is freed until that folder is removed",
+                stacklevel=1,
+            )
+            return None
+        return [folder.key for folder in folders if folder.key]
 
     def _highest(self) -> Folder | None:
         others = [folder for folder in folders_in(self._directory) if folder.kind is not Kind.NEWEST]
