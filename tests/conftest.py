@@ -82,7 +82,7 @@ def port():
 
 @pytest.fixture
 def bucket(tmp_path, monkeypatch, socket):
-    """An S3 server, which is all that any rclone of this test knows."""
+    """A private S3 server. It is the only remote that an rclone started by this test can find."""
     if not SERVER.exists():
         pytest.skip("there is no S3 server. scripts/install-rclone says how to get one")
     for name in [name for name in os.environ if name.startswith(("AWS_", "RCLONE_"))]:

@@ -1,4 +1,4 @@
-"""Either side may die."""
+"""The trainer or the daemon dies, and what was captured survives."""
 
 import os
 import signal

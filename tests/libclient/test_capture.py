@@ -169,7 +169,7 @@ def test_a_crash_loses_only_the_snapshot_in_flight(run, start_trainer):
         training.step()
         checkpointer.save(step, training.state)
     if os.fork() == 0:
-        training.optimizer.step()  # no fence of the parent's holds a child back
+        training.optimizer.step()  # a forked child must not wait for its parent's copy
         sys.exit()
     pause(os.wait()[1])
     """
@@ -212,7 +212,7 @@ def test_all_ranks_go_back_when_one_drops_its_snapshot(start_job):
 
 
 def slots():
-    """The addresses of this process's."""
+    """The inode of each slot that this process has mapped, by its address."""
     maps = Path("/proc/self/maps").read_text().splitlines()
     return {line.split("-")[0]: line.split()[4] for line in maps if "memfd:ckptd-slot" in line}
 

@@ -1,4 +1,4 @@
-"""Sweeps."""
+"""Collections and suites of trainers, as sweeps use them."""
 
 import dataclasses
 

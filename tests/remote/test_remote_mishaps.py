@@ -1,4 +1,4 @@
-"""Remotes that vanish or lag, and directories that have not heard the news. Most are plain directories."""
+"""Remotes that vanish or lag, and runs that are behind their remote. Most remotes here are directories."""
 
 import http.server
 import os

@@ -91,7 +91,7 @@ class Fate(TrainerCallback):
 
 
 def wait_for_ring():
-    """A limit on the size of files holds for slots too."""
+    """Before limiting the daemon's file size, which would also keep it from making slots."""
     while ckptd._exchange.commands._ckpt("status", [], [])["runs"][0]["slots"] < 3:
         time.sleep(0.01)
 
@@ -266,7 +266,7 @@ def run_example(output_dir, stock=False, end_after=None):
 
 
 def assert_uploads_get_weights(output_dir):
-    """The trackers and the Hub are stood in for."""
+    """With fakes in place of the trackers and the Hub."""
     found = []
 
     class Tracker(TrainerCallback):

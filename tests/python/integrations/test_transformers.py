@@ -58,7 +58,7 @@ class Jobs:
         return [info.step for info in ckptd.RunHistory(self.run).history() if not info.temporary]
 
     def lose_memory(self):
-        """Once the daemon has written what it holds."""
+        """Stops the daemon, once it has written what it holds."""
         ckpt("stop")
 
 
@@ -99,7 +99,7 @@ def test_killed_again_and_again_it_resumes_from_memory_and_ends_as_the_stock_tra
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_snapshots_are_taken_only_when_the_policy_asks_for_one(jobs, ranks):
-    """It asks for a first one, to learn what it costs, and for one when the gradients go wrong."""
+    """The policy asks for a first snapshot, to learn its cost, and for one when the gradients go wrong."""
     options = {"policy": {"overhead": "0.0001%"}, "save_steps": 99, "ranks": ranks}
     jobs.kill_after(9, **options)
     assert folders(jobs.out)[0] < 5
