@@ -250,6 +250,13 @@ Rclone::Result Rclone::run(std::string_view purpose, std::vector<std::string> wo
   std::vector<std::string> variables = inherited_variables(would_interfere);
   variables.insert(variables.end(), {cat(kAliasVariable, "TYPE=alias"),
                                      cat(kAliasVariable, "REMOTE=", other_url.empty() ? url_ : other_url)});
+  // Before an upload rclone would make sure of the bucket by creating it, which few credentials may do.
+  // Unlike flags, these are no error in a release that lacks one.
+  for (const char* option :
+       {"S3_NO_CHECK_BUCKET", "GCS_NO_CHECK_BUCKET", "OOS_NO_CHECK_BUCKET", "AZUREBLOB_NO_CHECK_CONTAINER"}) {
+    if (environment(cat("RCLONE_", option).c_str()).empty())
+      variables.push_back(cat("RCLONE_", option, "=true"));
+  }
 
   const Fd input = file_of_lines(files);
   Pipe output;
@@ -318,6 +325,12 @@ bool Rclone::exists() {
   };
   const std::string bucket = bucket_of(options_.url);
   return lists(options_.url) || (bucket != options_.url && lists(bucket));
+}
+
+void Rclone::try_writing() {
+  const std::string name = cat("probe.ckptd-tmp-", format_hex(random_u64()));
+  run("upload to", {"touch"}, {cat(kAlias, name)}, {});
+  remove({name});
 }
 
 Listing Rclone::list() {

@@ -57,6 +57,8 @@ class Rclone {
   std::string version();
   // Whether remote.url, or else its bucket, can be listed.
   bool exists();
+  // Uploads a small file and removes it again, as a run does with its own.
+  void try_writing();
   // Empty for a run that is not there. Throws unless its place `exists`.
   Listing list();
   // Sends all of them, whatever is there. `from` is a directory, and so is `to` unless it is empty.
