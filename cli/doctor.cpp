@@ -13,6 +13,7 @@
 #include "daemon/core/config.hpp"
 #include "libclient/session/admin.hpp"
 #include "remote/rclone.hpp"
+#include "store/disk/probe.hpp"
 #include "store/format/files.hpp"
 
 namespace ckptd::cli {
@@ -114,6 +115,19 @@ class Doctor {
                 "io_uring_enter and io_uring_register in the container's seccomp profile.")};
   }
 
+  Finding file_system() {
+    const FileSystem found = probe_file_system(open_directory(directory_).get(), directory_);
+    const std::string where = cat(found.type, " at ", directory_.string());
+    if (!found.lack.empty())
+      return {Grade::problem, cat(where, " cannot ", found.lack), cat(kUseLocalDirectory, '.')};
+    if (!found.lack_among_ranks.empty()) {
+      return {Grade::warning,
+              cat(where, " serves only jobs of one rank, since it cannot ", found.lack_among_ranks),
+              cat(kUseClusterFileSystem, '.')};
+    }
+    return {Grade::ok, where + " has every operation that a run needs"};
+  }
+
   // Some file systems accept the flag and then fail each write, so only a write tells.
   Finding direct_io() {
     const auto disk = open_disk(directory_);
@@ -161,7 +175,9 @@ class Doctor {
       return {Grade::warning, cat(version, " finds nothing at ", rclone.label()),
               "No run opens until it is there. Check remote.url, or create it with `rclone mkdir`."};
     }
-    const std::string text = cat(version, " reaches ", rclone.label());
+    rclone.try_writing();
+    const std::string text =
+        cat(version, " reaches ", rclone.label(), ", and can upload and remove files there");
     if (!daemon_ || !daemon_->at("descriptor_store").as_bool() || !config_.remote.rclone_config.empty())
       return {Grade::ok, text};
     return {Grade::warning, text + " from this shell, but systemd gives the daemon another environment",
@@ -194,11 +210,14 @@ constexpr std::array kChecks{
     Check{"memory", &Doctor::memory, "Use a daemon of this release."},
     Check{"limits", &Doctor::limits, ""},
     Check{"io_uring", &Doctor::io_uring, "Raise the limits on threads and open files."},
+    Check{"file system", &Doctor::file_system,
+          "Name a directory that you can write to: `ckpt doctor DIRECTORY`."},
     Check{"direct I/O", &Doctor::direct_io,
           "Name a directory that you can write to: `ckpt doctor DIRECTORY`."},
     Check{"space", &Doctor::space, "Name a directory that you can read: `ckpt doctor DIRECTORY`."},
     Check{"remote", &Doctor::remote,
-          "Try the URL with `rclone lsf`, and correct [remote] or rclone's own config."}};
+          "Try the URL with `rclone lsf` and `rclone copy`, and correct [remote], rclone's own config or "
+          "what the credentials may do."}};
 
 }  // namespace
 

@@ -4,6 +4,7 @@
 #include "libclient/restore/restore.hpp"
 #include "libclient/session/opening.hpp"
 #include "remote/fetch.hpp"
+#include "store/disk/probe.hpp"
 #include "store/format/attempt.hpp"
 #include "store/format/files.hpp"
 
@@ -36,7 +37,7 @@ void note_attempts(Disk& disk, std::uint32_t newest_there) {
 int pull(const Arguments& arguments) {
   const RemoteChoice choice(arguments);
   const std::string directory = absolute_path(arguments.directory);
-  make_run_directory(directory);
+  require_file_system(make_run_directory(directory).get(), directory, 1);
   RemoteAccess access(directory, choice, "pulling");
   remote::Site& site = access.site();
   Disk& disk = *site.disk;

@@ -13,6 +13,7 @@
 #include "libclient/api/paths.hpp"
 #include "libclient/restore/restore.hpp"
 #include "libclient/session/opening.hpp"
+#include "store/disk/probe.hpp"
 #include "store/format/attempt.hpp"
 #include "store/format/files.hpp"
 #include "store/format/run_file.hpp"
@@ -165,7 +166,11 @@ class Tenancy {
   }
 
   void begin(const fs::path& path) {
-    if (!disk_) disk_ = open_disk(make_run_directory(path), path);
+    if (!disk_) {
+      Fd directory = make_run_directory(path);
+      require_file_system(directory.get(), path, 1);
+      disk_ = open_disk(std::move(directory), path);
+    }
     const double now = host_.wall_s();
     run_ = RunFile::read_or_create(*disk_, path.filename(), {}, now);
     const std::uint32_t newest = newest_attempt(*disk_);

@@ -34,6 +34,7 @@ class Staging final : public Disk {
   std::unique_ptr<IoQueue> make_queue(unsigned depth) override { return disk_.make_queue(depth); }
   [[nodiscard]] DirectoryId identity() const override { return disk_.identity(); }
   [[nodiscard]] bool is_deleted() const override { return disk_.is_deleted(); }
+  [[nodiscard]] bool may_be_shared() const override { return disk_.may_be_shared(); }
   [[nodiscard]] std::string describe_io() const override { return disk_.describe_io(); }
 
  private:

@@ -7,6 +7,7 @@
 #include "remote/staging.hpp"
 #include "store/format/attempt.hpp"
 #include "store/format/files.hpp"
+#include "store/format/locks.hpp"
 #include "store/format/run_file.hpp"
 
 namespace ckptd::remote {
@@ -335,7 +336,7 @@ Hold::Hold(Disk& disk, const char* path, double timeout_s, Pulse& pulse) {
   while (!lock_) {
     const auto before = read_file(disk, sign, kKiB);
     try {
-      lock_ = wait_for_lock(disk, path, 2 * timeout_s, [&pulse] { pulse.beat(false); });
+      lock_ = lock_on_all_nodes(disk, path, 2 * timeout_s, [&pulse] { pulse.beat(false); });
     } catch (const Error& error) {
       if (error.code() != ErrorCode::busy || read_file(disk, sign, kKiB) == before) throw;
     }

@@ -16,6 +16,7 @@ def socket(tmp_path, monkeypatch):
     path = tmp_path / "daemon" / "ckptd.sock"
     path.parent.mkdir()
     (path.parent / "empty.toml").touch()
+    monkeypatch.setenv("CKPTD_ABORT_ON_ASSERT", "1")
     monkeypatch.setenv("CKPTD_SOCKET", str(path))
     monkeypatch.setenv("CKPTD_CONFIG", str(path.parent / "empty.toml"))
     monkeypatch.setenv("PATH", f"{BIN}{os.pathsep}{os.environ['PATH']}")

@@ -18,7 +18,7 @@
 namespace ckptd::protocol {
 
 // Covers the messages and the layout of shared memory.
-inline constexpr std::uint32_t kVersion = 1;
+inline constexpr std::uint32_t kVersion = 2;
 
 struct AttemptKey {
   std::uint32_t number = 0;
@@ -31,7 +31,8 @@ struct AttemptKey {
 struct Sighting {
   std::uint32_t rank = 0;
   double renewed = 0;
-  CKPTD_FIELDS(rank, renewed)
+  std::uint64_t progress = 0;  // of the writes for which it is held
+  CKPTD_FIELDS(rank, renewed, progress)
 };
 
 enum class CaptureMode : std::uint8_t { blocking, overlap, device };
@@ -93,7 +94,9 @@ struct Wake {
 struct Flush {
   std::uint64_t sequence = 0;
   bool tidy = false;  // also wait for retention
-  CKPTD_FIELDS(sequence, tidy)
+  // Also answered once all that is left waits for other ranks, and they have made no progress for a while.
+  bool unless_stalled = false;
+  CKPTD_FIELDS(sequence, tidy, unless_stalled)
 };
 
 struct Damaged {
@@ -123,7 +126,8 @@ struct Upload {
 
 struct Close {
   std::optional<CheckpointId> finished_at;
-  CKPTD_FIELDS(finished_at)
+  bool failed = false;  // the rank leaves its job early, which ends that job as a crash would
+  CKPTD_FIELDS(finished_at, failed)
 };
 
 // ---- From anyone

@@ -14,7 +14,7 @@
 namespace ckptd {
 namespace {
 
-std::string directory_of(const std::string& path) {
+std::string parent_of(const std::string& path) {
   const std::string parent = std::filesystem::path(path).parent_path();
   return parent.empty() ? "." : parent;
 }
@@ -24,7 +24,7 @@ class Address {
  public:
   explicit Address(std::string path) {
     if (path.size() >= sizeof address_.sun_path) {
-      directory_.reset(::open(directory_of(path).c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC));
+      directory_.reset(::open(parent_of(path).c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC));
       path = cat("/proc/self/fd/", directory_.get(), "/", std::filesystem::path(path).filename().string());
     }
     if (path.size() >= sizeof address_.sun_path) {
@@ -120,9 +120,9 @@ Fd connect_socket(const std::string& path) {
 }
 
 void prepare_socket_directory(const std::string& path) {
-  const std::string directory = directory_of(path);
+  const std::string directory = parent_of(path);
   std::error_code ignored;
-  std::filesystem::create_directories(directory_of(directory), ignored);
+  std::filesystem::create_directories(parent_of(directory), ignored);
   struct stat info {};
   if ((::mkdir(directory.c_str(), 0700) != 0 && errno != EEXIST) || ::stat(directory.c_str(), &info) != 0) {
     fail_errno("cannot create the socket's directory ", in_quotes(directory));

@@ -69,6 +69,15 @@ bool JointQueue::is_left_to_others(std::uint64_t sequence) const {
          services_.now_s() - item->news_at_s > (uploads_commit ? kLingerToUpload_s : kLinger_s);
 }
 
+bool JointQueue::is_stalled() const {
+  const auto views = ring_.snapshots();
+  return std::all_of(views.begin(), views.end(), [this](const SlotView& view) {
+    const Item* item = find(view.state.sequence);
+    return !view.state.owed ||
+           (item != nullptr && !item->ready && services_.now_s() - item->news_at_s > kSilence_s);
+  });
+}
+
 void JointQueue::look(bool exiting) {
   if (looking_ || items_.empty()) return;
   struct Look {

@@ -36,6 +36,8 @@ class JointQueue {
   [[nodiscard]] bool is_looking() const { return looking_; }
   // Whether a daemon that is to exit has done its share, and has waited long enough for the rest.
   [[nodiscard]] bool is_left_to_others(std::uint64_t sequence) const;
+  // Whether every snapshot here waits for other ranks, and none of those has made progress lately.
+  [[nodiscard]] bool is_stalled() const;
   [[nodiscard]] std::uint64_t progress() const { return progress_; }  // of the other ranks
 
   bool uploads_commit = false;      // so an exiting daemon stays for as long as the other ranks advance

@@ -112,8 +112,13 @@ bool JointWrite::is_gone(std::uint32_t rank, const Situation& situation) {
   news_ = std::exchange(seen_, seen) != seen || news_;
   // While the job lives, a silent node is more likely slow than dead.
   const bool certain = lease->ended() || lease->trainer.on_this_node();
-  return (certain || !situation.trainer_is_here) &&
-         holder_of(*disk_, *lease, situation.wall_s) == Holder::nobody;
+  if (!certain && situation.trainer_is_here) return false;
+  // Giving up loses steps, so a silent node gets its whole lease unless a new job is waiting. By then a live
+  // one has heard the call, and has renewed its lease.
+  const bool is_pressed = !situation.trainer_is_here && situation.now_s - *began_at_s_ > kSilence_s &&
+                          has_successor(*disk_, header_.id.attempt);
+  return holder_of(*disk_, *lease, situation.wall_s, is_pressed ? Lapse::early : Lapse::usual) ==
+         Holder::nobody;
 }
 
 void JointWrite::call(const Situation& situation) {

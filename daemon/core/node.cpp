@@ -116,7 +116,10 @@ void Node::dispatch(protocol::Message message, const Reply& reply) {
     return reply(Done{});
   }
   if (const auto* flush = std::get_if<Flush>(&body))
-    return run->persister.when_settled(flush->sequence, flush->tidy ? Until::tidy : Until::durable,
+    return run->persister.when_settled(flush->sequence,
+                                       flush->unless_stalled ? Until::stalled
+                                       : flush->tidy         ? Until::tidy
+                                                             : Until::durable,
                                        answer(reply));
   if (const auto* begin = std::get_if<Begin>(&body)) return run->begin(*begin, reply);
   if (const auto* damaged = std::get_if<Damaged>(&body)) return run->record_damage(*damaged, reply);

@@ -339,7 +339,9 @@ void Persister::advance() {
   }
   if (turn_) turn_->set_urgent(is_urgent());
   for (Waiter& waiter : std::exchange(waiters_, {})) {
-    if (owes(waiter.sequence, waiter.until) || (waiter.until == Until::tidy && is_writing() && !owes())) {
+    const bool tidy = waiter.until == Until::tidy || waiter.until == Until::stalled;
+    const bool stalled = waiter.until == Until::stalled && !is_writing() && joint.is_stalled();
+    if (!stalled && (owes(waiter.sequence, waiter.until) || (tidy && is_writing() && !owes()))) {
       waiters_.push_back(std::move(waiter));
     } else {
       waiter.outcome(std::nullopt);

@@ -34,6 +34,7 @@ class Persister {
     durable,
     tidy,       // retention is over too
     delivered,  // or left to the other ranks
+    stalled,    // tidy, or held up by other ranks that make no progress
   };
   using Outcome = std::function<void(const std::optional<protocol::Failure>&)>;
 

@@ -250,7 +250,7 @@ void Run::close(const protocol::Close& request, const Reply& reply) {
     push([tenure = tenure_, last = *request.finished_at] { tenure->finish(last); },
          [failure](const std::exception_ptr& error) { *failure = error; });
   }
-  detach(false);
+  detach(request.failed);
   // The answer follows the lease's release, so that the next job can open the run at once, anywhere.
   strand_.push([] {}, [reply, failure](const std::exception_ptr&) { reply.done_or(*failure); });
 }
@@ -272,10 +272,10 @@ void Run::renew_lease() {
     state = Attempt::State::draining;
   if (owner_) state = Attempt::State::live;
   const double now_s = services_.now_s();
-  // The other ranks' calls time out unless they see this one's progress.
+  // The other ranks take a silent node for lost, and their calls time out unless they see its progress.
   const double period_s = debts.empty()
                               ? kLeaseRenewal_s
-                              : std::min(kLeaseRenewal_s, persister.target.config.client.timeout_s / 4);
+                              : std::min(kBusyLeaseRenewal_s, persister.target.config.client.timeout_s / 4);
   const bool repaid = std::any_of(lease_debts_.begin(), lease_debts_.end(), [&](auto attempt) {
     return attempt != attempt_.number && !debts.contains(attempt);
   });

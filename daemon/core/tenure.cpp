@@ -56,17 +56,18 @@ std::optional<protocol::Retry> Tenure::claim(double now,
 std::optional<protocol::Retry> Tenure::check_free(std::uint32_t newest, double now) {
   // This daemon writes on for that attempt, and a restore can wait for it.
   if (earlier_.contains(newest)) return std::nullopt;
-  const auto last = held_lease(*disk_, newest, now, request_.process);
-  if (!last) return std::nullopt;
-  const Holder holder = holder_of(*disk_, *last, now, request_.process);
-  const auto [seen_rank, seen_renewed] = request_.seen;
-  const bool renewed_since = seen_renewed != 0 && seen_rank == last->rank && seen_renewed != last->renewed;
+  const auto obstacle = find_obstacle(*disk_, newest, now, request_.process);
+  if (!obstacle) return std::nullopt;
+  const auto& [lease, holder, job_is_over] = *obstacle;
+  const protocol::Sighting& seen = request_.seen;
+  const bool renewed_since = seen.renewed != 0 && seen.rank == lease.rank && seen.renewed != lease.renewed;
   if (holder == Holder::trainer || (holder == Holder::elsewhere && renewed_since))
-    refuse_held_run(request_.path, last->trainer);
-  const std::string who = last->trainer.describe();
+    refuse_held_run(request_.path, lease.trainer);
+  if (job_is_over) announce_successor(*disk_, newest);
+  const std::string who = lease.trainer.describe();
   return protocol::Retry{holder == Holder::elsewhere ? cat(who, " holds its lease")
                                                      : cat("another daemon is still writing for ", who),
-                         {last->rank, last->renewed}};
+                         {lease.rank, lease.renewed, lease.progress}};
 }
 
 Attempt Tenure::new_attempt(const protocol::AttemptKey& key, const std::optional<CheckpointId>& parent,

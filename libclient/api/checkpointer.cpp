@@ -82,7 +82,9 @@ Checkpointer::Checkpointer(const std::filesystem::path& directory, Options optio
     : client_(Client::open(directory, std::move(options))) {}
 
 Checkpointer::~Checkpointer() {
-  if (client_) client_->close_quietly(std::uncaught_exceptions() > 0);
+  if (client_)
+    client_->close_quietly(std::uncaught_exceptions() > 0 ? Client::Closing::abandon
+                                                          : Client::Closing::together);
 }
 
 Client& Checkpointer::client() const {

@@ -6,6 +6,8 @@
 #include "common/os/system.hpp"
 #include "common/state/json.hpp"
 #include "libclient/session/opening.hpp"
+#include "store/disk/probe.hpp"
+#include "store/format/attempt.hpp"
 #include "store/format/history.hpp"
 
 namespace ckptd {
@@ -27,11 +29,14 @@ std::optional<double> seconds_of(Timeout timeout) {
 
 }  // namespace
 
-std::shared_ptr<Client> Client::open(const std::filesystem::path& directory, Options options,
-                                     std::string program) {
+std::shared_ptr<Client> Client::open(const std::filesystem::path& directory, Options options, Host host) {
   if (!options.on_warning) options.on_warning = warn_on_stderr;
   const auto [rank, world_size] = place_in_job(options.rank, options.world_size);
-  Group group(rank, world_size, options.all_reduce_max, options.on_wait);
+  options.on_wait = [hook = std::move(options.on_wait)] {
+    if (hook) hook();
+    Group::keep_alive();
+  };
+  Group group(rank, world_size, options.all_reduce_max, options.on_wait, host.job_timeout_s);
   protocol::Open request;
   Fd fd;
   std::shared_ptr<Disk> disk;
@@ -40,13 +45,15 @@ std::shared_ptr<Client> Client::open(const std::filesystem::path& directory, Opt
     request = open_request(path, options);
     if (options.mesh) check_mesh({options.mesh->axis_names, options.mesh->axis_sizes});
     fd = make_run_directory(path);
+    if (group.rank() == 0) require_file_system(fd.get(), path, group.size());
     disk = open_disk(duplicate(fd.get()), path);
     if (const auto older = swap_handle(disk->identity(), group.rank(), nullptr)) older->close_quietly();
   });
   // Rank 0 begins the attempt, and the others join it.
   std::unique_ptr<Session> session;
   const auto connect = [&] {
-    session = std::make_unique<Session>(std::move(fd), request, std::move(program), options.on_wait);
+    session =
+        std::make_unique<Session>(std::move(fd), request, std::move(host.daemon_program), options.on_wait);
   };
   group.together([&] {
     if (group.rank() == 0) connect();
@@ -72,6 +79,10 @@ Client::Client(std::shared_ptr<Disk> disk, std::unique_ptr<Session> session, Gro
       health_(config_.health) {
   group_.timeout_s = config_.timeout_s;
   group_.progress = [this]() -> std::uint64_t { return control_page(*session_->control()).progress; };
+  if (group_.size() > 1) {
+    group_.name_missing_rank =
+        session_->explain_stall = [this] { return name_missing_rank(1.5 * kLeaseRenewal_s); };
+  }
   config_.schedule = group_.share(config_.schedule);  // the nodes' files may differ
   mirrored_ = group_.share(session_->opened().mirrored);
   if (group_.size() > 1) agreement_.emplace(group_, *session_);
@@ -258,14 +269,25 @@ void Client::remove(const std::vector<CheckpointId>& ids) {
   session_->request(protocol::Remove{ids}, "the daemon to remove checkpoints");
 }
 
-// Returns the sequence number up to which a close waits.
-std::uint64_t Client::owe_last(bool alone) {
+std::string Client::name_missing_rank(double silence_s) const {
+  try {
+    const std::string missing =
+        describe_missing_rank(*disk_, session_->attempt().number, group_.rank(), wall_seconds(), silence_s);
+    return missing.empty() ? "" : cat("It seems that ", missing, ". Restart the job");
+  } catch (const Error&) {
+    return "";  // the disk is the likelier cause
+  }
+}
+
+// Returns the sequence number up to which a close waits. Sets `alone` if the other ranks cannot be reached.
+std::uint64_t Client::owe_last(bool& alone) {
   const bool untold = alone && flight_;
   try {
     land(alone);
     if (!alone || (agreement_ && agreement_->settles_soon())) settle();
   } catch (const Error& error) {
     warn_(cat("closing without the other ranks: ", error.what()));
+    alone = true;
   }
   if (!agreement_ || (!untold && !agreement_->proposed_step())) {
     if (newest_) owe(newest_->sequence, Cause::closing);
@@ -279,7 +301,23 @@ std::uint64_t Client::owe_last(bool alone) {
   return newest_whole_ ? newest_whole_->sequence : 0;
 }
 
-void Client::close(const std::optional<CheckpointId>& finished_at, bool alone) {
+// A rank that leaves alone may be what a restart waits for, so it does not wait for a node that is silent.
+void Client::wait_for_last_writes(std::uint64_t sequence, bool alone) {
+  session_->request(protocol::Flush{sequence, true, alone && agreement_}, "the last writes");
+  session_->raise_write_failure();
+  if (!alone || !newest_whole_) return;
+  const auto views = ready_slots(session_->ring().slots);
+  const auto is_pending = [this](const SlotView& view) {
+    return view.state.holds(newest_whole_->sequence) && view.state.owed;
+  };
+  if (std::none_of(views.begin(), views.end(), is_pending)) return;
+  const std::string missing = name_missing_rank(kSilence_s);
+  fail(ErrorCode::io, "step ", newest_whole_->id.step,
+       " is not durable yet, since other ranks have not delivered their parts. ",
+       "The daemon keeps it and goes on waiting", missing.empty() ? "" : ". ", missing);
+}
+
+void Client::close(const std::optional<CheckpointId>& finished_at, Closing how) {
   if (process_ != ::getpid()) return;
   const std::lock_guard lock(mutex_);
   if (closed_.exchange(true)) return;
@@ -288,6 +326,7 @@ void Client::close(const std::optional<CheckpointId>& finished_at, bool alone) {
     session_->shut();
     spare_->clear();
   });
+  bool alone = how != Closing::together;
   const std::uint64_t last = owe_last(alone);
   if (skipped_step_) {
     warn_(cat("step ", *skipped_step_, " was offered but not captured, so the run ends ",
@@ -296,28 +335,26 @@ void Client::close(const std::optional<CheckpointId>& finished_at, bool alone) {
   }
   std::exception_ptr failure;
   try {
-    session_->request(protocol::Flush{last, true}, "the last writes");
-    session_->raise_write_failure();
+    wait_for_last_writes(last, alone);
   } catch (const Error& error) {
     if (error.code() == ErrorCode::timeout) throw;
     failure = std::current_exception();
   }
   const auto finished = failure || group_.rank() != 0 ? std::nullopt : finished_at;
   try {
-    // After an exception the daemon uploads on its own, so that the traceback and the restart need not wait.
-    if (mirrored_ && group_.rank() == 0 && !failure && !alone) wait_for_upload(finished);
+    if (mirrored_ && group_.rank() == 0 && !failure && how != Closing::abandon) wait_for_upload(finished);
   } catch (const Error&) {
     failure = std::current_exception();
   }
-  session_->request(protocol::Close{finished}, "the daemon to close the run");
+  session_->request(protocol::Close{finished, alone && agreement_}, "the daemon to close the run");
   if (failure) std::rethrow_exception(failure);
   raise_drop();
 }
 
-void Client::close_quietly(bool alone) noexcept {
+void Client::close_quietly(Closing how) noexcept {
   try {
     try {
-      close(alone);
+      close(how);
     } catch (const Error& error) {
       warn_(cat("closing the run failed: ", error.what()));
     }
@@ -346,7 +383,7 @@ CheckpointInfo Client::finish() {
     }
   }
   owe(last.sequence, Cause::closing);
-  close(last.id, false);
+  close(last.id, Closing::together);
   if (auto info = known_info(last)) return std::move(*info);
   fail(ErrorCode::not_found, "the checkpoint of step ", last.id.step, " has been removed");
 }

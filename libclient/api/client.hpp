@@ -28,9 +28,20 @@ class Client : public std::enable_shared_from_this<Client> {
     std::function<std::string()> find_change;
   };
 
-  // `program` is the daemon to start, or empty to look for it.
+  // What a binding knows beyond the public options.
+  struct Host {
+    std::string daemon_program;           // empty: look for it
+    std::optional<double> job_timeout_s;  // of the job's own collectives
+  };
+
+  enum class Closing : std::uint8_t {
+    together,
+    alone,    // as while an exception is handled: the other ranks may never make this call
+    abandon,  // alone, and the daemon is left to upload, so that the traceback and the restart need not wait
+  };
+
   static std::shared_ptr<Client> open(const std::filesystem::path& directory, Options options,
-                                      std::string program = {});
+                                      Host host = {});
   Client(std::shared_ptr<Disk> disk, std::unique_ptr<Session> session, Group group, Options options);
   ~Client();
 
@@ -60,10 +71,9 @@ class Client : public std::enable_shared_from_this<Client> {
   // For a trainer that does its own retention, on rank 0. The daemon removes these checkpoints unless they
   // are pinned, and `flush` waits for that.
   void remove(const std::vector<CheckpointId>& ids);
-  // With `alone`, as after an exception, it waits for no call of another rank.
-  void close(bool alone = false) { close(std::nullopt, alone); }
+  void close(Closing how = Closing::together) { close(std::nullopt, how); }
   // The same, but errors become warnings.
-  void close_quietly(bool alone = false) noexcept;
+  void close_quietly(Closing how = Closing::together) noexcept;
   // Makes the newest snapshot durable, marks the run finished and closes it.
   CheckpointInfo finish();
 
@@ -99,8 +109,10 @@ class Client : public std::enable_shared_from_this<Client> {
   [[nodiscard]] bool remote_holds_checkpoints() const;
   FetchOutcome fetch(const CheckpointId& id);
   void wait_for_upload(const std::optional<CheckpointId>& finished_at);
-  std::uint64_t owe_last(bool alone);
-  void close(const std::optional<CheckpointId>& finished_at, bool alone);
+  [[nodiscard]] std::string name_missing_rank(double silence_s) const;
+  std::uint64_t owe_last(bool& alone);
+  void wait_for_last_writes(std::uint64_t sequence, bool alone);
+  void close(const std::optional<CheckpointId>& finished_at, Closing how);
 
   const pid_t process_ = ::getpid();
   const std::shared_ptr<Disk> disk_;

@@ -40,13 +40,13 @@ std::optional<CheckpointInfo> Client::latest() const {
 FetchOutcome Client::fetch(const CheckpointId& id) {
   const protocol::Fetch request{id, random_u64()};
   const std::string what = cat("step ", id.step, " to be fetched from the remote");
-  Patience patience = session_->patience();
+  Deadline deadline = session_->deadline();
   std::optional<FetchOutcome> outcome;
   while (!outcome) {
     group_.together([&] {
       if (group_.rank() != 0) return;
       try {
-        patience.check(control_page(*session_->control()).progress, what);
+        deadline.check(control_page(*session_->control()).progress, what);
         auto answer = session_->request(request, what);
         if (std::holds_alternative<protocol::Retry>(answer.body)) return;
         const auto& fetched = answer_of<protocol::Fetched>(answer);

@@ -1,6 +1,7 @@
 #include "libclient/ranks/group.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <thread>
 
@@ -8,7 +9,7 @@
 #include "common/os/limits.hpp"
 #include "common/os/system.hpp"
 #include "common/state/boxes.hpp"
-#include "libclient/session/link.hpp"
+#include "libclient/session/deadline.hpp"
 
 namespace ckptd {
 namespace {
@@ -28,8 +29,12 @@ Group::Round::~Round() {
 }
 
 Group::Group(std::uint32_t rank, std::uint32_t size, AllReduceMax all_reduce_max,
-             std::function<void()> on_wait)
-    : rank_(rank), size_(size), all_reduce_max_(std::move(all_reduce_max)), on_wait_(std::move(on_wait)) {
+             std::function<void()> on_wait, std::optional<double> job_timeout_s)
+    : rank_(rank),
+      size_(size),
+      all_reduce_max_(std::move(all_reduce_max)),
+      on_wait_(std::move(on_wait)),
+      job_timeout_s_(job_timeout_s) {
   if (rank >= size || size > limits::kRanks)
     fail(ErrorCode::invalid_argument, "there is no rank ", rank, " in a job of ", size);
   if (size == 1 || all_reduce_max_) return;
@@ -41,10 +46,16 @@ Group::Group(std::uint32_t rank, std::uint32_t size, AllReduceMax all_reduce_max
 
 Group::Values Group::finish(Round& round, double limit_s) const {
   constexpr std::chrono::microseconds kLongestPause(2000);
-  Patience patience(limit_s, on_wait_);
+  const auto explain = [this] {
+    const std::string missing = name_missing_rank ? name_missing_rank() : "";
+    return missing.empty() ? "Every rank must make the same calls. If one is only slow, raise ring.timeout "
+                             "and the job's own timeout"
+                           : missing;
+  };
+  Deadline deadline({std::min(limit_s, job_timeout_s_.value_or(limit_s)), {}, on_wait_, explain});
   for (std::chrono::microseconds pause(20); round.is_done_ && !round.is_done_();
        pause = std::min(2 * pause, kLongestPause)) {
-    patience.check(progress ? progress() : 0, "the other ranks to make the same call");
+    deadline.check(progress ? progress() : 0, "the other ranks to make the same call");
     std::this_thread::sleep_for(pause);
   }
   round.is_done_ = nullptr;
@@ -61,10 +72,14 @@ bool Group::ends_soon(Round& round) {
   return true;
 }
 
+double Group::long_timeout_s() const {
+  return std::min(kLongWaitFactor * timeout_s, job_timeout_s_.value_or(INFINITY));
+}
+
 Group::Values Group::max(Values values) const {
   if (values.empty()) return values;
   Round round = start(std::move(values));
-  return finish(round, kLongWaitFactor * timeout_s);
+  return finish(round, long_timeout_s());
 }
 
 std::string Group::broadcast(const std::string& text, std::uint32_t root) const {
@@ -76,15 +91,55 @@ std::string Group::broadcast(const std::string& text, std::uint32_t root) const 
   return {reinterpret_cast<const char*>(words.data()), size};
 }
 
+// The reduction that ends `together` is repeated for as long as any rank answers that it is still at work.
+class Group::Heartbeat {
+ public:
+  static inline thread_local Heartbeat* current = nullptr;
+
+  explicit Heartbeat(const Group& group) : group_(group), outer_(std::exchange(current, this)) {}
+  Heartbeat(const Heartbeat&) = delete;
+  Heartbeat& operator=(const Heartbeat&) = delete;
+  ~Heartbeat() { current = outer_; }
+
+  void beat() {
+    const double period_s = std::min(1.0, group_.long_timeout_s() / 4);
+    if (monotonic_seconds() - beat_at_s_ < period_s || (round_ && round_->is_done_ && !round_->is_done_()))
+      return;
+    if (round_) round_->is_done_ = nullptr;
+    round_.emplace(group_.start({1, kNothing}));
+    beat_at_s_ = monotonic_seconds();
+  }
+
+  // Waits until every rank's work is over, and returns the greatest of their values.
+  std::int64_t end(std::int64_t value) {
+    current = nullptr;
+    if (round_) group_.finish(*round_, group_.long_timeout_s());
+    while (true) {
+      if (const Values all = group_.max({0, value}); all[0] == 0) return all[1];
+    }
+  }
+
+ private:
+  const Group& group_;
+  Heartbeat* outer_;
+  double beat_at_s_ = monotonic_seconds();
+  std::optional<Round> round_;
+};
+
+void Group::keep_alive() {
+  if (Heartbeat::current != nullptr) Heartbeat::current->beat();
+}
+
 void Group::together(const std::function<void()>& work) const {
   if (size_ == 1) return work();
   std::exception_ptr error;
+  Heartbeat heartbeat(*this);
   try {
     work();
   } catch (const std::exception&) {
     error = std::current_exception();
   }
-  const std::int64_t first = -max({-static_cast<std::int64_t>(error ? rank_ : size_)})[0];
+  const std::int64_t first = -heartbeat.end(-static_cast<std::int64_t>(error ? rank_ : size_));
   if (first == size_) return;
   const auto failure =
       share(error ? protocol::failure_from(error) : protocol::Failure{}, static_cast<std::uint32_t>(first));

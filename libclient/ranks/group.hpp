@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -31,7 +32,9 @@ class Group {
 
   Group() = default;
   // Throws when there are several ranks and no way to reach them.
-  Group(std::uint32_t rank, std::uint32_t size, AllReduceMax all_reduce_max, std::function<void()> on_wait);
+  // No wait is longer than `job_timeout_s`, which is that of the job's own collectives.
+  Group(std::uint32_t rank, std::uint32_t size, AllReduceMax all_reduce_max, std::function<void()> on_wait,
+        std::optional<double> job_timeout_s = {});
 
   [[nodiscard]] std::uint32_t rank() const { return rank_; }
   [[nodiscard]] std::uint32_t size() const { return size_; }
@@ -54,14 +57,21 @@ class Group {
   }
   // Runs `work` on each rank. If it throws on any, this throws on all.
   void together(const std::function<void()>& work) const;
+  // For long work within `together` to call now and then. The ranks that wait for it then do not time out.
+  static void keep_alive();
+  // How long `max` waits.
+  [[nodiscard]] double long_timeout_s() const;
 
   // The whole of which each rank gives its shard. All are in host memory.
   void gather(const Tensor& local, const Tensor& whole) const;
 
   double timeout_s = 120;
   std::function<std::uint64_t()> progress;  // while it changes, the time does not count
+  std::function<std::string()> name_missing_rank;
 
  private:
+  class Heartbeat;
+
   Values finish(Round& round, double limit_s) const;
   [[nodiscard]] std::string broadcast(const std::string& text, std::uint32_t root) const;
 
@@ -69,6 +79,7 @@ class Group {
   std::uint32_t size_ = 1;
   AllReduceMax all_reduce_max_;
   std::function<void()> on_wait_;
+  std::optional<double> job_timeout_s_;
 };
 
 }  // namespace ckptd

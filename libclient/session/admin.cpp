@@ -18,9 +18,9 @@ std::vector<Fd> attached(const std::string& directory) {
 }
 
 std::string ask(Link& link, protocol::Body request, const std::string& directory = {}) {
-  Patience patience(kAnswerTimeout_s, {});
+  Deadline deadline({.stall_s = kAnswerTimeout_s});
   auto answer = link.call(std::move(request), attached(directory),
-                          [&patience] { patience.check(0, "the daemon to answer"); });
+                          [&deadline] { deadline.check(0, "the daemon to answer"); });
   return answer_of<protocol::Done>(answer).text;
 }
 
@@ -28,7 +28,7 @@ std::string ask(Link& link, protocol::Body request, const std::string& directory
 class WriteWatch {
  public:
   explicit WriteWatch(const std::function<void()>& on_wait)
-      : patience_(protocol::ClientConfig().timeout_s, on_wait) {}
+      : deadline_({.stall_s = protocol::ClientConfig().timeout_s, .on_wait = on_wait}) {}
 
   void operator()() {
     if (monotonic_seconds() - asked_at_s_ > 1) {
@@ -39,11 +39,11 @@ class WriteWatch {
         return;  // it is exiting
       }
     }
-    patience_.check(progress_, "the daemon to write");
+    deadline_.check(progress_, "the daemon to write");
   }
 
  private:
-  Patience patience_;
+  Deadline deadline_;
   double asked_at_s_ = monotonic_seconds();
   std::uint64_t progress_ = 0;
 };

@@ -17,8 +17,6 @@
 namespace ckptd {
 namespace {
 
-constexpr double kHookEvery_s = 0.05;
-
 void pause_ms(int milliseconds) { ::poll(nullptr, 0, milliseconds); }
 
 // The daemon that was installed with this library is the one sure to speak its protocol.
@@ -65,14 +63,14 @@ pid_t spawn(const std::string& program, const std::string& socket_path, int outp
 }
 
 // The program exits once its detached child listens, or at once if another daemon has the socket.
-void start_daemon(const std::string& program, const std::string& socket_path, Patience& patience) {
+void start_daemon(const std::string& program, const std::string& socket_path, Deadline& deadline) {
   const Fd output(::memfd_create("ckptd-output", MFD_CLOEXEC));
   if (!output) fail_errno("cannot start the daemon");
   const pid_t child = spawn(program.empty() ? find_program() : program, socket_path, output.get());
   int status = 0;
   while (::waitpid(child, &status, WNOHANG) == 0) {
     pause_ms(1);
-    patience.check(0, "the daemon to start");
+    deadline.check(0, "the daemon to start");
   }
   if (status == 0) return;
   std::array<char, 4096> said{};
@@ -83,43 +81,17 @@ void start_daemon(const std::string& program, const std::string& socket_path, Pa
 
 }  // namespace
 
-Patience::Patience(double stall_limit_s, std::function<void()> on_wait, std::optional<double> total_limit_s)
-    : stall_limit_s_(stall_limit_s),
-      on_wait_(std::move(on_wait)),
-      total_limit_s_(total_limit_s),
-      started_s_(monotonic_seconds()),
-      progress_at_s_(started_s_),
-      hook_at_s_(started_s_) {}
-
-void Patience::check(std::uint64_t progress, std::string_view what) {
-  const double now_s = monotonic_seconds();
-  // A long gap means that this process was stopped itself, which says nothing about the daemon.
-  if (std::exchange(progress_, progress) != progress || now_s - hook_at_s_ > 5) progress_at_s_ = now_s;
-  if (total_limit_s_ && now_s - started_s_ >= *total_limit_s_) {
-    fail(ErrorCode::timeout, "timed out after ", format_seconds(*total_limit_s_), " waiting for ", what,
-         ". The daemon goes on");
-  }
-  if (now_s - progress_at_s_ > stall_limit_s_) {
-    fail(ErrorCode::timeout, "timed out waiting for ", what, ": there was no progress for ",
-         format_seconds(stall_limit_s_),
-         ". See whether the daemon is stopped or its disk hangs (`ckpt status`), or raise ring.timeout");
-  }
-  if (now_s - hook_at_s_ < kHookEvery_s) return;
-  hook_at_s_ = now_s;
-  if (on_wait_) on_wait_();
-}
-
 std::optional<Link> Link::connect(const std::string& socket_path) {
   Fd socket = connect_socket(socket_path);
   return socket ? std::optional(Link(std::move(socket))) : std::nullopt;
 }
 
-Link Link::connect_or_start(const std::string& socket_path, const std::string& program, Patience& patience) {
+Link Link::connect_or_start(const std::string& socket_path, const std::string& program, Deadline& deadline) {
   for (int tries = 0;; ++tries) {
     if (auto link = connect(socket_path)) return std::move(*link);
     if (tries > 0) pause_ms(50);  // another daemon is on its way in or out
-    patience.check(0, cat("a daemon at ", in_quotes(socket_path)));
-    start_daemon(program, socket_path, patience);
+    deadline.check(0, cat("a daemon at ", in_quotes(socket_path)));
+    start_daemon(program, socket_path, deadline);
   }
 }
 

@@ -7,25 +7,9 @@
 #include <string>
 
 #include "common/ipc/channel.hpp"
+#include "libclient/session/deadline.hpp"
 
 namespace ckptd {
-
-// Runs a caller's hook now and then, and throws when the daemon has made no progress for too long.
-class Patience {
- public:
-  Patience(double stall_limit_s, std::function<void()> on_wait, std::optional<double> total_limit_s = {});
-  // `what` completes "timed out waiting for".
-  void check(std::uint64_t progress, std::string_view what);
-
- private:
-  double stall_limit_s_;
-  std::function<void()> on_wait_;
-  std::optional<double> total_limit_s_;
-  double started_s_;
-  double progress_at_s_;
-  double hook_at_s_;
-  std::uint64_t progress_ = 0;
-};
 
 // For an answer that needs no long write.
 inline constexpr double kAnswerTimeout_s = 30;
@@ -36,7 +20,7 @@ class Link {
   static std::optional<Link> connect(const std::string& socket_path);
   // `program` is the daemon to start, or empty to look for it.
   static Link connect_or_start(const std::string& socket_path, const std::string& program,
-                               Patience& patience);
+                               Deadline& deadline);
 
   // Sends a request and waits for its answer, calling `waiting` meanwhile. Throws a Failure as an Error.
   protocol::Message call(protocol::Body body, std::vector<Fd> fds, const std::function<void()>& waiting);

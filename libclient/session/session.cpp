@@ -38,11 +38,11 @@ protocol::Opened Session::handshake(const std::function<void()>& on_wait) {
   std::unique_lock lock(mutex_);
   protocol::Open request = open_;
   lock.unlock();
-  Patience overall(kOpenTimeout_s, on_wait);
+  Deadline overall({.stall_s = kOpenTimeout_s, .on_wait = on_wait});
   for (std::string why = "the daemon keeps closing the connection";; ::poll(nullptr, 0, 100)) {
-    overall.check(0, cat("the run in ", in_quotes(request.path), ", since ", why));
-    Patience patience(kAnswerTimeout_s, on_wait);
-    Link link = Link::connect_or_start(socket_path_, program_, patience);
+    overall.check(request.seen.progress, cat("the run in ", in_quotes(request.path), ", since ", why));
+    Deadline deadline({.stall_s = kAnswerTimeout_s, .on_wait = on_wait});
+    Link link = Link::connect_or_start(socket_path_, program_, deadline);
     std::vector<Fd> fds;
     fds.push_back(duplicate(directory_.get()));
     if (Fd pidfd = open_own_pidfd()) fds.push_back(std::move(pidfd));
@@ -51,7 +51,7 @@ protocol::Opened Session::handshake(const std::function<void()>& on_wait) {
     protocol::Message answer;
     try {
       answer = link.call(request, std::move(fds), [&] {
-        patience.check(link.events(), cat("the daemon at ", in_quotes(socket_path_)));
+        deadline.check(link.events(), cat("the daemon at ", in_quotes(socket_path_)));
       });
     } catch (const Disconnected&) {
       continue;
@@ -243,11 +243,11 @@ void Session::notify(protocol::Body body) {
   if (link_ && !link_->channel().has_backlog()) send_locked(++requests_, std::move(body));
 }
 
-Patience Session::patience(std::optional<double> timeout_s) const {
-  return {opened_.config.timeout_s, on_wait_, timeout_s};
+Deadline Session::deadline(std::optional<double> timeout_s) const {
+  return Deadline({opened_.config.timeout_s, timeout_s, on_wait_, explain_stall});
 }
 
-void Session::wait_locked(std::unique_lock<std::mutex>& lock, Patience& patience, std::string_view what,
+void Session::wait_locked(std::unique_lock<std::mutex>& lock, Deadline& deadline, std::string_view what,
                           int period_ms, const std::function<bool()>& done) {
   if (ended_) throw_error(ended_->code, ended_->message);
   if (!link_ && reconnect_failure_.empty() && std::exchange(reconnect_at_s_, 0) != 0) nudge();
@@ -256,25 +256,25 @@ void Session::wait_locked(std::unique_lock<std::mutex>& lock, Patience& patience
       reconnect_failure_.empty() ? std::string(what) : cat("a new daemon (", reconnect_failure_, ")");
   if (changed_.wait_for(lock, std::chrono::milliseconds(period_ms), done)) return;
   lock.unlock();
-  patience.check(progress, waiting_for);  // the caller's hook may call back in
+  deadline.check(progress, waiting_for);  // the caller's hook may call back in
   lock.lock();
 }
 
-void Session::pause(Patience& patience, std::string_view what) {
+void Session::pause(Deadline& deadline, std::string_view what) {
   std::unique_lock lock(mutex_);
-  wait_locked(lock, patience, what, 1, [] { return false; });
+  wait_locked(lock, deadline, what, 1, [] { return false; });
 }
 
 void Session::wait_connected() {
   std::unique_lock lock(mutex_);
   if (link_) return;
-  for (Patience waiting = patience(); !link_;)
+  for (Deadline waiting = deadline(); !link_;)
     wait_locked(lock, waiting, "a new daemon", 50, [this] { return link_.has_value(); });
 }
 
 protocol::Message Session::request(const protocol::Body& body, std::string_view what,
                                    std::optional<double> timeout_s) {
-  Patience waiting = patience(timeout_s);
+  Deadline waiting = deadline(timeout_s);
   std::unique_lock lock(mutex_);
   const auto entry = pending_.emplace(++requests_, Pending{&body}).first;
   try {

@@ -36,6 +36,9 @@ class Session {
   Session& operator=(const Session&) = delete;
   ~Session() { shut(); }
 
+  // See Deadline::Limits. It is set before the session is shared.
+  std::function<std::string()> explain_stall;
+
   // As the first daemon gave them.
   [[nodiscard]] const protocol::Opened& opened() const { return opened_; }
   [[nodiscard]] protocol::AttemptKey attempt() const;
@@ -54,9 +57,9 @@ class Session {
   // Returns once a daemon holds the ring.
   void wait_connected();
 
-  [[nodiscard]] Patience patience(std::optional<double> timeout_s = {}) const;
+  [[nodiscard]] Deadline deadline(std::optional<double> timeout_s = {}) const;
   // Sleeps a moment.
-  void pause(Patience& patience, std::string_view what);
+  void pause(Deadline& deadline, std::string_view what);
 
   void track(const std::shared_ptr<Ticket>& ticket);
   [[nodiscard]] std::optional<protocol::Committed> committed(const Ticket& ticket) const;
@@ -84,7 +87,7 @@ class Session {
   void map_ahead();
   void pin_ahead();
   void send_locked(std::uint64_t number, protocol::Body body);
-  void wait_locked(std::unique_lock<std::mutex>& lock, Patience& patience, std::string_view what,
+  void wait_locked(std::unique_lock<std::mutex>& lock, Deadline& deadline, std::string_view what,
                    int period_ms, const std::function<bool()>& done);
   void nudge() const;
 

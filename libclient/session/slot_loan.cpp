@@ -35,7 +35,7 @@ std::shared_ptr<Slot> try_take(const RingView& ring, std::uint64_t size_bytes, s
 }  // namespace
 
 std::unique_ptr<SlotLoan> SlotLoan::acquire(Session& session, std::uint64_t size_bytes, bool wait) {
-  Patience patience = session.patience();
+  Deadline deadline = session.deadline();
   for (bool first = true;; first = false) {
     const RingView ring = session.ring();
     if (ring.granted_slots == 0 || ring.slot_bytes < size_bytes) {
@@ -54,12 +54,12 @@ std::unique_ptr<SlotLoan> SlotLoan::acquire(Session& session, std::uint64_t size
                                      [](const SlotView& view) { return view.state.owed; });
       if (owed != snapshots.end()) {
         session.request(protocol::Flush{owed->state.sequence}, "a free slot");
-        patience = session.patience();
+        deadline = session.deadline();
         continue;
       }
     }
     if (first) session.notify(protocol::Wake{});
-    session.pause(patience, "a free slot");
+    session.pause(deadline, "a free slot");
   }
 }
 

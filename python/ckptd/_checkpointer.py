@@ -1,6 +1,7 @@
 """An open run."""
 
 import os
+import sys
 import warnings
 import weakref
 from collections import deque
@@ -23,11 +24,16 @@ from ckptd._output import RunOutput
 from ckptd._restore import Request, Restored
 
 
-def _close_and_warn(client: _native.Client, alone: bool = False) -> None:
+def _close_and_warn(client: _native.Client, abandon: bool) -> None:
     try:
-        with_warnings(client.close, alone)
+        with_warnings(client.close, abandon)
     except Error as error:
         warnings.warn(f"closing the run failed: {error}", stacklevel=3)
+
+
+def _close_forgotten(client: _native.Client, among_ranks: bool) -> None:
+    """For a handle that is collected, or still open at exit. Python notes the exception that ends it."""
+    _close_and_warn(client, abandon=among_ranks and hasattr(sys, "last_value"))
 
 
 class Save:
@@ -88,13 +94,14 @@ class Checkpointer:
             self._place.rank,
             self._place.world_size,
             self._place.reduce,
+            self._place.timeout_s,
             daemon_program(),
         )
         self._history = RunHistory(directory)
         self._allow_pickle = allow_pickle
         self._mesh: DeviceMesh | None = None
         self._late: deque[tuple[int, Reading]] = deque(maxlen=64)
-        weakref.finalize(self, _close_and_warn, self._client)
+        weakref.finalize(self, _close_forgotten, self._client, self._place.reduce is not None)
         if self._client.overlaps and imported("torch") is not None:
             _overlap.install_hooks()
 
@@ -189,7 +196,8 @@ class Checkpointer:
 
     def close(self) -> None:
         """Makes the newest snapshot durable, waits for any upload, and raises any error not raised yet."""
-        with_warnings(self._client.close, False)
+        # In a `finally` or an `except`, the cause may be a rank that is lost.
+        with_warnings(self._client.close, False, alone=isinstance(sys.exc_info()[1], Exception))
 
     def finish(self, step: int | None = None, state: Any = None) -> RunOutput:
         """Persists the final state, or else the newest snapshot, closes the run and marks it finished."""
@@ -219,4 +227,4 @@ class Checkpointer:
         if error is None or (isinstance(error, SystemExit) and not error.code):
             with_warnings(self._client.close, False)
         else:
-            _close_and_warn(self._client, alone=True)  # a second error must not hide the first
+            _close_and_warn(self._client, abandon=True)  # a second error must not hide the first

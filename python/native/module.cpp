@@ -135,7 +135,7 @@ std::shared_ptr<Client> open(const nb::bytes& directory, const nb::bytes& config
                              const std::string& config, const nb::str& run_id, const std::string& settings,
                              bool fresh, std::optional<std::uint32_t> rank,
                              std::optional<std::uint32_t> world_size, const nb::object& reduce,
-                             const nb::bytes& program) {
+                             std::optional<double> job_timeout_s, const nb::bytes& program) {
   const Options options{text_of(config_file),
                         config,
                         to_utf8(run_id),
@@ -147,7 +147,7 @@ std::shared_ptr<Client> open(const nb::bytes& directory, const nb::bytes& config
                         run_signal_handlers,
                         reducer_of(reduce)};
   return without_gil([&, path = text_of(directory), daemon = text_of(program)] {
-    return Client::open(path, options, daemon);
+    return Client::open(path, options, {daemon, job_timeout_s});
   });
 }
 
@@ -268,7 +268,12 @@ void bind_client(nb::module_& module) {
           "timeout"_a.none(), Released())
       .def("remove", remove_named, Released())
       .def(
-          "close", [](Client& self, bool alone) { self.close(alone); }, Released())
+          "close",
+          [](Client& self, bool abandon, bool alone) {
+            using Closing = Client::Closing;
+            self.close(abandon ? Closing::abandon : alone ? Closing::alone : Closing::together);
+          },
+          "abandon"_a, "alone"_a = false, Released())
       .def("gather",
            [](Client& self, nb::handle shard_and_whole, const nb::object& packer) {
              Importer importer(packer);
@@ -277,7 +282,8 @@ void bind_client(nb::module_& module) {
            })
       .def("finish", [](Client& self) { return export_info(without_gil([&] { return self.finish(); })); });
   module.def("open", open, "directory"_a, "config_file"_a, "config"_a, "run_id"_a, "settings"_a, "fresh"_a,
-             "rank"_a.none(), "world_size"_a.none(), "reduce"_a.none(), "program"_a);
+             "rank"_a.none(), "world_size"_a.none(), "reduce"_a.none(), "job_timeout_s"_a.none(),
+             "program"_a);
 }
 
 void bind_runs(nb::module_& module) {

@@ -56,7 +56,8 @@ class IoQueue {
   virtual std::optional<IoResult> reap(bool wait) = 0;
 };
 
-// Held until it is destroyed or its process dies.
+// Held until it is destroyed or its process dies. Other nodes may not see it: store/format/locks.hpp has one
+// that they do.
 class FileLock {
  public:
   virtual ~FileLock() = default;
@@ -79,7 +80,8 @@ class Disk {
   virtual ~Disk() = default;
   [[nodiscard]] virtual const std::string& root() const = 0;  // as the user knows it
 
-  // `direct` asks to bypass the page cache; transfers must then be aligned to kBlockBytes.
+  // `direct` asks to bypass the page cache; transfers must then be aligned to kBlockBytes. Without it, reads
+  // reach the file's end even where its size is cached and out of date.
   virtual std::unique_ptr<File> open(const std::string& path, bool direct) = 0;    // null when it is missing
   virtual std::unique_ptr<File> create(const std::string& path, bool direct) = 0;  // must be new
   virtual std::unique_ptr<IoQueue> make_queue(unsigned depth) = 0;
@@ -97,6 +99,8 @@ class Disk {
 
   [[nodiscard]] virtual DirectoryId identity() const = 0;
   [[nodiscard]] virtual bool is_deleted() const = 0;
+  // Whether other nodes may have it mounted too.
+  [[nodiscard]] virtual bool may_be_shared() const = 0;
   // How it reads and writes, with the cause of any fallback.
   [[nodiscard]] virtual std::string describe_io() const = 0;
 

@@ -5,7 +5,10 @@
 #include <sys/stat.h>
 #include <sys/vfs.h>
 
+#include <algorithm>
+#include <array>
 #include <atomic>
+#include <cstdio>
 
 #include "common/os/fail.hpp"
 #include "common/os/limits.hpp"
@@ -29,10 +32,20 @@ bool allows_direct([[maybe_unused]] int fd) {
 
 bool is_missing() { return errno == ENOENT || errno == ENOTDIR; }
 
-bool is_nfs(int fd) {
+std::uint32_t type_of(int fd) {
   struct statfs info {};
-  return ::fstatfs(fd, &info) == 0 && info.f_type == NFS_SUPER_MAGIC;
+  return ::fstatfs(fd, &info) == 0 ? static_cast<std::uint32_t>(info.f_type) : 0;
 }
+
+bool is_local(std::uint32_t type) {
+  constexpr std::uint32_t kZfsMagic = 0x2fc12fc1;
+  constexpr std::array<std::uint32_t, 8> kLocal{
+      EXT4_SUPER_MAGIC, XFS_SUPER_MAGIC, BTRFS_SUPER_MAGIC, F2FS_SUPER_MAGIC,
+      kZfsMagic,        TMPFS_MAGIC,     RAMFS_MAGIC,       OVERLAYFS_SUPER_MAGIC};
+  return std::find(kLocal.begin(), kLocal.end(), type) != kLocal.end();
+}
+
+constexpr std::uint32_t kFuseMagic = 0x65735546;
 
 class PosixFile final : public KernelFile {
  public:
@@ -42,6 +55,9 @@ class PosixFile final : public KernelFile {
     direct_ = allows_direct(fd_.get()) && ::fcntl(fd_.get(), F_SETFL, O_DIRECT) == 0;
     if (!direct_) *direct_refused_ = true;
   }
+
+  // FUSE ends a cached read at the size that it remembers, which may be that of a file since replaced.
+  void read_past_cache() { uncached_ = ::fcntl(fd_.get(), F_SETFL, O_DIRECT) == 0; }
 
   [[nodiscard]] int fd() const override { return fd_.get(); }
   [[nodiscard]] const std::string& label() const override { return label_; }
@@ -59,6 +75,8 @@ class PosixFile final : public KernelFile {
   }
   std::int64_t read_some(std::uint64_t offset, std::span<std::byte> out) override {
     const ssize_t count = ::pread(fd_.get(), out.data(), out.size(), static_cast<off_t>(offset));
+    if (count < 0 && errno == EINVAL && uncached_.exchange(false) && ::fcntl(fd_.get(), F_SETFL, 0) == 0)
+      return read_some(offset, out);  // it wants direct reads aligned
     return count < 0 ? -errno : count;
   }
   std::int64_t write_some(std::uint64_t offset, std::span<const std::byte> in) override {
@@ -82,6 +100,7 @@ class PosixFile final : public KernelFile {
   Fd fd_;
   std::string label_;
   std::atomic<bool> direct_ = false;
+  std::atomic<bool> uncached_ = false;
   std::shared_ptr<std::atomic<bool>> direct_refused_;
 };
 
@@ -117,8 +136,10 @@ class PosixDisk final : public Disk {
     if (!fd && is_missing() && refresh_way_to(path)) fd = open_at(path, O_RDONLY);
     if (!fd && is_missing()) return nullptr;
     if (!fd) fail_errno("cannot open ", label(path));
-    return std::make_unique<PosixFile>(std::move(fd), label(path), direct && options_.direct,
-                                       direct_refused_);
+    auto file =
+        std::make_unique<PosixFile>(std::move(fd), label(path), direct && options_.direct, direct_refused_);
+    if (!direct && type_ == kFuseMagic) file->read_past_cache();
+    return file;
   }
 
   std::unique_ptr<File> create(const std::string& path, bool direct) override {
@@ -194,9 +215,13 @@ class PosixDisk final : public Disk {
     if (::fstatat(directory_.get(), from.c_str(), &info, 0) == 0 && info.st_nlink > 1)
       return true;  // NFS again
     if (number == EEXIST) return false;
-    // Without hard links, the run's lease is what keeps two writers of one name apart.
-    if (number == EPERM || number == EOPNOTSUPP || number == ENOSYS) return !exists(to) && rename(from, to);
-    throw SystemError(number, cat("cannot create ", label(to)));
+    if (number != EPERM && number != EOPNOTSUPP && number != ENOSYS)
+      throw SystemError(number, cat("cannot create ", label(to)));
+    if (::renameat2(directory_.get(), from.c_str(), directory_.get(), to.c_str(), RENAME_NOREPLACE) == 0)
+      return true;
+    if (errno == EEXIST) return false;
+    // Only one rank may open such a run (store/disk/probe.hpp), and its lease keeps other writers out.
+    return !exists(to) && rename(from, to);
   }
 
   void remove(const std::string& path) override {
@@ -226,6 +251,8 @@ class PosixDisk final : public Disk {
     return ::fstat(directory_.get(), &info) == 0 ? info.st_nlink == 0 : errno == ESTALE || errno == ENOENT;
   }
 
+  [[nodiscard]] bool may_be_shared() const override { return !is_local(type_); }
+
   [[nodiscard]] std::string describe_io() const override {
     std::string engine = options_.io == IoMode::threads ? "threads" : "io_uring";
     if (const int number = uring_errno_; number != 0) {
@@ -242,7 +269,7 @@ class PosixDisk final : public Disk {
 
   // NFS remembers for up to a minute that a name is missing, unless its directory is opened again.
   [[nodiscard]] bool refresh_way_to(const std::string& path) const {
-    if (!is_nfs_) return false;
+    if (type_ != NFS_SUPER_MAGIC) return false;
     static_cast<void>(open_at(".", O_RDONLY | O_DIRECTORY));
     for (std::size_t end = path.find('/'); end != std::string::npos; end = path.find('/', end + 1))
       static_cast<void>(open_at(path.substr(0, end), O_RDONLY | O_DIRECTORY));
@@ -250,7 +277,7 @@ class PosixDisk final : public Disk {
   }
 
   Fd directory_;
-  bool is_nfs_ = is_nfs(directory_.get());
+  std::uint32_t type_ = type_of(directory_.get());
   std::string root_;
   DiskOptions options_;
   std::atomic<int> uring_errno_ = 0;

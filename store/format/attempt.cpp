@@ -14,6 +14,26 @@ constexpr std::array<std::string_view, 4> kStates{"live", "draining", "closed", 
 // How long a node may go on believing that a name it has looked for is missing.
 constexpr int kJoinTries = 600;
 constexpr auto kJoinPause = std::chrono::milliseconds(100);
+constexpr double kLockTimeout_s = 10;
+// A daemon that has outlived its trainer is likely to be writing, and its renewals may queue behind that.
+constexpr double kEarlyLapseWhileDraining_s = 20;
+
+std::string successor_file(std::uint32_t number) { return paths::attempt(number) + "/successor"; }
+
+double lapse_s(const Attempt& attempt, Lapse lapse) {
+  if (lapse == Lapse::usual) return kLeaseLapse_s;
+  return attempt.state == Attempt::State::draining ? kEarlyLapseWhileDraining_s : kSilence_s;
+}
+
+// Those that can be read, until `visit` returns true.
+void visit_leases(Disk& disk, std::uint32_t number, const std::function<bool(const Attempt&)>& visit) {
+  for (std::uint32_t rank = 0, world_size = 1; rank < world_size; ++rank) {
+    const auto lease = Attempt::read(disk, number, rank);
+    if (!lease) continue;
+    if (visit(*lease)) return;
+    if (rank == 0) world_size = lease->world_size;
+  }
+}
 
 std::string lease_file(std::uint32_t rank) {
   return rank == 0 ? "/attempt.json" : cat("/rank-", rank, ".json");
@@ -42,7 +62,10 @@ std::string serialize(const Attempt& attempt) {
 
 bool daemon_lives(Disk& disk, const Attempt& attempt, bool renewed_lately) {
   try {
-    const auto lock = disk.try_lock(paths::attempt(attempt.number) + lock_file(attempt.rank));
+    const std::string path = paths::attempt(attempt.number) + lock_file(attempt.rank);
+    // A new attempt has its name a moment before its daemon has this lock.
+    if (attempt.rank == 0 && disk.exists(paths::kOpenLock) && !disk.try_lock(paths::kOpenLock)) return true;
+    const auto lock = disk.try_lock(path);
     return !lock || (!lock->enforced() && renewed_lately);
   } catch (const SystemError&) {
     return renewed_lately;  // a reader may not write here
@@ -103,34 +126,72 @@ std::uint32_t newest_attempt(Disk& disk) {
   return newest;
 }
 
-Holder holder_of(Disk& disk, const Attempt& attempt, double now, const ProcessId& asker) {
+Holder holder_of(Disk& disk, const Attempt& attempt, double now, Lapse lapse, const ProcessId& asker) {
   if (attempt.ended()) return Holder::nobody;
-  const bool lately = now - attempt.renewed < kLeaseLapse_s;
   const bool draining = attempt.state == Attempt::State::draining;
   if (!attempt.trainer.on_this_node()) {
-    if (!lately) return Holder::nobody;
+    if (now - attempt.renewed >= lapse_s(attempt, lapse)) return Holder::nobody;
     return draining ? Holder::daemon : Holder::elsewhere;
   }
   const auto alive = attempt.trainer.fields() == asker.fields() ? false : attempt.trainer.alive();
-  if (daemon_lives(disk, attempt, lately))
+  if (daemon_lives(disk, attempt, now - attempt.renewed < lapse_s(attempt, lapse)))
     return draining || alive == false ? Holder::daemon : Holder::trainer;
   // A trainer between two daemons keeps its run, but not a copy of it.
   const bool original = attempt.directory_inode == disk.identity().inode;
   return alive == true && !draining && original ? Holder::trainer : Holder::nobody;
 }
 
-std::optional<Attempt> held_lease(Disk& disk, std::uint32_t number, double now, const ProcessId& asker) {
-  for (std::uint32_t rank = 0, world_size = 1; rank < world_size; ++rank) {
-    auto lease = Attempt::read(disk, number, rank);
-    if (!lease) continue;
-    if (holder_of(disk, *lease, now, asker) != Holder::nobody) return lease;
-    if (rank == 0) world_size = lease->world_size;
+std::optional<Attempt> live_attempt(Disk& disk, double now) {
+  std::optional<Attempt> held;
+  visit_leases(disk, newest_attempt(disk), [&](const Attempt& lease) {
+    if (holder_of(disk, lease, now) != Holder::nobody) held = lease;
+    return held.has_value();
+  });
+  return held;
+}
+
+std::optional<Obstacle> find_obstacle(Disk& disk, std::uint32_t number, double now, const ProcessId& asker) {
+  std::vector<Attempt> leases;
+  bool is_over = false;
+  visit_leases(disk, number, [&](const Attempt& lease) {
+    using State = Attempt::State;
+    // A rank that closed in good order proves nothing: the others may still be at work.
+    const bool died_here = lease.state == State::live && lease.trainer.on_this_node() &&
+                           holder_of(disk, lease, now, Lapse::usual, asker) == Holder::nobody;
+    is_over = is_over || (lease.world_size > 1 &&
+                          (lease.state == State::draining || lease.state == State::crashed || died_here));
+    leases.push_back(lease);
+    return false;
+  });
+  for (const Attempt& lease : leases) {
+    const Holder holder = holder_of(disk, lease, now, is_over ? Lapse::early : Lapse::usual, asker);
+    if (holder != Holder::nobody) return Obstacle{lease, holder, is_over};
   }
   return std::nullopt;
 }
 
-std::optional<Attempt> live_attempt(Disk& disk, double now) {
-  return held_lease(disk, newest_attempt(disk), now);
+void announce_successor(Disk& disk, std::uint32_t number) { touch_file(disk, successor_file(number)); }
+
+bool has_successor(Disk& disk, std::uint32_t number) {
+  return is_superseded(disk, number) || disk.exists(successor_file(number));
+}
+
+std::string describe_missing_rank(Disk& disk, std::uint32_t number, std::uint32_t own_rank, double now,
+                                  double silence_s) {
+  std::string silent;
+  std::string gone;
+  visit_leases(disk, number, [&](const Attempt& lease) {
+    if (lease.rank == own_rank) return false;
+    const std::string who = cat("rank ", lease.rank, " on ", in_quotes(lease.trainer.host));
+    if (!lease.ended() && now - lease.renewed >= silence_s) {
+      silent = cat("the daemon of ", who, " has been silent for ", format_seconds(now - lease.renewed),
+                   ", so its node is probably lost");
+    } else if (lease.state != Attempt::State::live && gone.empty()) {
+      gone = cat(who, " has left the run");
+    }
+    return !silent.empty();
+  });
+  return silent.empty() ? gone : silent;
 }
 
 Exposure read_exposure(Disk& disk, std::uint32_t before_attempt) {
@@ -147,19 +208,20 @@ Exposure read_exposure(Disk& disk, std::uint32_t before_attempt) {
 }
 
 std::optional<Lease> Lease::begin(std::shared_ptr<Disk> disk, const Attempt& attempt) {
-  // The directory appears whole, so no one ever sees an attempt without its lease.
+  // The directory appears whole, so no one ever sees an attempt without its lease. It is locked only
+  // afterwards, since some file systems do not rename a directory with an open file in it.
   const std::string path = paths::attempt(attempt.number);
   const std::string staged = temporary_name(path);
   const auto discard = [&] {
-    for (const std::string& name : {lease_file(0), lock_file(0)}) disk->remove(staged + name);
+    disk->remove(staged + lease_file(0));
     disk->remove_directory(staged);
   };
   disk->make_directory(staged);
   std::unique_ptr<FileLock> lock;
   try {
     replace_file(*disk, staged + lease_file(0), serialize(attempt));
-    lock = disk->try_lock(staged + lock_file(0));
-    if (!disk->rename(staged, path)) lock.reset();
+    const auto opening = lock_on_this_node(*disk, paths::kOpenLock, kLockTimeout_s);
+    if (disk->rename(staged, path)) lock = lock_on_this_node(*disk, path + lock_file(0), kLockTimeout_s);
   } catch (const Error&) {
     discard();
     throw;
@@ -185,7 +247,8 @@ Lease Lease::join(std::shared_ptr<Disk> disk, const Attempt& attempt) {
          " is not the directory that rank 0 has opened. All ranks need the same one, on a file system that "
          "their nodes share");
   }
-  auto lock = wait_for_lock(*disk, paths::attempt(attempt.number) + lock_file(attempt.rank), 10);
+  auto lock =
+      lock_on_this_node(*disk, paths::attempt(attempt.number) + lock_file(attempt.rank), kLockTimeout_s);
   Lease lease(std::move(disk), attempt, std::move(lock));
   lease.renew(Attempt::State::live, attempt.renewed);
   return lease;
@@ -198,7 +261,7 @@ Lease Lease::resume(std::shared_ptr<Disk> disk, std::uint32_t number, std::uint6
     fail(ErrorCode::not_found, "the run in ", in_quotes(disk->root()),
          " was deleted or replaced while it was open");
   }
-  auto lock = wait_for_lock(*disk, paths::attempt(number) + lock_file(rank), 10);
+  auto lock = lock_on_this_node(*disk, paths::attempt(number) + lock_file(rank), kLockTimeout_s);
   check_not_taken_over(*disk, *attempt);
   Lease lease(std::move(disk), *attempt, std::move(lock));
   try {

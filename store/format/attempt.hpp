@@ -10,11 +10,14 @@
 #include "common/os/process.hpp"
 #include "common/state/checkpoint_id.hpp"
 #include "store/disk/disk.hpp"
+#include "store/format/locks.hpp"
 
 namespace ckptd {
 
-inline constexpr double kLeaseRenewal_s = 10;
-inline constexpr double kLeaseLapse_s = 50;
+// While other ranks wait for its part, a daemon renews its lease this often. So once a job is over, a few
+// seconds of silence tell a lost node from a live one.
+inline constexpr double kBusyLeaseRenewal_s = 2;
+inline constexpr double kSilence_s = 5;
 
 // One rank's lease: attempts/N/attempt.json for rank 0, and rank-R.json for the others.
 struct Attempt {
@@ -22,7 +25,7 @@ struct Attempt {
     live,
     draining,  // the trainer is gone, and its daemon still writes
     closed,
-    crashed,  // the daemon outlived the trainer, so no snapshot was lost
+    crashed,  // the trainer died or failed, and its daemon outlived it, so no snapshot was lost
   };
 
   std::uint32_t number = 0;
@@ -51,14 +54,33 @@ enum class Holder : std::uint8_t {
   daemon,     // still writing what a departed trainer left
   elsewhere,  // renewed lately on another node; only time tells whether it still lives
 };
+// How long a lease on another node counts without being renewed.
+enum class Lapse : std::uint8_t {
+  usual,
+  early,  // for a job that is over, while the next one waits
+};
 // A process that opens a run again has closed its older handle, so `asker` does not count as a holder.
-Holder holder_of(Disk& disk, const Attempt& attempt, double now, const ProcessId& asker = {});
+Holder holder_of(Disk& disk, const Attempt& attempt, double now, Lapse lapse = Lapse::usual,
+                 const ProcessId& asker = {});
 
-// The first of an attempt's leases that somebody holds.
-std::optional<Attempt> held_lease(Disk& disk, std::uint32_t number, double now, const ProcessId& asker = {});
-
-// The same for the newest attempt.
+// The first of the newest attempt's leases that somebody holds.
 std::optional<Attempt> live_attempt(Disk& disk, double now);
+
+// A lease that keeps a new job from opening the run.
+struct Obstacle {
+  Attempt lease;
+  Holder holder;
+  bool job_is_over;  // some rank's trainer has died or failed, so the job can capture no further step
+};
+std::optional<Obstacle> find_obstacle(Disk& disk, std::uint32_t number, double now, const ProcessId& asker);
+
+// Tells the attempt's daemons that a new job waits for them, so that they stop waiting for lost nodes.
+void announce_successor(Disk& disk, std::uint32_t number);
+bool has_successor(Disk& disk, std::uint32_t number);
+
+// Names a rank whose trainer has gone, or whose node has been silent for `silence_s`. Empty if there is none.
+std::string describe_missing_rank(Disk& disk, std::uint32_t number, std::uint32_t own_rank, double now,
+                                  double silence_s);
 
 // How long the run's recent attempts lived, and how many of them lost their node or daemon.
 struct Exposure {

@@ -1,8 +1,6 @@
 #include "store/format/files.hpp"
 
 #include <algorithm>
-#include <chrono>
-#include <thread>
 
 #include "common/os/system.hpp"
 #include "common/state/json.hpp"
@@ -16,11 +14,6 @@ constexpr std::size_t kSealBytes = kSealStart.size() + 32 + 2;
 constexpr std::string_view kTemporary = ".ckptd-tmp-";
 
 std::string seal_for(std::string_view rest) { return cat(kSealStart, to_hex(hash_of(rest)), "\","); }
-
-std::string directory_of(const std::string& path) {
-  const std::size_t slash = path.rfind('/');
-  return slash == std::string::npos ? "." : path.substr(0, slash);
-}
 
 // A synced file that is removed again unless it has been renamed.
 class TemporaryFile {
@@ -71,6 +64,11 @@ std::optional<CheckpointId> pack_owner(std::string_view name) {
   return CheckpointId::parse(name.substr(0, name.find('.')));
 }
 
+std::string directory_of(const std::string& path) {
+  const std::size_t slash = path.rfind('/');
+  return slash == std::string::npos ? "." : path.substr(0, slash);
+}
+
 bool is_temporary_name(std::string_view name) { return name.find(kTemporary) != std::string_view::npos; }
 std::string temporary_name(const std::string& path) {
   return cat(path, kTemporary, format_hex(random_u64()));
@@ -79,20 +77,22 @@ std::string temporary_name(const std::string& path) {
 std::optional<std::string> read_file(Disk& disk, const std::string& path, std::size_t limit_bytes) {
   const auto file = disk.open(path, false);
   if (!file) return std::nullopt;
-  const std::uint64_t size = file->size();
-  if (size > limit_bytes)
-    fail(ErrorCode::corrupt, file->label(), " is larger than ", format_bytes(limit_bytes));
-  std::string content(size, '\0');
-  for (std::size_t done = 0; done < size;) {
+  // The size is only a hint, since a network file system may give that of a file which has been replaced.
+  std::string content;
+  for (std::size_t done = 0, expected = file->size();;) {
+    if (std::max(done, expected) > limit_bytes)
+      fail(ErrorCode::corrupt, file->label(), " is larger than ", format_bytes(limit_bytes));
+    if (done == content.size()) content.resize(std::max(expected + 1, 2 * done));
     const std::int64_t count =
         file->read_some(done, std::as_writable_bytes(std::span(content).subspan(done)));
     if (count == -EINTR) continue;
-    if (count == 0) return content.substr(0, done);
     if (count == -EIO) fail(ErrorCode::corrupt, "the disk cannot read ", file->label());
     if (count < 0) throw SystemError(static_cast<int>(-count), "cannot read " + file->label());
     done += static_cast<std::size_t>(count);
+    if (count > 0) continue;
+    content.resize(done);
+    return content;
   }
-  return content;
 }
 
 void replace_file(Disk& disk, const std::string& path, std::string_view content) {
@@ -167,21 +167,6 @@ void unseal_bytes(std::string_view magic, std::string_view bytes, std::string_vi
     decoder.expect_end();
   } catch (const CorruptCheckpoint& error) {
     fail(ErrorCode::corrupt, label, " is malformed: ", error.what());
-  }
-}
-
-std::unique_ptr<FileLock> wait_for_lock(Disk& disk, const std::string& path, double timeout_s,
-                                        const std::function<void()>& on_wait) {
-  disk.make_directory(directory_of(path));
-  const double deadline = monotonic_seconds() + timeout_s;
-  while (true) {
-    if (auto lock = disk.try_lock(path)) return lock;
-    if (monotonic_seconds() >= deadline) {
-      fail(ErrorCode::busy, "another process has held ", disk.label(path), " for ", format_seconds(timeout_s),
-           ". Try again when it has finished writing");
-    }
-    if (on_wait) on_wait();
-    std::this_thread::sleep_for(std::chrono::milliseconds(10));
   }
 }
 

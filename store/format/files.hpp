@@ -24,6 +24,7 @@ inline constexpr const char* kPacks = "packs";
 inline constexpr const char* kMarks = "marks";
 inline constexpr const char* kDamaged = "damaged";
 inline constexpr const char* kRecent = "recent";
+inline constexpr const char* kOpenLock = "locks/open";
 inline constexpr const char* kWriteLock = "locks/write";
 inline constexpr const char* kPinLock = "locks/pin";
 // See store/format/catalog.hpp and remote/ for these.
@@ -63,6 +64,7 @@ inline std::string pack(std::string_view name) { return cat(kPacks, '/', name); 
 std::string pack_name(const CheckpointId& id, std::uint32_t rank, std::uint64_t token, std::size_t number);
 // The checkpoint that wrote a pack. Empty for a name that ckptd did not make.
 std::optional<CheckpointId> pack_owner(std::string_view name);
+std::string directory_of(const std::string& path);
 bool is_temporary_name(std::string_view name);
 std::string temporary_name(const std::string& path);
 
@@ -107,9 +109,5 @@ T unseal(std::string_view magic, std::string_view bytes, std::string_view label,
   });
   return value;
 }
-
-// Throws Error when another process keeps it for `timeout_s`.
-std::unique_ptr<FileLock> wait_for_lock(Disk& disk, const std::string& path, double timeout_s,
-                                        const std::function<void()>& on_wait = {});
 
 }  // namespace ckptd

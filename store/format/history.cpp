@@ -6,6 +6,7 @@
 
 #include "store/format/catalog.hpp"
 #include "store/format/files.hpp"
+#include "store/format/locks.hpp"
 
 namespace ckptd {
 namespace {
@@ -184,7 +185,7 @@ void set_mark(Disk& disk, const CheckpointId& id, const char* mark, bool on) {
 }
 
 void set_pinned(Disk& disk, const CheckpointId& id, bool pinned) {
-  const auto lock = wait_for_lock(disk, paths::kPinLock, 60);
+  const auto lock = lock_on_all_nodes(disk, paths::kPinLock, 60);
   if (!disk.exists(paths::record(id)) && !Catalog::read(disk).value_or(Catalog{}).holds(id))
     fail(ErrorCode::not_found, "checkpoint ", id.name(), " has been removed");
   set_mark(disk, id, kPinMark, pinned);

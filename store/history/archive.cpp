@@ -8,6 +8,7 @@
 #include "store/commit/tally.hpp"
 #include "store/format/attempt.hpp"
 #include "store/format/files.hpp"
+#include "store/format/locks.hpp"
 
 namespace ckptd {
 namespace {
@@ -28,7 +29,7 @@ void sync_unconfirmed(Disk& disk, const std::map<CheckpointId, Entry>& entries) 
 }  // namespace
 
 Archive::Access Archive::lock(double timeout_s, const std::function<void()>& on_wait) {
-  auto lock = wait_for_lock(*disk_, paths::kWriteLock, timeout_s, on_wait);
+  auto lock = lock_on_all_nodes(*disk_, paths::kWriteLock, timeout_s, on_wait);
   const std::uint64_t note = random_u64() | 1;
   const std::uint64_t mine = std::exchange(note_, 0);
   if (lock->swap_note(note) != mine || mine == 0) reload();
@@ -193,7 +194,7 @@ std::set<CheckpointId> Archive::Access::parents_in_use() {
 
 std::vector<CheckpointId> Archive::Access::remove(const std::vector<CheckpointId>& ids) {
   if (ids.empty()) return {};
-  const auto pin_lock = wait_for_lock(disk_, paths::kPinLock, kPinLockTimeout_s);
+  const auto pin_lock = lock_on_all_nodes(disk_, paths::kPinLock, kPinLockTimeout_s);
   const std::uint64_t note = std::exchange(archive_.note_, 0);
   sync_unconfirmed(disk_, archive_.history_.entries);
   const auto parents = parents_in_use();

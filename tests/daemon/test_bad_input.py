@@ -49,7 +49,7 @@ def test_a_file_in_the_place_of_a_directory_is_refused_and_kept(tmp_path, name):
     assert (tmp_path / "file").read_text() == "precious"
 
 
-def frame(body, version=1, size=None, descriptors=0):
+def frame(body, version=2, size=None, descriptors=0):
     return b"ckpd" + struct.pack("<III", version, len(body) if size is None else size, descriptors) + body
 
 

@@ -137,6 +137,8 @@ class Volume::Mount final : public Disk, public std::enable_shared_from_this<Mou
 
   [[nodiscard]] DirectoryId identity() const override { return {1, 1}; }
   [[nodiscard]] bool is_deleted() const override { return false; }
+  // Its locks reach every node, so they need no help.
+  [[nodiscard]] bool may_be_shared() const override { return false; }
   [[nodiscard]] std::string describe_io() const override { return "simulated"; }
 
   Volume& volume;

@@ -29,6 +29,7 @@ class LaggingDisk final : public Disk {
   std::unique_ptr<FileLock> try_lock(Path path) override { return real_->try_lock(path); }
   [[nodiscard]] DirectoryId identity() const override { return real_->identity(); }
   [[nodiscard]] bool is_deleted() const override { return real_->is_deleted(); }
+  [[nodiscard]] bool may_be_shared() const override { return real_->may_be_shared(); }
   [[nodiscard]] std::string describe_io() const override { return real_->describe_io(); }
 
  private:

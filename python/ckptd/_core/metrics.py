@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ckptd._core.frameworks import imported, is_jax_array, is_torch
+from ckptd._core.frameworks import imported, is_dtensor, is_jax_array, is_torch
 from ckptd._errors import Error
 
 Metrics = dict[str, float | list[float]]
@@ -51,6 +51,8 @@ class Reading:
         """Starts a device value's copy to the host, behind the work that computes it."""
         if isinstance(value, float | int):
             return value
+        if is_dtensor(value):  # a collective unless it is replicated: a rank's own part is not the metric
+            value = value.detach().full_tensor()
         if is_torch(value, "Tensor"):
             value = value.detach()
             if value.is_cuda:
