@@ -12,7 +12,7 @@
 
 #include "common/policy/triggers.hpp"
 #include "common/state/json.hpp"
-#include "daemon/core/interval.hpp"
+#include "daemon/core/base/interval.hpp"
 
 namespace ckptd {
 namespace {

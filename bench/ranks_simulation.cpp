@@ -89,11 +89,11 @@ Value simulate(const std::string& directory, std::uint32_t size) {
   for (std::uint32_t rank = 0; rank < size; ++rank) ranks.emplace_back(disk, rank, size);
   Pacer pacer;
   const double offers_s = seconds_of([&] {
-    for (Rank& rank : ranks) rank.commit->offer(rank.snapshot, pacer);
+    for (Rank& rank : ranks) rank.commit->offer(SlotChunks(rank.snapshot), pacer);
   });
   const double assign_s = best_of_three([&] { ranks[0].commit->assign(std::nullopt); });
   const double parts_s = seconds_of([&] {
-    for (Rank& rank : ranks) rank.commit->deliver(rank.snapshot, {Cause::demanded}, {}, pacer);
+    for (Rank& rank : ranks) rank.commit->deliver(SlotChunks(rank.snapshot), {Cause::demanded}, {}, pacer);
   });
   const double commit_s = best_of_three([&] { ranks[0].commit->commit(pacer); });
   const CheckpointId id = ranks[0].snapshot.header.id;

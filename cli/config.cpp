@@ -1,4 +1,4 @@
-#include "daemon/core/config.hpp"
+#include "daemon/core/base/config.hpp"
 
 #include "cli/cli.hpp"
 #include "common/os/system.hpp"

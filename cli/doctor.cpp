@@ -10,7 +10,7 @@
 #include "common/ipc/socket.hpp"
 #include "common/os/memory.hpp"
 #include "common/os/system.hpp"
-#include "daemon/core/config.hpp"
+#include "daemon/core/base/config.hpp"
 #include "libclient/session/admin.hpp"
 #include "remote/rclone.hpp"
 #include "store/disk/probe.hpp"
@@ -168,8 +168,8 @@ class Doctor {
   Finding remote() {
     if (config_.remote.url.empty()) return {Grade::ok, "the daemon's config names none"};
     const Fd root = open_directory("/");
-    remote::Pulse pulse;
-    remote::Rclone rclone(config_.remote, "", root.get(), 077, pulse);
+    remote::Monitor monitor;
+    remote::Rclone rclone(config_.remote, "", root.get(), 077, monitor);
     const std::string version = rclone.version();
     if (!rclone.exists()) {
       return {Grade::warning, cat(version, " finds nothing at ", rclone.label()),

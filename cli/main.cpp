@@ -4,7 +4,7 @@
 
 #include "cli/cli.hpp"
 #include "cli/grammar.hpp"
-#include "daemon/core/units.hpp"
+#include "daemon/core/base/units.hpp"
 
 namespace ckptd::cli {
 namespace {

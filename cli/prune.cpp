@@ -16,7 +16,7 @@ int prune(const Arguments& arguments) {
   auto removals = access.plan(retention);
   const std::size_t planned = removals.size();
   if (const auto catalog = Catalog::read(*disk))
-    remote::Backlog::of(access.history().entries, *catalog).spare(removals, catalog->max_backlog);
+    remote::Backlog::of(access.history().entries, *catalog).defer_removals(removals, catalog->max_backlog);
   remove_and_report(access, removals, arguments);
   if (removals.size() < planned && !arguments.json)
     print_line(cat(planned - removals.size(), " more stay until they are uploaded. `ckpt push` does that"));

@@ -39,12 +39,12 @@ int pull(const Arguments& arguments) {
   const std::string directory = absolute_path(arguments.directory);
   require_file_system(make_run_directory(directory).get(), directory, 1);
   RemoteAccess access(directory, choice, "pulling");
-  remote::Site& site = access.site();
-  Disk& disk = *site.disk;
+  remote::Context& context = access.context();
+  Disk& disk = *context.disk;
   refuse_live_run(disk);
-  const remote::Survey survey = remote::survey(site, {.adopt = true});
+  const remote::Survey survey = remote::survey(context, {.adopt = true});
   if (survey.catalog.whole.empty() && survey.catalog.damaged.empty())
-    fail(ErrorCode::not_found, site.rclone.label(), " has no checkpoint. Check the URL and the run's id");
+    fail(ErrorCode::not_found, context.rclone.label(), " has no checkpoint. Check the URL and the run's id");
   note_attempts(disk, survey.newest_attempt);
 
   List fetched;
@@ -54,13 +54,13 @@ int pull(const Arguments& arguments) {
   const auto say = [&](const std::string& line) {
     if (!arguments.json) access.say(line);
   };
-  for (const std::string& pack : remote::mend(site, survey, damaged_packs(disk))) {
+  for (const std::string& pack : remote::mend(context, survey, damaged_packs(disk))) {
     mended.emplace_back(pack);
     say(cat("mended pack ", pack));
   }
   for (const CheckpointId& id : chosen_checkpoints(disk, survey.catalog, arguments)) {
     try {
-      const remote::Fetched result = remote::fetch(site, survey, id);
+      const remote::Fetched result = remote::fetch(context, survey, id);
       fetched_bytes += result.bytes;
       if (result.files > 0) (result.is_new ? fetched : mended).emplace_back(id.name());
       say(result.files == 0

@@ -10,13 +10,13 @@ int push(const Arguments& arguments) {
   const RemoteChoice choice(arguments);
   RemoteAccess access(directory, choice, "pushing");
   // A directory has one catalog, on which its job relies.
-  Disk& disk = *access.site().disk;
+  Disk& disk = *access.context().disk;
   if (const auto last = Catalog::read(disk);
       last && (last->url != remote::shown_url(choice.config.remote.url) || last->run_id != choice.run_id))
     refuse_live_run(disk);
-  remote::Uploader::Orders orders{.by_hand = true};
+  remote::Uploader::StepOptions options{.by_hand = true};
   // The defaults might remove what the run's own config keeps.
-  if (!arguments.file.empty()) orders.retention = choice.config.remote_retention();
+  if (!arguments.file.empty()) options.retention = choice.config.remote_retention();
 
   remote::Uploader uploader;
   List uploaded;
@@ -27,7 +27,7 @@ int push(const Arguments& arguments) {
     if (!arguments.json) access.say(line);
   };
   for (remote::Uploader::Step step; !step.done;) {
-    step = uploader.step(access.site(), orders);
+    step = uploader.step(access.context(), options);
     sent_bytes += step.bytes;
     if (step.uploaded) {
       uploaded.emplace_back(step.uploaded->name());
@@ -46,7 +46,7 @@ int push(const Arguments& arguments) {
   if (arguments.json)
     print_json(
         Dict{{"uploaded", uploaded}, {"removed", removed}, {"sent_bytes", sent_bytes}, {"faults", faults}});
-  if (faults.empty()) say(access.site().rclone.label() + " is up to date");
+  if (faults.empty()) say(access.context().rclone.label() + " is up to date");
   return faults.empty() ? 0 : 1;
 }
 

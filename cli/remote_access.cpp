@@ -47,9 +47,9 @@ RemoteChoice::RemoteChoice(const Arguments& arguments) : run_id(arguments.run_id
 RemoteAccess::RemoteAccess(const std::string& directory, const RemoteChoice& choice, const char* doing)
     : directory_(open_directory(directory)),
       doing_(doing),
-      site_(open_disk(duplicate(directory_.get()), directory, choice.config.disk), directory_.get(),
-            choice.config.remote, choice.run_id, own_umask(), pulse_) {
-  pulse_.on_beat = [this] { (progress_ ? *progress_ : progress_.emplace(doing_)).pulse(); };
+      context_(open_disk(duplicate(directory_.get()), directory, choice.config.disk), directory_.get(),
+               choice.config.remote, choice.run_id, own_umask(), monitor_) {
+  monitor_.on_beat = [this] { (progress_ ? *progress_ : progress_.emplace(doing_)).pulse(); };
 }
 
 void RemoteAccess::say(const std::string& line) {

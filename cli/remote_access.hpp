@@ -4,7 +4,7 @@
 
 #include "cli/cli.hpp"
 #include "cli/progress.hpp"
-#include "daemon/core/config.hpp"
+#include "daemon/core/base/config.hpp"
 #include "remote/survey.hpp"
 
 namespace ckptd::cli {
@@ -21,7 +21,7 @@ struct RemoteChoice {
 class RemoteAccess {
  public:
   RemoteAccess(const std::string& directory, const RemoteChoice& choice, const char* doing);
-  remote::Site& site() { return site_; }
+  remote::Context& context() { return context_; }
   // Clears the progress line first.
   void say(const std::string& line);
 
@@ -29,8 +29,8 @@ class RemoteAccess {
   Fd directory_;
   const char* doing_;
   std::optional<Progress> progress_;
-  remote::Pulse pulse_;
-  remote::Site site_;
+  remote::Monitor monitor_;
+  remote::Context context_;
 };
 
 }  // namespace ckptd::cli

@@ -32,7 +32,7 @@ std::set<CheckpointId> matching(Disk& disk, const Catalog& remote, const std::st
     const auto step = CheckpointId::parse("0-" + name);
     std::erase_if(found, [&](const CheckpointId& id) {
       if (named ? id != *named : !step || id.step != step->step) return true;
-      return !remote.holds(id) && !disk.exists(paths::record(id)) && !disk.exists(paths::witness(id));
+      return !remote.holds(id) && !disk.exists(paths::record(id)) && !disk.exists(paths::commit_marker(id));
     });
   }
   return found;

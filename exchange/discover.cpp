@@ -24,25 +24,26 @@ bool is_there(const fs::path& path) {
 
 // The one file that says what a folder holds.
 fs::path entry_file(const fs::path& folder) {
-  // A name counts only if none of a lower grade is there. A file of several stands for their missing index.
-  std::map<int, std::set<std::string>> by_grade;
+  // Only the names of the lowest priority number count. A file that is one of several stands for their index,
+  // so that a missing index is reported as such.
+  std::map<int, std::set<std::string>> by_priority;
   std::error_code error;
   for (const auto& entry : fs::directory_iterator(folder, error)) {
     const std::string name = entry.path().filename();
     if (name == kModelFile || name == kIndexFile) {
-      by_grade[0].insert(name);
+      by_priority[0].insert(name);
     } else if (name != kSpecsFile && is_ferrotorch_file(name)) {
-      by_grade[0].insert(kSpecsFile);
+      by_priority[0].insert(kSpecsFile);
     } else if (name.ends_with(".safetensors.index.json") && !name.starts_with('.')) {
-      by_grade[1].insert(name);
+      by_priority[1].insert(name);
     } else if (is_huggingface_file(name)) {
-      by_grade[2].insert(kIndexFile);
+      by_priority[2].insert(kIndexFile);
     } else if (name.ends_with(kSuffix) && !name.starts_with('.')) {
-      by_grade[3].insert(name);
+      by_priority[3].insert(name);
     }
   }
   if (error) throw SystemError(error.value(), cat("cannot list ", in_quotes(folder.native())));
-  const auto names = by_grade.empty() ? std::set<std::string>() : by_grade.begin()->second;
+  const auto names = by_priority.empty() ? std::set<std::string>() : by_priority.begin()->second;
   if (names.size() == 1) return folder / *names.begin();
   if (names.size() > 1) {
     fail(ErrorCode::invalid_argument, in_quotes(folder.native()),

@@ -3,9 +3,9 @@
 #include <atomic>
 #include <cstring>
 #include <filesystem>
-#include <mutex>
 #include <set>
 
+#include "common/os/mutex.hpp"
 #include "common/os/system.hpp"
 #include "common/state/json.hpp"
 #include "common/state/tree.hpp"
@@ -104,9 +104,9 @@ std::string arrange(Source& source, const ImportOptions& options) {
 }
 
 // Holds a run for one import, as a job would. Unless told to keep it, it takes away a run that it made.
-class Tenancy {
+class ImportLease {
  public:
-  Tenancy(const fs::path& path, const ImportHost& host) : host_(host), disk_(host.disk) {
+  ImportLease(const fs::path& path, const ImportHost& host) : host_(host), disk_(host.disk) {
     if (!disk_) note_what_is_new(path);
     try {
       begin(path);
@@ -115,9 +115,9 @@ class Tenancy {
       throw;
     }
   }
-  Tenancy(const Tenancy&) = delete;
+  ImportLease(const ImportLease&) = delete;
 
-  ~Tenancy() {
+  ~ImportLease() {
     try {
       const bool alone = !is_superseded(*disk_, number());
       if (!kept_ && alone && !holds_checkpoints(*disk_) && !new_parts_.empty()) {
@@ -205,13 +205,13 @@ class Heartbeat : public Pacer {
  public:
   explicit Heartbeat(std::function<void()> beat) : beat_(std::move(beat)) {}
   void on_progress() override {
-    const std::lock_guard lock(mutex_);
+    const Lock lock(mutex_);
     beat_();
   }
 
  private:
-  std::function<void()> beat_;
-  std::mutex mutex_;
+  Mutex mutex_;
+  std::function<void()> beat_ CKPTD_GUARDED_BY(mutex_);
 };
 
 Description describe(const Source& source, FlatTree& flat) {
@@ -225,6 +225,46 @@ Description describe(const Source& source, FlatTree& flat) {
   }
   return description;
 }
+
+// Reads the chunks from the source's files as the writer asks for them.
+class ImportedChunks final : public ChunkSource {
+ public:
+  ImportedChunks(const Source& source, FlatTree& flat)
+      : source_(source), flat_(flat), description_(describe(source, flat)) {
+    header_.data_bytes = description_.raw_bytes();
+  }
+
+  void identify(const CheckpointId& id, std::uint64_t nonce, double time) {
+    header_.id = id;
+    header_.nonce = nonce;
+    header_.time = time;
+  }
+  [[nodiscard]] std::uint64_t done_bytes() const { return done_bytes_; }
+
+  [[nodiscard]] const SnapshotHeader& header() const override { return header_; }
+  [[nodiscard]] const Description& description() const override { return description_; }
+
+  std::span<const std::byte> read(const ChunkPlace& place, std::vector<std::byte>& buffer) const override {
+    buffer.resize(place.size_bytes);
+    const Tensor& tensor = *flat_.sources[place.array];
+    if (tensor.owner) {
+      source_.read(tensor, place.offset, buffer);
+    } else {  // a long bytes value
+      std::memcpy(buffer.data(), static_cast<const std::byte*>(tensor.data) + place.offset, buffer.size());
+    }
+    if ((done_bytes_ += buffer.size()) == header_.data_bytes) {
+      for (const InputFile& file : source_.files) file.check_unchanged();
+    }
+    return buffer;
+  }
+
+ private:
+  const Source& source_;
+  const FlatTree& flat_;
+  Description description_;
+  SnapshotHeader header_;
+  mutable std::atomic<std::uint64_t> done_bytes_ = 0;
+};
 
 void count_tensors(const Value& tree, Imported& imported) {
   std::map<const void*, std::string> first_paths;
@@ -244,35 +284,18 @@ Imported import_source(const std::string& directory, Source& source, const Impor
   Imported imported{.under = arrange(source, options)};
   count_tensors(source.tree, imported);
   FlatTree flat = parse_file(source.origin, [&] { return flatten(source.tree); });
-  Snapshot snapshot{.description = describe(source, flat)};
-  const std::uint64_t total_bytes = snapshot.description.raw_bytes();
-
-  std::atomic<std::uint64_t> done_bytes = 0;
-  snapshot.fetch = [&](std::size_t array, std::uint64_t offset, std::span<std::byte> out) {
-    const Tensor& tensor = *flat.sources[array];
-    if (tensor.owner) {
-      source.read(tensor, offset, out);
-    } else {  // a long bytes value
-      std::memcpy(out.data(), static_cast<const std::byte*>(tensor.data) + offset, out.size());
-    }
-    if ((done_bytes += out.size()) != total_bytes) return;
-    for (const InputFile& file : source.files) file.check_unchanged();
-  };
-
-  Tenancy tenancy(absolute_path(directory), host);
-  snapshot.header = {.id = {tenancy.number(), options.step},
-                     .nonce = tenancy.nonce(),
-                     .time = host.wall_s(),
-                     .data_bytes = total_bytes};
+  ImportedChunks chunks(source, flat);
+  ImportLease lease(absolute_path(directory), host);
+  chunks.identify({lease.number(), options.step}, lease.nonce(), host.wall_s());
   Heartbeat heartbeat([&] {
-    tenancy.renew_if_due();
-    on_progress(done_bytes, total_bytes);
+    lease.renew_if_due();
+    on_progress(chunks.done_bytes(), chunks.header().data_bytes);
   });
-  Archive archive(tenancy.disk());
+  Archive archive(lease.disk());
   auto access = archive.lock(kLockTimeout_s);
-  const Entry& entry = access.commit(snapshot, Cause::demanded, false, {}, heartbeat);
-  tenancy.keep();
-  imported.info = entry.record.info(tenancy.disk()->root(), entry.marks);
+  const Entry& entry = access.commit(chunks, Cause::demanded, false, {}, heartbeat);
+  lease.keep();
+  imported.info = entry.record.info(lease.disk()->root(), entry.marks);
   return imported;
 }
 

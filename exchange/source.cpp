@@ -12,7 +12,7 @@ namespace ckptd::exchange {
 namespace {
 
 // The dimensions are listed as the checkpoint will store them, outermost first.
-struct Mosaic {
+struct SlicedTensor {
   DType dtype;
   Shape shape;
   std::vector<Slice> slices;
@@ -87,13 +87,13 @@ class BufferedFile {
 };
 
 // Reads what the slice has of the tensor's bytes at `offset`.
-void read_slice(const InputFile& file, const Mosaic& mosaic, const Slice& slice, std::uint64_t offset,
+void read_slice(const InputFile& file, const SlicedTensor& sliced, const Slice& slice, std::uint64_t offset,
                 std::span<std::byte> out) {
   // They are one range of the slice's own row-major bytes.
   std::uint64_t done = offset;
   std::uint64_t end = offset + out.size();
-  if (mosaic.slices.size() > 1) {
-    const Window window(mosaic.dtype, mosaic.shape, {}, slice.box);
+  if (sliced.slices.size() > 1) {
+    const Window window(sliced.dtype, sliced.shape, {}, slice.box);
     done = window.bytes_before(done);
     end = window.bytes_before(end);
   }
@@ -101,8 +101,8 @@ void read_slice(const InputFile& file, const Mosaic& mosaic, const Slice& slice,
 
   // A run is contiguous both in the file and in the tensor.
   const Shape& sizes = slice.box.shape;
-  const Shape strides = dense_strides(mosaic.dtype, mosaic.shape, {});
-  auto run_bytes = static_cast<std::int64_t>(dtype_size(mosaic.dtype));
+  const Shape strides = dense_strides(sliced.dtype, sliced.shape, {});
+  auto run_bytes = static_cast<std::int64_t>(dtype_size(sliced.dtype));
   std::size_t outer = sizes.size();
   while (outer > 0 && (sizes[outer - 1] == 1 ||
                        (slice.strides[outer - 1] == run_bytes && strides[outer - 1] == run_bytes))) {
@@ -153,17 +153,18 @@ Tensor Source::add(const std::string& name, DType dtype, const Shape& shape, std
     slice.box = {permuted(slice.box.offset, order), permuted(slice.box.shape, order)};
     slice.strides = permuted(slice.strides, order);
   }
-  const auto mosaic = std::make_shared<Mosaic>(Mosaic{dtype, permuted(shape, order), std::move(slices)});
+  const auto sliced =
+      std::make_shared<SlicedTensor>(SlicedTensor{dtype, permuted(shape, order), std::move(slices)});
   // Tensors count as tied when their `data` is the same. Nothing reads through it.
-  Tensor tensor = Tensor::view(mosaic.get(), dtype, shape);
+  Tensor tensor = Tensor::view(sliced.get(), dtype, shape);
   if (!order.empty()) tensor.strides = dense_strides(dtype, shape, order);
-  tensor.owner = mosaic;
+  tensor.owner = sliced;
   return tensor;
 }
 
 void Source::read(const Tensor& tensor, std::uint64_t offset, std::span<std::byte> out) const {
-  const auto& mosaic = *static_cast<const Mosaic*>(tensor.owner.get());
-  for (const Slice& slice : mosaic.slices) read_slice(files[slice.file], mosaic, slice, offset, out);
+  const auto& sliced = *static_cast<const SlicedTensor*>(tensor.owner.get());
+  for (const Slice& slice : sliced.slices) read_slice(files[slice.file], sliced, slice, offset, out);
 }
 
 bool Source::have_same_bits(const Tensor& a, const Tensor& b) const {

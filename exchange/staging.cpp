@@ -15,7 +15,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// The store's own cure for a full disk speaks of checkpoints.
+// The store's message for a full disk advises removing checkpoints, which does not fit an export.
 [[noreturn]] void cannot_write(const std::string& label) {
   if (errno != ENOSPC && errno != EDQUOT) fail_errno("cannot write ", label);
   fail(ErrorCode::io, "cannot write ", label, ": there is no space left. Free some, or export elsewhere");

@@ -7,10 +7,10 @@
 namespace ckptd::remote {
 
 Backlog Backlog::of(std::map<CheckpointId, Entry> local, const Catalog& catalog,
-                    const std::set<CheckpointId>& unfit) {
+                    const std::set<CheckpointId>& corrupt) {
   // The catalog has the marks of both sides.
   std::erase_if(local, [&](const auto& item) {
-    return unfit.contains(item.first) || catalog.whole.contains(item.first);
+    return corrupt.contains(item.first) || catalog.whole.contains(item.first);
   });
   auto all = with_remote(std::move(local), catalog);
   for (const CheckpointId& id : plan_removals(all, catalog.retention)) all.erase(id);
@@ -31,21 +31,21 @@ Backlog Backlog::of(std::map<CheckpointId, Entry> local, const Catalog& catalog,
   return backlog;
 }
 
-std::vector<CheckpointId> Backlog::spare(std::vector<CheckpointId>& removals, std::uint64_t most,
-                                         const std::optional<CheckpointId>& under_way) const {
-  // Were a superseded one not let finish, a slow remote might never get any.
-  std::set<CheckpointId> spared;
-  if (under_way && std::ranges::count(removals, *under_way) > 0) spared.insert(*under_way);
+std::vector<CheckpointId> Backlog::defer_removals(std::vector<CheckpointId>& removals, std::uint64_t most,
+                                                  const std::optional<CheckpointId>& under_way) const {
+  // The upload under way may finish even if it is superseded, or a slow remote might never get a checkpoint.
+  std::set<CheckpointId> deferred;
+  if (under_way && std::ranges::count(removals, *under_way) > 0) deferred.insert(*under_way);
   std::vector<CheckpointId> lost;
   for (auto id = removals.rbegin(); id != removals.rend(); ++id) {
-    if (!waiting.contains(*id) || spared.contains(*id)) continue;
-    if (spared.size() < most) {
-      spared.insert(*id);
+    if (!waiting.contains(*id) || deferred.contains(*id)) continue;
+    if (deferred.size() < most) {
+      deferred.insert(*id);
     } else {
       lost.push_back(*id);
     }
   }
-  std::erase_if(removals, [&spared](const CheckpointId& id) { return spared.contains(id); });
+  std::erase_if(removals, [&deferred](const CheckpointId& id) { return deferred.contains(id); });
   return lost;
 }
 

@@ -13,14 +13,14 @@ struct Backlog {
   std::optional<CheckpointId> newest_there;
   std::set<CheckpointId> kept;  // `waiting`, and those there that would stay
 
-  // A pure function. It takes no heed of the `unfit` ones, which are damaged.
+  // A pure function. It ignores the local checkpoints in `corrupt`.
   static Backlog of(std::map<CheckpointId, Entry> local, const Catalog& catalog,
-                    const std::set<CheckpointId>& unfit = {});
+                    const std::set<CheckpointId>& corrupt = {});
 
-  // Takes the newest `most` that wait out of local retention's `removals`, and the one under way among them.
-  // Returns those that wait and are removed all the same.
-  std::vector<CheckpointId> spare(std::vector<CheckpointId>& removals, std::uint64_t most,
-                                  const std::optional<CheckpointId>& under_way = {}) const;
+  // Keeps local retention from removing what is still to be uploaded: takes up to `most` such checkpoints out
+  // of `removals`, first the one under way and then the newest. Returns those that are removed all the same.
+  std::vector<CheckpointId> defer_removals(std::vector<CheckpointId>& removals, std::uint64_t most,
+                                           const std::optional<CheckpointId>& under_way = {}) const;
 };
 
 }  // namespace ckptd::remote

@@ -1,8 +1,8 @@
 #include "remote/fetch.hpp"
 
 #include <algorithm>
-#include <mutex>
 
+#include "common/os/mutex.hpp"
 #include "remote/staging.hpp"
 #include "store/chunks/chunk_reader.hpp"
 #include "store/commit/part.hpp"
@@ -20,12 +20,12 @@ PieceFilter pieces_in(const Names& packs) {
 
 class Fetcher {
  public:
-  Fetcher(Site& site, const Survey& survey)
-      : site_(site),
-        disk_(*site.disk),
+  Fetcher(Context& context, const Survey& survey)
+      : context_(context),
+        disk_(*context.disk),
         survey_(survey),
-        lock_(site.lock(paths::kFetchLock)),
-        staging_(disk_, site.rclone, cat(paths::kRemote, "/incoming")) {}
+        lock_(context.lock(paths::kFetchLock)),
+        staging_(disk_, context.rclone, cat(paths::kRemote, "/incoming")) {}
 
   Fetched fetch(const CheckpointId& id) {
     const Record record = find_record(id);
@@ -36,18 +36,18 @@ class Fetcher {
     download_packs(record, missing);
     // Damage in a base hides any in its difference, so the chunks of a replaced pack are read again.
     Names replaced;
-    for (auto damage = find_damage(staging_, record, site_.pulse, {}); !damage.empty();) {
+    for (auto damage = find_damage(staging_, record, context_.monitor, {}); !damage.empty();) {
       Names names;
       for (const auto& [name, fault] : damage) {
         if (staging_.files().contains(paths::pack(name))) refuse_rotten(id, paths::pack(name));
         names.insert(name);
       }
       download_packs(record, names);
-      damage = find_damage(staging_, record, site_.pulse, pieces_in(names));
+      damage = find_damage(staging_, record, context_.monitor, pieces_in(names));
       replaced.merge(names);
     }
     for (const std::string& name : unfit_among(replaced)) {
-      fail(ErrorCode::corrupt, in_quotes(paths::pack(name)), " on ", site_.rclone.label(),
+      fail(ErrorCode::corrupt, in_quotes(paths::pack(name)), " on ", context_.rclone.label(),
            " is damaged where another checkpoint needs it");
     }
 
@@ -91,7 +91,7 @@ class Fetcher {
       if (record) check_manifests(disk_, *record);
       if (record) return *record;
     } catch (const CorruptCheckpoint&) {
-      if (!survey_.catalog.holds(id)) fail(ErrorCode::corrupt, site_.rclone.label(), " has no copy of it");
+      if (!survey_.catalog.holds(id)) fail(ErrorCode::corrupt, context_.rclone.label(), " has no copy of it");
     }
     if (!survey_.catalog.holds(id)) refuse_gone(id);
     // A checkpoint that lacks a pack there is of use if that pack is here.
@@ -121,42 +121,43 @@ class Fetcher {
       const std::string& path = files.emplace_back(paths::pack(name));
       const auto size = record.packs.find(name);
       if (size == record.packs.end() || !survey_.has(path, size->second))
-        fail(ErrorCode::corrupt, site_.rclone.label(), " has no whole copy of ", in_quotes(path));
+        fail(ErrorCode::corrupt, context_.rclone.label(), " has no whole copy of ", in_quotes(path));
     }
     if (!staging_.download(files)) refuse_gone(record.id);
   }
 
   // A copy that mends one checkpoint must not harm another.
   Names unfit_among(const Names& packs) {
-    Names unfit;
+    Names corrupt;
     for (const auto& [id, entry] : survey_.local.entries) {
       const auto& needed = entry.record.packs;
       if (std::ranges::none_of(packs, [&needed](const std::string& name) { return needed.contains(name); }))
         continue;
       try {
-        for (const auto& [name, fault] : find_damage(staging_, entry.record, site_.pulse, pieces_in(packs))) {
-          if (packs.contains(name)) unfit.insert(name);
+        for (const auto& [name, fault] :
+             find_damage(staging_, entry.record, context_.monitor, pieces_in(packs))) {
+          if (packs.contains(name)) corrupt.insert(name);
         }
       } catch (const CorruptCheckpoint&) {
         continue;  // it is gone, or no pack can help it
       }
     }
-    return unfit;
+    return corrupt;
   }
 
   [[noreturn]] void refuse_gone(const CheckpointId& id) const {
-    fail(ErrorCode::not_found, site_.rclone.label(), " no longer has checkpoint ", id.name());
+    fail(ErrorCode::not_found, context_.rclone.label(), " no longer has checkpoint ", id.name());
   }
 
   [[noreturn]] void refuse_rotten(const CheckpointId& id, const std::string& path) {
-    if (survey_.catalog.holds(id)) set_note(disk_, id.name(), kRottenNote, true);
-    fail(ErrorCode::corrupt, in_quotes(path), " on ", site_.rclone.label(), " fails its checksum");
+    if (survey_.catalog.holds(id)) set_note(disk_, id.name(), kDamagedNote, true);
+    fail(ErrorCode::corrupt, in_quotes(path), " on ", context_.rclone.label(), " fails its checksum");
   }
 
   // Keeps a sweep from taking the new packs for leftovers, and tells the run's writer that its view is stale.
   void with_write_lock(const std::function<void()>& work) {
-    Archive archive(site_.disk, true);
-    const auto access = archive.lock(kLongestWrite_s, [this] { site_.pulse.beat(false); });
+    Archive archive(context_.disk, true);
+    const auto access = archive.lock(kLongestWrite_s, [this] { context_.monitor.beat(false); });
     work();
   }
 
@@ -167,7 +168,7 @@ class Fetcher {
       if (pack_at(path).empty()) continue;
       staging_.install(path);
       installed.insert(pack_at(path));
-      site_.pulse.beat(true);
+      context_.monitor.beat(true);
     }
     disk_.sync_directory(paths::kPacks);
     for (const std::string& name : installed) disk_.remove(cat(paths::kDamaged, '/', name));
@@ -193,15 +194,15 @@ class Fetcher {
     disk_.sync_directory(paths::checkpoint(id));
     staging_.install(paths::record(id));
     disk_.sync_directory(paths::checkpoint(id));
-    touch_file(disk_, paths::witness(id));
+    touch_file(disk_, paths::commit_marker(id));
   }
 
   static constexpr double kLongestWrite_s = 1800;
 
-  Site& site_;
+  Context& context_;
   Disk& disk_;
   const Survey& survey_;
-  Hold lock_;
+  HeartbeatLock lock_;
   Staging staging_;
   Fetched fetched_;
   Marks marks_;
@@ -209,17 +210,17 @@ class Fetcher {
 
 }  // namespace
 
-Fetched fetch(Site& site, const Survey& survey, const CheckpointId& id) {
-  return Fetcher(site, survey).fetch(id);
+Fetched fetch(Context& context, const Survey& survey, const CheckpointId& id) {
+  return Fetcher(context, survey).fetch(id);
 }
 
-std::set<std::string> mend(Site& site, const Survey& survey, const std::set<std::string>& packs) {
-  return Fetcher(site, survey).mend(packs);
+std::set<std::string> mend(Context& context, const Survey& survey, const std::set<std::string>& packs) {
+  return Fetcher(context, survey).mend(packs);
 }
 
-std::map<std::string, std::string> find_damage(Disk& disk, const Record& record, Pulse& pulse,
+std::map<std::string, std::string> find_damage(Disk& disk, const Record& record, Monitor& monitor,
                                                const PieceFilter& wanted) {
-  std::mutex mutex;
+  Mutex mutex;  // guards `damage` while chunks are read
   std::map<std::string, std::string> damage;
   for (const auto& [name, size_bytes] : record.packs) {
     if (disk.size_of(paths::pack(name)) != size_bytes)
@@ -245,10 +246,10 @@ std::map<std::string, std::string> find_damage(Disk& disk, const Record& record,
                  .wanted = is_wanted,
                  .on_damage =
                      [&](std::size_t, const ChunkPlace&, const DamagedPack& fault) {
-                       const std::lock_guard lock(mutex);
+                       const Lock lock(mutex);
                        damage.try_emplace(fault.pack(), fault.what());
                      },
-                 .poll = [&pulse] { pulse.beat(true); }});
+                 .poll = [&monitor] { monitor.beat(true); }});
   }
   return damage;
 }

@@ -195,15 +195,16 @@ std::optional<Listing> parse_listing(std::string_view text) {
   return listing;
 }
 
-void Pulse::beat(bool advanced) {
+void Monitor::beat(bool advanced) {
   ++beats;
   if (advanced) ++progress;
   if (on_beat) on_beat();
   if (cancelled) fail(ErrorCode::daemon, "the work with the remote was cancelled");
 }
 
-Listener::Listener(Pulse& pulse, std::function<void()> on_beat) : pulse_(pulse), earlier_(pulse.on_beat) {
-  pulse.on_beat = [this, own = std::move(on_beat)] {
+BeatListener::BeatListener(Monitor& monitor, std::function<void()> on_beat)
+    : monitor_(monitor), earlier_(monitor.on_beat) {
+  monitor.on_beat = [this, own = std::move(on_beat)] {
     if (earlier_) earlier_();
     own();
   };
@@ -215,13 +216,14 @@ struct Rclone::Result {
   bool missing = false;
 };
 
-Rclone::Rclone(Options options, const std::string& run_id, int directory, std::uint32_t umask, Pulse& pulse)
+Rclone::Rclone(Options options, const std::string& run_id, int directory, std::uint32_t umask,
+               Monitor& monitor)
     : options_(std::move(options)),
       url_(run_url(options_.url, run_id)),
       program_(find_on_path(options_.rclone).value_or("")),
       directory_(directory),
       umask_(umask),
-      pulse_(pulse) {
+      monitor_(monitor) {
   if (::access(program_.c_str(), X_OK) != 0) {
     fail(ErrorCode::invalid_argument, "a remote needs rclone, but ", in_quotes(options_.rclone),
          program_.empty() ? cat(" is not on the PATH of ", program_invocation_short_name, ", which is ",
@@ -284,7 +286,7 @@ Rclone::Result Rclone::run(std::string_view purpose, std::vector<std::string> wo
     const bool heard = take_from(output, errors, ended ? 0 : output.out || errors.out ? 100 : 1);
     const std::uint64_t bytes_before = report.bytes;
     report.take_lines(errors.text);
-    if (sends) pulse_.sent_bytes += report.bytes - bytes_before;
+    if (sends) monitor_.sent_bytes += report.bytes - bytes_before;
     if (output.text.size() > kLongestListing)
       refuse(ErrorCode::io, cat("its listing is over ", format_bytes(kLongestListing)));
     if (ended && !heard) break;
@@ -297,7 +299,7 @@ Rclone::Result Rclone::run(std::string_view purpose, std::vector<std::string> wo
       advanced_at_s = monotonic_seconds();
       traffic = traffic_now - std::min(traffic_now, errors.total_bytes);
     }
-    pulse_.beat(advanced);
+    monitor_.beat(advanced);
     if (monotonic_seconds() - advanced_at_s > options_.timeout_s) {
       refuse(ErrorCode::timeout, cat("rclone made no progress for ", format_seconds(options_.timeout_s),
                                      ". Check the network, or raise remote.timeout"));

@@ -13,8 +13,8 @@
 
 namespace ckptd::remote {
 
-// How other threads follow some work with a remote, and end it.
-struct Pulse {
+// Lets other threads see that work with a remote is alive, and cancel it.
+struct Monitor {
   std::atomic<bool> cancelled = false;
   std::atomic<std::uint64_t> beats = 0;     // counts up while the work advances or waits within a deadline
   std::atomic<std::uint64_t> progress = 0;  // only while it advances
@@ -25,16 +25,16 @@ struct Pulse {
   void beat(bool advanced);
 };
 
-// Adds to a pulse's `on_beat` while it lives. For the thread that does the work.
-class Listener {
+// Adds a callback to a monitor's `on_beat` while it lives. For the thread that does the work.
+class BeatListener {
  public:
-  Listener(Pulse& pulse, std::function<void()> on_beat);
-  Listener(const Listener&) = delete;
-  Listener& operator=(const Listener&) = delete;
-  ~Listener() { pulse_.on_beat = std::move(earlier_); }
+  BeatListener(Monitor& monitor, std::function<void()> on_beat);
+  BeatListener(const BeatListener&) = delete;
+  BeatListener& operator=(const BeatListener&) = delete;
+  ~BeatListener() { monitor_.on_beat = std::move(earlier_); }
 
  private:
-  Pulse& pulse_;
+  Monitor& monitor_;
   std::function<void()> earlier_;
 };
 
@@ -50,7 +50,7 @@ std::optional<Listing> parse_listing(std::string_view text);
 class Rclone {
  public:
   // Throws when there is no such program.
-  Rclone(Options options, const std::string& run_id, int directory, std::uint32_t umask, Pulse& pulse);
+  Rclone(Options options, const std::string& run_id, int directory, std::uint32_t umask, Monitor& monitor);
 
   // Such as "the remote "s3:bucket/run"", without credentials.
   [[nodiscard]] std::string label() const;
@@ -78,7 +78,7 @@ class Rclone {
   std::string program_;
   int directory_;
   std::uint32_t umask_;
-  Pulse& pulse_;
+  Monitor& monitor_;
 };
 
 }  // namespace ckptd::remote

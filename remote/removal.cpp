@@ -8,13 +8,14 @@
 namespace ckptd::remote {
 namespace {
 
-// A whole checkpoint goes only if it would both among those there and among all. So none goes on the word of
-// one that is yet to arrive, and none that would be uploaded again.
-std::set<CheckpointId> outworn(const Survey& survey, const Backlog& backlog) {
+// A whole checkpoint is removed only if retention would take it both among the remote's checkpoints and
+// among those of both sides. So none is replaced by one that is yet to arrive, or removed only to be
+// uploaded again.
+std::set<CheckpointId> expired(const Survey& survey, const Backlog& backlog) {
   const Catalog& catalog = survey.catalog;
   std::set<CheckpointId> ids;
   for (const CheckpointId& id : plan_removals(catalog.whole, catalog.retention)) ids.insert(id);
-  // A damaged one takes no whole one's place, and goes when its turn has come.
+  // A damaged checkpoint never counts in place of a whole one, and is removed when it is old enough.
   if (!survey.broken.empty()) {
     for (const CheckpointId& id : plan_removals(with_remote(survey.broken, catalog), catalog.retention)) {
       if (survey.broken.contains(id)) ids.insert(id);
@@ -30,22 +31,22 @@ std::string_view without_partial_suffix(std::string_view path) {
   return path.ends_with(kSuffix) ? path.substr(0, path.rfind('.', path.size() - kSuffix.size() - 1)) : path;
 }
 
-bool is_part_of_checkpoint(const std::string& path, const Belonging& belonging) {
-  const auto& [id, name] = belonging;
+bool is_part_of_checkpoint(const std::string& path, const CheckpointFile& owned) {
+  const auto& [id, name] = owned;
   const bool is_mark = name == kPinMark || name == kRegularMark || name == kProtectMark;
   return (is_mark && path == paths::mark(id, name.c_str())) || path == paths::record(id) ||
-         path == paths::shared(id) || path == paths::witness(id) ||
+         path == paths::shared(id) || path == paths::commit_marker(id) ||
          (name.starts_with("rank-") && path == paths::manifest(id, static_cast<std::uint32_t>(std::strtoul(
                                                                        name.c_str() + 5, nullptr, 10))));
 }
 
 }  // namespace
 
-Removal Removal::plan(Site& site, const Survey& survey, const Backlog& backlog, const Powers& powers) {
-  Disk& disk = *site.disk;
+Removal Removal::plan(Context& context, const Survey& survey, const Backlog& backlog, const Scope& scope) {
+  Disk& disk = *context.disk;
   Removal removal{survey.dropped};
-  if (const auto ids = powers.retention ? outworn(survey, backlog) : std::set<CheckpointId>(); !ids.empty()) {
-    const auto lock = site.lock(paths::kPinLock);
+  if (const auto ids = scope.retention ? expired(survey, backlog) : std::set<CheckpointId>(); !ids.empty()) {
+    const auto lock = context.lock(paths::kPinLock);
     for (const CheckpointId& id : ids) {
       if (read_marks(disk, id).pinned) continue;
       set_note(disk, id.name(), kDroppedNote, true);
@@ -77,13 +78,13 @@ Removal Removal::plan(Site& site, const Survey& survey, const Backlog& backlog, 
     const std::string path(without_partial_suffix(listed));
     const bool partial = path != listed;
     if (const std::string name = pack_at(path); !name.empty())
-      return powers.sweep && (partial || (!needed.contains(name) && !(pack_owner(name) <= in_doubt)));
-    const auto belonging = belonging_of(path);
-    if (!belonging || !is_part_of_checkpoint(path, *belonging)) return false;
-    const CheckpointId& id = belonging->id;
-    if (partial) return powers.sweep;
+      return scope.sweep && (partial || (!needed.contains(name) && !(pack_owner(name) <= in_doubt)));
+    const auto owned = checkpoint_file_at(path);
+    if (!owned || !is_part_of_checkpoint(path, *owned)) return false;
+    const CheckpointId& id = owned->id;
+    if (partial) return scope.sweep;
     if (path == paths::record(id)) return false;
-    if (!staying.contains(id)) return powers.sweep || removal.checkpoints.contains(id);
+    if (!staying.contains(id)) return scope.sweep || removal.checkpoints.contains(id);
     return path == paths::mark(id, kPinMark) && !read_marks(disk, id).pinned;
   };
   for (const auto& [path, size] : survey.files) {
@@ -92,20 +93,19 @@ Removal Removal::plan(Site& site, const Survey& survey, const Backlog& backlog, 
   return removal;
 }
 
-void Removal::carry_out(Site& site) const {
+void Removal::carry_out(Context& context) const {
   Paths records;
   for (const CheckpointId& id : checkpoints) records.push_back(paths::record(id));
-  site.rclone.remove(records);
-  site.rclone.remove(files);
+  context.rclone.remove(records);
+  context.rclone.remove(files);
 }
 
-void remove_empty_directories(Site& site, const Survey& survey) {
+void remove_empty_directories(Context& context, const Survey& survey) {
   for (auto file = survey.files.begin(); file != survey.files.end(); ++file) {
-    const auto belonging = belonging_of(file->first);
+    const auto owned = checkpoint_file_at(file->first);
     const auto next = std::next(file);
-    if (belonging && belonging->name.empty() &&
-        (next == survey.files.end() || !next->first.starts_with(file->first)))
-      return site.rclone.remove_empty_directories(paths::kCheckpoints);
+    if (owned && owned->name.empty() && (next == survey.files.end() || !next->first.starts_with(file->first)))
+      return context.rclone.remove_empty_directories(paths::kCheckpoints);
   }
 }
 

@@ -8,14 +8,14 @@
 namespace ckptd::remote {
 
 struct Removal {
-  struct Powers {
+  struct Scope {
     bool retention = false;  // otherwise only what `ckpt rm` and `ckpt unpin` took away goes
     bool sweep = false;      // no other job can be uploading, so files that nothing needs are leftovers
   };
 
   // Notes what retention takes as dropped, so that nobody pins it while it goes.
-  static Removal plan(Site& site, const Survey& survey, const Backlog& backlog, const Powers& powers);
-  void carry_out(Site& site) const;
+  static Removal plan(Context& context, const Survey& survey, const Backlog& backlog, const Scope& scope);
+  void carry_out(Context& context) const;
   [[nodiscard]] bool empty() const { return checkpoints.empty() && files.empty(); }
 
   std::set<CheckpointId> checkpoints;
@@ -23,6 +23,6 @@ struct Removal {
 };
 
 // On a remote that has real directories. It asks rclone only when the listing shows some.
-void remove_empty_directories(Site& site, const Survey& survey);
+void remove_empty_directories(Context& context, const Survey& survey);
 
 }  // namespace ckptd::remote

@@ -21,30 +21,30 @@ std::string subject_of(const Claim& claim) { return claim.path().substr(kClaims.
 
 class Surveyor {
  public:
-  Surveyor(Site& site, const SurveyOptions& options)
-      : site_(site),
-        disk_(*site.disk),
+  Surveyor(Context& context, const SurveyOptions& options)
+      : context_(context),
+        disk_(*context.disk),
         options_(options),
-        staging_(disk_, site.rclone, cat(paths::kRemote, "/survey")) {
+        staging_(disk_, context.rclone, cat(paths::kRemote, "/survey")) {
     const auto last = Catalog::read_as_listed(disk_);
-    const std::string url = shown_url(site.options.url);
+    const std::string url = shown_url(context.options.url);
     // Until a job or a user says what the remote should keep, it keeps all.
-    if (!last || last->url != url || last->run_id != site.run_id) {
-      last_ = {url, site.run_id, {.keep_last = INT64_MAX, .keep_protected = INT64_MAX}};
+    if (!last || last->url != url || last->run_id != context.run_id) {
+      last_ = {url, context.run_id, {.keep_last = INT64_MAX, .keep_protected = INT64_MAX}};
     } else {
       last_ = *last;
     }
-    found_.catalog = {url, site.run_id, options.retention.value_or(last_.retention),
-                      site.options.max_backlog};
+    found_.catalog = {url, context.run_id, options.retention.value_or(last_.retention),
+                      context.options.max_backlog};
   }
 
   // Empty when a file went between the listing and its download.
   std::optional<Survey> run() {
-    found_.files = site_.rclone.list();
+    found_.files = context_.rclone.list();
     sort_files();
     check_not_vanished();
     if (!download_news()) return std::nullopt;
-    for (const auto& [id, size_bytes] : records_) judge(id, size_bytes);
+    for (const auto& [id, size_bytes] : records_) classify(id, size_bytes);
     found_.local = History::read(disk_);
     find_unseen_claims();
     identify();
@@ -61,9 +61,9 @@ class Surveyor {
         attempt = claim->attempt;
       } else if (const auto owner = pack_owner(pack_at(path))) {
         attempt = owner->attempt;
-      } else if (const auto belonging = belonging_of(path)) {
-        attempt = belonging->id.attempt;
-        if (path == paths::record(belonging->id)) records_[belonging->id] = size_bytes;
+      } else if (const auto owned = checkpoint_file_at(path)) {
+        attempt = owned->id.attempt;
+        if (path == paths::record(owned->id)) records_[owned->id] = size_bytes;
       }
       found_.newest_attempt = std::max(found_.newest_attempt, attempt);
     }
@@ -74,7 +74,7 @@ class Surveyor {
         !found_.newest_claims.empty() &&
         std::ranges::all_of(found_.newest_claims, [this](const Claim& claim) { return is_ours(claim); });
     std::ranges::sort(claims_, std::greater(), &Claim::attempt);
-    rotten_ = noted_subjects(disk_, kRottenNote);
+    noted_damaged_ = noted_subjects(disk_, kDamagedNote);
   }
 
   bool is_ours(const Claim& claim) {
@@ -87,12 +87,12 @@ class Surveyor {
   void check_not_vanished() const {
     const bool held_run = !last_.run_file.empty() || !last_.whole.empty() || !last_.damaged.empty();
     if (!held_run || found_.files.contains(paths::kRun) || !claims_.empty() || !records_.empty()) return;
-    fail(ErrorCode::io, "cannot reach ", site_.rclone.label(),
+    fail(ErrorCode::io, "cannot reach ", context_.rclone.label(),
          ": the run that was there is not listed. If it was deleted on purpose, delete ",
          disk_.label(paths::kRemote), " too");
   }
 
-  // A claim that is known here answers for all before it. A copy of the remote has the claims themselves.
+  // Claims older than one that is known here need no check. A copy of the remote has the claims themselves.
   void find_unseen_claims() {
     const std::set<std::string> seen = noted_subjects(disk_, kSeenNote);
     std::uint32_t known = 0;
@@ -149,14 +149,14 @@ class Surveyor {
   }
 
   [[nodiscard]] std::string label_of(const std::string& path) const {
-    return cat(in_quotes(path), " on ", site_.rclone.label());
+    return cat(in_quotes(path), " on ", context_.rclone.label());
   }
 
-  void judge(const CheckpointId& id, std::uint64_t size_bytes) {
+  void classify(const CheckpointId& id, std::uint64_t size_bytes) {
     Catalog& catalog = found_.catalog;
     const auto marked = [&](const char* mark) { return found_.files.contains(paths::mark(id, mark)); };
     Entry entry{{}, {marked(kPinMark), marked(kRegularMark), marked(kProtectMark)}};
-    // A pin that is new there holds here too. Whether an older one stays is the directory's to say.
+    // A pin that is new on the remote is set here too. For older pins, the local directory decides.
     const auto before = last_.whole.find(id);
     if (entry.marks.pinned && (before == last_.whole.end() || !before->second.marks.pinned))
       new_pins_.push_back(id);
@@ -185,7 +185,7 @@ class Surveyor {
   }
 
   [[nodiscard]] std::string fault_of(const Record& record) const {
-    if (rotten_.contains(record.id.name()))
+    if (noted_damaged_.contains(record.id.name()))
       return label_of(paths::checkpoint(record.id)) + " fails its checksums";
     for (const std::string& path : manifests_of(record)) {
       if (!found_.files.contains(path)) return label_of(path) + " is missing";
@@ -217,11 +217,11 @@ class Surveyor {
       if (theirs->second != entry.record.nonce) disputed = id.attempt;
     }
     if (!disputed) return shared;
-    refuse(cat(in_quotes(disk_.root()), " and ", site_.rclone.label(),
+    refuse(cat(in_quotes(disk_.root()), " and ", context_.rclone.label(),
                " have checkpoints of different jobs as attempt ", *disputed));
   }
 
-  // What was saved here in ignorance of another job must not outrank that job's checkpoints.
+  // Checkpoints that were saved here without knowing of another job must not count as newer than that job's.
   void check_not_forked() const {
     if (!found_.unseen_attempt) return;
     const auto theirs = records_.lower_bound({.attempt = *found_.unseen_attempt, .step = INT64_MIN});
@@ -231,7 +231,7 @@ class Surveyor {
     for (const std::uint32_t attempt : attempts) {
       if (attempt <= theirs->first.attempt || nonces_.contains(attempt)) continue;
       refuse(cat("attempt ", attempt, " in ", in_quotes(disk_.root()),
-                 " did not know that another job went on in ", site_.rclone.label(), " as attempt ",
+                 " did not know that another job went on in ", context_.rclone.label(), " as attempt ",
                  theirs->first.attempt));
     }
   }
@@ -264,7 +264,7 @@ class Surveyor {
     if (theirs) uuids.insert(theirs->uuid);
     found_.uuid = ours ? ours->uuid : uuids.empty() ? "" : *uuids.begin();
     const std::string another =
-        cat(site_.rclone.label(), " holds another run than ", in_quotes(disk_.root()));
+        cat(context_.rclone.label(), " holds another run than ", in_quotes(disk_.root()));
     for (const std::string& uuid : uuids) {
       if (uuid != found_.uuid)
         refuse(cat(another, ": its UUID is ", printable(uuid), ", not ", printable(found_.uuid)));
@@ -281,7 +281,7 @@ class Surveyor {
     const bool ahead = !entries.empty() && entries.rbegin()->first.attempt > found_.newest_attempt;
     if (!ours) {
       publish_file(disk_, paths::kRun,
-                   theirs.value_or(RunFile{site_.run_id, found_.uuid, wall_seconds()}).serialize());
+                   theirs.value_or(RunFile{context_.run_id, found_.uuid, wall_seconds()}).serialize());
       disk_.sync_directory("..");
     } else if (theirs && !found_.newest_claims.empty() && !found_.is_ours && !ahead) {
       theirs->write(disk_);
@@ -302,7 +302,7 @@ class Surveyor {
     };
     for (const std::string& name : noted_subjects(disk_, kDroppedNote)) {
       const auto id = record_of(name);
-      // A pin that came after the note outranks it, wherever it was set.
+      // A pin that was set later, on either side, cancels the note.
       if (!id || read_marks(disk_, *id).pinned) {
         set_note(disk_, name, kDroppedNote, false);
         continue;
@@ -310,13 +310,13 @@ class Surveyor {
       found_.dropped.insert(*id);
       found_.broken.erase(*id);
     }
-    for (const std::string& name : rotten_) {
-      if (!record_of(name)) set_note(disk_, name, kRottenNote, false);
+    for (const std::string& name : noted_damaged_) {
+      if (!record_of(name)) set_note(disk_, name, kDamagedNote, false);
     }
     found_.catalog.apply_local_notes(disk_);
   }
 
-  Site& site_;
+  Context& context_;
   Disk& disk_;
   const SurveyOptions& options_;
   Staging staging_;
@@ -325,25 +325,25 @@ class Surveyor {
   std::vector<Claim> claims_;                      // newest first
   std::map<CheckpointId, std::uint64_t> records_;  // their sizes
   std::map<std::uint32_t, std::uint64_t> nonces_;  // of the attempts that have checkpoints there
-  std::set<std::string> rotten_;
+  std::set<std::string> noted_damaged_;
   std::vector<CheckpointId> new_pins_;
 };
 
 }  // namespace
 
-Hold::Hold(Disk& disk, const char* path, double timeout_s, Pulse& pulse) {
+HeartbeatLock::HeartbeatLock(Disk& disk, const char* path, double timeout_s, Monitor& monitor) {
   const std::string sign = cat(path, ".beat");
   while (!lock_) {
     const auto before = read_file(disk, sign, kKiB);
     try {
-      lock_ = lock_on_all_nodes(disk, path, 2 * timeout_s, [&pulse] { pulse.beat(false); });
+      lock_ = lock_on_all_nodes(disk, path, 2 * timeout_s, [&monitor] { monitor.beat(false); });
     } catch (const Error& error) {
       if (error.code() != ErrorCode::busy || read_file(disk, sign, kKiB) == before) throw;
     }
   }
   shown_at_s_ = monotonic_seconds();
   // The waiter's timeout may be shorter than this one.
-  listener_.emplace(pulse, [this, &disk, sign, period_s = std::min(1.0, timeout_s / 2)] {
+  listener_.emplace(monitor, [this, &disk, sign, period_s = std::min(1.0, timeout_s / 2)] {
     if (monotonic_seconds() - shown_at_s_ < period_s) return;
     shown_at_s_ = monotonic_seconds();
     try {
@@ -354,21 +354,21 @@ Hold::Hold(Disk& disk, const char* path, double timeout_s, Pulse& pulse) {
   });
 }
 
-Site::Site(std::shared_ptr<Disk> run_disk, int directory, const Options& chosen, const std::string& id,
-           std::uint32_t umask, Pulse& work_pulse)
+Context::Context(std::shared_ptr<Disk> run_disk, int directory, const Options& chosen, const std::string& id,
+                 std::uint32_t umask, Monitor& work_monitor)
     : disk(std::move(run_disk)),
       options(chosen),
       run_id(id),
-      pulse(work_pulse),
-      rclone(chosen, id, directory, umask, work_pulse) {
+      monitor(work_monitor),
+      rclone(chosen, id, directory, umask, work_monitor) {
   check_run_id(run_id);
 }
 
-Hold Site::lock(const char* path) {
+HeartbeatLock Context::lock(const char* path) {
   if (disk->is_deleted())
     throw Refusal(ErrorCode::not_found, cat("the run in ", in_quotes(disk->root()), " was deleted"));
   disk->make_directory(paths::kRemote);
-  return {*disk, path, options.timeout_s, pulse};
+  return {*disk, path, options.timeout_s, monitor};
 }
 
 std::string Claim::path() const {
@@ -386,7 +386,7 @@ std::optional<Claim> Claim::parse(std::string_view path) {
   return is_uuid && claim.path() == path ? std::optional(claim) : std::nullopt;
 }
 
-std::optional<Belonging> belonging_of(std::string_view path) {
+std::optional<CheckpointFile> checkpoint_file_at(std::string_view path) {
   const std::string_view directory = path.substr(0, path.find('/'));
   if ((directory != paths::kCheckpoints && directory != paths::kMarks) || directory == path)
     return std::nullopt;
@@ -394,7 +394,7 @@ std::optional<Belonging> belonging_of(std::string_view path) {
   const std::string_view name = path.substr(0, path.find(directory == paths::kMarks ? '.' : '/'));
   const auto id = CheckpointId::parse(name);
   if (!id || id->name() != name || name == path) return std::nullopt;
-  return Belonging{*id, std::string(path.substr(name.size() + 1))};
+  return CheckpointFile{*id, std::string(path.substr(name.size() + 1))};
 }
 
 std::string pack_at(std::string_view path) {
@@ -415,13 +415,13 @@ bool Survey::has(const std::string& path, std::uint64_t size_bytes) const {
   return file != files.end() && file->second == size_bytes;
 }
 
-Survey survey(Site& site, const SurveyOptions& options) {
+Survey survey(Context& context, const SurveyOptions& options) {
   // One at a time, so that an older listing never replaces a newer one in the catalog.
-  const auto lock = site.lock(paths::kCatalogLock);
+  const auto lock = context.lock(paths::kCatalogLock);
   for (int listings = 0; listings < kMostListings; ++listings) {
-    if (auto found = Surveyor(site, options).run()) return std::move(*found);
+    if (auto found = Surveyor(context, options).run()) return std::move(*found);
   }
-  fail(ErrorCode::io, site.rclone.label(), " lists files that cannot be fetched from it");
+  fail(ErrorCode::io, context.rclone.label(), " lists files that cannot be fetched from it");
 }
 
 }  // namespace ckptd::remote

@@ -17,30 +17,31 @@ class Refusal : public Error {
   using Error::Error;
 };
 
-// One of the directory's locks. Its holder shows those who wait that its work goes on.
-class Hold {
+// One of the run directory's locks. Its holder signals at each beat of its monitor, so that those who wait
+// can tell slow work from a hang.
+class HeartbeatLock {
  public:
   // Throws when another holder shows nothing for twice as long as rclone may stall.
-  Hold(Disk& disk, const char* path, double timeout_s, Pulse& pulse);
+  HeartbeatLock(Disk& disk, const char* path, double timeout_s, Monitor& monitor);
 
  private:
   std::unique_ptr<FileLock> lock_;
   double shown_at_s_ = 0;
-  std::optional<Listener> listener_;
+  std::optional<BeatListener> listener_;
 };
 
-// A run's directory and its remote.
-struct Site {
+// What all work with a remote needs: the run's directory, the way to its remote, and the work's monitor.
+struct Context {
   // `directory` is the disk's, and must stay open.
-  Site(std::shared_ptr<Disk> run_disk, int directory, const Options& chosen, const std::string& id,
-       std::uint32_t umask, Pulse& work_pulse);
+  Context(std::shared_ptr<Disk> run_disk, int directory, const Options& chosen, const std::string& id,
+          std::uint32_t umask, Monitor& work_monitor);
 
-  Hold lock(const char* path);
+  HeartbeatLock lock(const char* path);
 
   std::shared_ptr<Disk> disk;
   Options options;
   std::string run_id;
-  Pulse& pulse;
+  Monitor& monitor;
   Rclone rclone;
 };
 
@@ -57,11 +58,11 @@ struct Claim {
 inline constexpr const char* kSent = "remote/sent";
 
 // The parts of "checkpoints/ID/NAME" or "marks/ID.NAME".
-struct Belonging {
+struct CheckpointFile {
   CheckpointId id;
   std::string name;
 };
-std::optional<Belonging> belonging_of(std::string_view path);
+std::optional<CheckpointFile> checkpoint_file_at(std::string_view path);
 // Empty unless the path is that of a pack.
 std::string pack_at(std::string_view path);
 Paths manifests_of(const Record& record);
@@ -94,6 +95,6 @@ struct SurveyOptions {
 
 // Lists the remote, reads the records that are new, and brings the catalog up to date. It writes nothing to
 // the remote, and nothing of the local run before it has found both to be the same.
-Survey survey(Site& site, const SurveyOptions& options = {});
+Survey survey(Context& context, const SurveyOptions& options = {});
 
 }  // namespace ckptd::remote

@@ -11,35 +11,36 @@
 namespace ckptd::remote {
 
 // One step.
-class Uploader::Turn {
+class Uploader::StepRunner {
  public:
-  Turn(Uploader& uploader, Site& site, const Orders& orders)
-      : memory_(uploader),
-        site_(site),
-        disk_(*site.disk),
-        orders_(orders),
-        lock_(site.lock(paths::kUploadLock)),
-        deed_before_(std::exchange(uploader.last_deed_, {})) {}
+  StepRunner(Uploader& uploader, Context& context, const StepOptions& options)
+      : uploader_(uploader),
+        context_(context),
+        disk_(*context.disk),
+        options_(options),
+        lock_(context.lock(paths::kUploadLock)),
+        action_before_(std::exchange(uploader.last_action_, {})) {}
 
   Step run() {
-    look();
+    refresh_survey();
     auto& local = survey_.local.entries;
-    if (orders_.last) local.erase(local.upper_bound(*orders_.last), local.end());
-    std::erase_if(memory_.unfit_, [&local](const auto& item) { return !local.contains(item.first); });
-    backlog_ = Backlog::of(local, survey_.catalog, memory_.unfit_ids());
+    if (options_.last) local.erase(local.upper_bound(*options_.last), local.end());
+    std::erase_if(uploader_.corrupt_, [&local](const auto& item) { return !local.contains(item.first); });
+    backlog_ = Backlog::of(local, survey_.catalog, uploader_.corrupt_ids());
     const Role role = find_role();
     const bool uploads = role != Role::bystander && !backlog_.waiting.empty();
     const auto next = uploads ? std::optional(choose_next()) : std::nullopt;
-    orders_.on_plan(backlog_, next);
+    options_.on_plan(backlog_, next);
     const bool noted = role != Role::bystander && send_notes(role, next);
     if (role != Role::bystander && !noted && remove(role)) return step_;
     if (next) upload(*next);
     if (next || noted || mend_known_damage()) return step_;
 
-    memory_.removals_fail_ = memory_.newest_went_last_ = false;
+    uploader_.removals_fail_ = uploader_.newest_went_last_ = false;
     step_.done = true;
-    const auto newest = local.empty() ? memory_.unfit_.end() : memory_.unfit_.find(local.rbegin()->first);
-    if (newest != memory_.unfit_.end() && !survey_.catalog.whole.contains(newest->first))
+    const auto newest =
+        local.empty() ? uploader_.corrupt_.end() : uploader_.corrupt_.find(local.rbegin()->first);
+    if (newest != uploader_.corrupt_.end() && !survey_.catalog.whole.contains(newest->first))
       step_.newest_fault = newest->second;
     return step_;
   }
@@ -52,21 +53,21 @@ class Uploader::Turn {
     owner,
   };
 
-  void look() {
+  void refresh_survey() {
     // A directory that was emptied may hold a new run by now.
-    if (const auto& claim = orders_.attempt) {
+    if (const auto& claim = options_.attempt) {
       const auto lease = Attempt::read(disk_, claim->attempt);
       if (lease ? lease->nonce != claim->nonce : !disk_.exists(paths::attempt(claim->attempt)))
         throw Refusal(ErrorCode::not_found, cat("the run in ", in_quotes(disk_.root()), " was deleted"));
     }
-    survey_ = survey(site_, {.retention = orders_.retention, .sent = std::exchange(memory_.sent_, {})});
+    survey_ = survey(context_, {.retention = options_.retention, .sent = std::exchange(uploader_.sent_, {})});
   }
 
-  // The newest takes turns with the oldest that is kept for more than being recent. On a remote that never
-  // catches up, that one would otherwise wait for ever.
+  // Uploads alternate between the newest checkpoint and the oldest that retention keeps for good, such as a
+  // pinned one. On a remote that never catches up, the latter would otherwise wait for ever.
   [[nodiscard]] CheckpointId choose_next() const {
     const CheckpointId newest = *backlog_.waiting.rbegin();
-    if (!memory_.newest_went_last_ || orders_.last) return newest;
+    if (!uploader_.newest_went_last_ || options_.last) return newest;
     Retention lasting = survey_.catalog.retention;
     lasting.keep_last = 0;
     auto kept = with_remote(survey_.local.entries, survey_.catalog);
@@ -76,9 +77,9 @@ class Uploader::Turn {
     return chosen.empty() ? newest : *chosen.begin();
   }
 
-  // Empty while the directory has nothing to its name.
+  // Empty while the directory has neither an attempt that saves nor a checkpoint.
   [[nodiscard]] std::optional<Claim> own_claim() const {
-    if (orders_.attempt) return Claim{orders_.attempt->attempt, orders_.attempt->nonce, survey_.uuid};
+    if (options_.attempt) return Claim{options_.attempt->attempt, options_.attempt->nonce, survey_.uuid};
     if (survey_.local.entries.empty()) return std::nullopt;
     const Record& newest = survey_.local.entries.rbegin()->second.record;
     return Claim{newest.id.attempt, newest.nonce, survey_.uuid};
@@ -88,7 +89,7 @@ class Uploader::Turn {
     const std::uint32_t theirs = survey_.newest_attempt;
     const auto& claims = survey_.newest_claims;
     const auto own = own_claim();
-    if (orders_.attempt && is_superseded(disk_, own->attempt) && own->attempt < theirs && survey_.is_ours)
+    if (options_.attempt && is_superseded(disk_, own->attempt) && own->attempt < theirs && survey_.is_ours)
       return Role::bystander;  // the daemon of this directory's next job has the work now
     const bool informed = !survey_.unseen_attempt;
     if (own && informed && (own->attempt > theirs || (own->attempt == theirs && claims.empty())))
@@ -97,20 +98,20 @@ class Uploader::Turn {
         own && own->attempt == theirs &&
         std::ranges::any_of(claims, [&own](const Claim& claim) { return claim.nonce != own->nonce; });
     if (survey_.is_ours && !disputed) return Role::owner;
-    if (!orders_.attempt && !orders_.by_hand) return Role::bystander;
-    if (orders_.by_hand && !disputed && informed && theirs <= newest_attempt(disk_)) return Role::guest;
+    if (!options_.attempt && !options_.by_hand) return Role::bystander;
+    if (options_.by_hand && !disputed && informed && theirs <= newest_attempt(disk_)) return Role::guest;
     throw Refusal(ErrorCode::busy,
-                  cat("another job has taken over ", site_.rclone.label(), " as attempt ", theirs,
+                  cat("another job has taken over ", context_.rclone.label(), " as attempt ", theirs,
                       ", so nothing more from ", in_quotes(disk_.root()), " goes there. ",
-                      orders_.by_hand && !disputed ? "`ckpt pull` catches up with it"
-                                                   : "Give each job its own run_id"));
+                      options_.by_hand && !disputed ? "`ckpt pull` catches up with it"
+                                                    : "Give each job its own run_id"));
   }
 
-  // A remote that takes files and then does not list them would keep this busy for ever.
-  void begin_deed(const std::string& deed) {
-    if (deed == deed_before_)
-      fail(ErrorCode::io, site_.rclone.label(), " does not list what rclone has just done there");
-    memory_.last_deed_ = deed;
+  // Fails when two steps in a row do the same, as with a remote that takes files and then does not list them.
+  void begin_action(const std::string& action) {
+    if (action == action_before_)
+      fail(ErrorCode::io, context_.rclone.label(), " does not list what rclone has just done there");
+    uploader_.last_action_ = action;
   }
 
   // The claim, run.json and the marks. Returns whether any was due.
@@ -131,41 +132,42 @@ class Uploader::Turn {
     }
     if (notes.empty()) return false;
     Paths names;
-    std::string deed;
+    std::string action;
     disk_.make_directory(kSent);
     for (const auto& [path, text] : notes) {
       if (const std::size_t slash = path.find('/'); slash != std::string::npos)
         disk_.make_directory(cat(kSent, '/', path.substr(0, slash)));
       replace_file(disk_, cat(kSent, '/', path), text);
       names.push_back(path);
-      deed += path + text;
+      action += path + text;
     }
-    begin_deed(deed);
-    site_.rclone.upload(kSent, "", names);
+    begin_action(action);
+    context_.rclone.upload(kSent, "", names);
     for (const std::string& path : names) {
       if (!Claim::parse(path)) disk_.remove(cat(kSent, '/', path));  // a claim stays, to show whose it is
     }
-    memory_.sent_ = std::move(notes);
+    uploader_.sent_ = std::move(notes);
     return true;
   }
 
   // Retention that fails leaves too much behind, which must not hold up an upload.
   bool remove(Role role) {
-    if (orders_.last || memory_.removals_fail_) return false;
+    if (options_.last || uploader_.removals_fail_) return false;
     try {
       const bool owns = role == Role::owner;
-      const bool leads = orders_.attempt ? !is_superseded(disk_, orders_.attempt->attempt) : orders_.by_hand;
-      const Removal removal = Removal::plan(site_, survey_, backlog_, {owns && leads, owns});
+      const bool leads =
+          options_.attempt ? !is_superseded(disk_, options_.attempt->attempt) : options_.by_hand;
+      const Removal removal = Removal::plan(context_, survey_, backlog_, {owns && leads, owns});
       if (removal.empty()) {
-        if (owns) remove_empty_directories(site_, survey_);
+        if (owns) remove_empty_directories(context_, survey_);
         return false;
       }
-      begin_deed(cat("remove ", removal.checkpoints.size(), join(removal.files, " ")));
-      removal.carry_out(site_);
+      begin_action(cat("remove ", removal.checkpoints.size(), join(removal.files, " ")));
+      removal.carry_out(context_);
       step_.removed = removal.checkpoints;
     } catch (const Error& error) {
-      if (site_.pulse.cancelled) throw;
-      memory_.removals_fail_ = true;
+      if (context_.monitor.cancelled) throw;
+      uploader_.removals_fail_ = true;
       step_.warnings.push_back(cat("retention on the remote stopped: ", error.what()));
     }
     return true;
@@ -178,11 +180,11 @@ class Uploader::Turn {
     try {
       send(record);
     } catch (const Error& error) {
-      memory_.last_deed_.clear();
+      uploader_.last_action_.clear();
       if (!disk_.exists(paths::record(id)) && !disk_.is_deleted()) return;  // retention was quicker
       if (error.code() != ErrorCode::corrupt) throw;
-      memory_.unfit_[id] = cat("step ", id.step, " is damaged, and was not uploaded: ", error.what());
-      step_.warnings.push_back(memory_.unfit_[id]);
+      uploader_.corrupt_[id] = cat("step ", id.step, " is damaged, and was not uploaded: ", error.what());
+      step_.warnings.push_back(uploader_.corrupt_[id]);
     }
   }
 
@@ -193,40 +195,41 @@ class Uploader::Turn {
       const std::uint64_t piece = HashBits()(hash_of(cat(pack, offset)));
       pieces.insert(piece);
       const auto size = record.packs.find(pack);
-      return !memory_.sound_.contains(piece) || size == record.packs.end() ||
+      return !uploader_.verified_.contains(piece) || size == record.packs.end() ||
              !survey_.has(paths::pack(pack), size->second);
     };
-    const auto damage = find_damage(disk_, record, site_.pulse, is_unproven);
+    const auto damage = find_damage(disk_, record, context_.monitor, is_unproven);
     if (!damage.empty()) {
       if (!disk_.exists(paths::record(record.id))) fail(ErrorCode::not_found, "it has been removed");
       for (const auto& [name, fault] : damage) mark_damaged(disk_, name);
       try {
-        fetch(site_, survey_, record.id);
+        fetch(context_, survey_, record.id);
       } catch (const CorruptCheckpoint&) {
         throw CorruptCheckpoint(damage.begin()->second);
       }
       for (const auto& [name, fault] : damage) step_.mended.insert(name);
     }
-    memory_.sound_ = std::move(pieces);
+    uploader_.verified_ = std::move(pieces);
   }
 
   void send(const Record& record) {
     const CheckpointId& id = record.id;
     check(record);
-    begin_deed(memory_.last_deed_ + id.name());
-    // Which of a rotten copy's packs is to blame is not known. One that is damaged here, if only where this
-    // checkpoint does not need it, must not replace it.
-    const bool is_rotten = noted_subjects(disk_, kRottenNote).contains(id.name());
+    begin_action(uploader_.last_action_ + id.name());
+    // It is not known which pack of a damaged remote copy is at fault, so all are sent again. Not so a pack
+    // that is damaged here, even in a place that this checkpoint does not need.
+    const bool is_damaged_there = noted_subjects(disk_, kDamagedNote).contains(id.name());
     const std::set<std::string> doubtful = damaged_packs(disk_);
     Listing files;
     Paths packs;
     for (const auto& [name, size_bytes] : record.packs) {
       files[paths::pack(name)] = size_bytes;
-      if (survey_.has(paths::pack(name), size_bytes) && (!is_rotten || doubtful.contains(name))) continue;
+      if (survey_.has(paths::pack(name), size_bytes) && (!is_damaged_there || doubtful.contains(name)))
+        continue;
       packs.push_back(name);
       step_.bytes += size_bytes;
     }
-    site_.rclone.upload(paths::kPacks, paths::kPacks, packs);
+    context_.rclone.upload(paths::kPacks, paths::kPacks, packs);
 
     const std::string directory = paths::checkpoint(id);
     const auto name_of = [&directory](const std::string& path) { return path.substr(directory.size() + 1); };
@@ -235,72 +238,73 @@ class Uploader::Turn {
       manifests.push_back(name_of(path));
       step_.bytes += files[path] = disk_.size_of(path).value_or(0);
     }
-    site_.rclone.upload(directory, directory, manifests);
+    context_.rclone.upload(directory, directory, manifests);
 
-    look();
+    refresh_survey();
     if (find_role() == Role::bystander) return;
     for (const auto& [path, size_bytes] : files) {
       if (!survey_.has(path, size_bytes))
-        fail(ErrorCode::io, site_.rclone.label(), " does not list ", in_quotes(path), " as it was uploaded");
+        fail(ErrorCode::io, context_.rclone.label(), " does not list ", in_quotes(path),
+             " as it was uploaded");
     }
     const std::string text = read_file(disk_, paths::record(id), limits::kRecordBytes).value_or("");
     Record::parse(text, disk_.label(paths::record(id)));
-    site_.rclone.upload(directory, directory, {name_of(paths::record(id))});
-    set_note(disk_, id.name(), kRottenNote, false);
-    memory_.sent_[paths::record(id)] = text;
+    context_.rclone.upload(directory, directory, {name_of(paths::record(id))});
+    set_note(disk_, id.name(), kDamagedNote, false);
+    uploader_.sent_[paths::record(id)] = text;
     step_.bytes += text.size();
     step_.uploaded = id;
-    memory_.newest_went_last_ = id == *backlog_.waiting.rbegin();
-    memory_.removals_fail_ = false;
+    uploader_.newest_went_last_ = id == *backlog_.waiting.rbegin();
+    uploader_.removals_fail_ = false;
   }
 
   // What the scrub, `ckpt verify` or a writer has found. Returns whether any was mended.
   bool mend_known_damage() {
     std::set<std::string> packs = damaged_packs(disk_);
-    std::erase_if(memory_.unmendable_, [&packs](const std::string& name) { return !packs.contains(name); });
+    std::erase_if(uploader_.unmendable_, [&packs](const std::string& name) { return !packs.contains(name); });
     std::erase_if(packs, [this](const std::string& name) {
-      return memory_.unmendable_.contains(name) || !survey_.files.contains(paths::pack(name));
+      return uploader_.unmendable_.contains(name) || !survey_.files.contains(paths::pack(name));
     });
-    if (packs.empty() || orders_.last || orders_.is_restoring()) return false;
+    if (packs.empty() || options_.last || options_.is_restoring()) return false;
     bool gave_way = false;
     try {
-      const Listener listener(site_.pulse, [&] {
-        gave_way = orders_.is_restoring();
+      const BeatListener listener(context_.monitor, [&] {
+        gave_way = options_.is_restoring();
         if (gave_way) fail(ErrorCode::daemon, "mending gave way to a restore");
       });
-      step_.mended = mend(site_, survey_, packs);
+      step_.mended = mend(context_, survey_, packs);
     } catch (const Error&) {
       if (!gave_way) throw;
       return false;
     }
-    memory_.unmendable_.merge(packs);
-    if (!step_.mended.empty()) memory_.unfit_.clear();
+    uploader_.unmendable_.merge(packs);
+    if (!step_.mended.empty()) uploader_.corrupt_.clear();
     return !step_.mended.empty();
   }
 
-  Uploader& memory_;
-  Site& site_;
+  Uploader& uploader_;
+  Context& context_;
   Disk& disk_;
-  const Orders& orders_;
-  Hold lock_;
-  std::string deed_before_;
+  const StepOptions& options_;
+  HeartbeatLock lock_;
+  std::string action_before_;
   Survey survey_;
   Backlog backlog_;
   Step step_;
 };
 
-Uploader::Step Uploader::step(Site& site, const Orders& orders) {
+Uploader::Step Uploader::step(Context& context, const StepOptions& options) {
   try {
-    return Turn(*this, site, orders).run();
+    return StepRunner(*this, context, options).run();
   } catch (const Error&) {
-    last_deed_.clear();
+    last_action_.clear();
     throw;
   }
 }
 
-std::set<CheckpointId> Uploader::unfit_ids() const {
+std::set<CheckpointId> Uploader::corrupt_ids() const {
   std::set<CheckpointId> ids;
-  for (const auto& [id, fault] : unfit_) ids.insert(id);
+  for (const auto& [id, fault] : corrupt_) ids.insert(id);
   return ids;
 }
 

@@ -14,10 +14,10 @@
 
 namespace ckptd::remote {
 
-// What lasts from one step to the next. For one thread at a time.
+// Brings the remote up to date in steps, each of which does one thing. For one thread at a time.
 class Uploader {
  public:
-  struct Orders {
+  struct StepOptions {
     // The attempt that saves, with its nonce. Without one, only a directory that made the remote's newest
     // attempt, or a later one, writes there.
     std::optional<Claim> attempt;
@@ -42,21 +42,21 @@ class Uploader {
   };
 
   // Does the most pressing thing. After an error it may be called again.
-  Step step(Site& site, const Orders& orders);
+  Step step(Context& context, const StepOptions& options);
 
   // The checkpoints that were found damaged here, with the fault.
-  [[nodiscard]] const std::map<CheckpointId, std::string>& unfit() const { return unfit_; }
-  [[nodiscard]] std::set<CheckpointId> unfit_ids() const;
+  [[nodiscard]] const std::map<CheckpointId, std::string>& corrupt() const { return corrupt_; }
+  [[nodiscard]] std::set<CheckpointId> corrupt_ids() const;
 
  private:
-  class Turn;
+  class StepRunner;
 
   std::map<std::string, std::string> sent_;
   std::unordered_set<std::uint64_t>
-      sound_;  // the pieces of the last upload, which the next one mostly shares
-  std::map<CheckpointId, std::string> unfit_;
+      verified_;  // the pieces of the last upload, which the next one mostly shares
+  std::map<CheckpointId, std::string> corrupt_;
   std::set<std::string> unmendable_;
-  std::string last_deed_;
+  std::string last_action_;
   bool removals_fail_ = false;  // they are tried again after the next upload
   bool newest_went_last_ = false;
 };

@@ -27,7 +27,7 @@ struct AttemptKey {
   bool operator==(const AttemptKey&) const = default;
 };
 
-// A lease that stood in the way. If it is renewed, its job lives.
+// The state of a lease that kept a run from being opened. If it differs at the next try, its job is alive.
 struct Sighting {
   std::uint32_t rank = 0;
   double renewed = 0;

@@ -20,7 +20,6 @@
 #include <string_view>
 #include <vector>
 
-#include <functional>
 #include "common/os/limits.hpp"
 #include "common/os/shared_memory.hpp"
 #include "common/state/description.hpp"
@@ -35,7 +34,7 @@ struct SlotState {
   bool held = false;
   bool owed = false;
   bool durable = false;
-  bool protect = false;  // retention must spare its checkpoint
+  bool protect = false;  // retention must keep its checkpoint
   bool urgent = false;   // its write goes before other runs'
   Cause cause = Cause::none;
   std::uint64_t sequence = 0;  // grows with each snapshot in the ring
@@ -51,8 +50,6 @@ struct Snapshot {
   SnapshotHeader header;
   Description description;
   std::span<const std::byte> data;
-  // For a snapshot that is not in memory. It stands in for `data`, and runs on the writer's threads.
-  std::function<void(std::size_t array, std::uint64_t offset, std::span<std::byte> out)> fetch;
 };
 
 class Slot {

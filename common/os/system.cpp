@@ -8,12 +8,12 @@
 #include <array>
 #include <chrono>
 #include <csignal>
-#include <mutex>
 #include <optional>
 #include <vector>
 
 #include "common/os/fail.hpp"
 #include "common/os/limits.hpp"
+#include "common/os/mutex.hpp"
 
 namespace ckptd {
 
@@ -92,13 +92,13 @@ std::thread start_thread(std::function<void()> body) {
 }
 
 void run_parallel(unsigned threads, const std::function<void(unsigned)>& body) {
-  std::mutex mutex;
+  Mutex mutex;  // guards `first`
   std::exception_ptr first;
   const auto guarded = [&](unsigned worker) {
     try {
       body(worker);
     } catch (...) {
-      const std::lock_guard lock(mutex);
+      const Lock lock(mutex);
       if (!first) first = std::current_exception();
     }
   };

@@ -56,7 +56,7 @@ constexpr bool is_replaceable(Cause cause, bool protect = false) {
   return (cause == Cause::timed || is_emergency(cause)) && !protect;
 }
 
-// Why a snapshot is persisted, and whether retention must spare it.
+// Why a snapshot is persisted, and whether retention must keep it.
 struct Terms {
   Cause cause = Cause::none;
   bool protect = false;

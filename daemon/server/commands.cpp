@@ -8,7 +8,7 @@
 
 #include "common/os/child.hpp"
 #include "common/os/system.hpp"
-#include "daemon/core/log.hpp"
+#include "daemon/core/base/log.hpp"
 #include "store/format/files.hpp"
 
 namespace ckptd {
@@ -23,7 +23,7 @@ struct Field {
 };
 using Fields = std::array<Field, 4>;
 
-Fields fields_of(const Commit& commit) {
+Fields fields_of(const CommitEvent& commit) {
   return {{{"{run}", "CKPTD_RUN=", commit.path},
            {"{id}", "CKPTD_RUN_ID=", commit.run_id},
            {"{step}", "CKPTD_STEP=", cat(commit.id.step)},
@@ -51,7 +51,7 @@ std::vector<std::string> environment_with(const Fields& fields) {
   return variables;
 }
 
-void execute(const Commit& commit, const std::atomic<double>& deadline_s) {
+void execute(const CommitEvent& commit, const std::atomic<double>& deadline_s) {
   if (monotonic_seconds() > deadline_s) fail(ErrorCode::timeout, "the daemon stopped before its turn");
   const Fields fields = fields_of(commit);
   std::vector<std::string> words = commit.hooks.on_commit;
@@ -80,9 +80,9 @@ void execute(const Commit& commit, const std::atomic<double>& deadline_s) {
 
 }  // namespace
 
-void Commands::push(const Commit& commit) {
+void Commands::push(const CommitEvent& commit) {
   if (commit.hooks.on_commit.empty()) return;
-  std::deque<Commit>& queue = queues_[commit.path];
+  std::deque<CommitEvent>& queue = queues_[commit.path];
   if (queue.size() > kMostWaiting) {
     report(queue[1], "it was dropped, since checkpoints come faster than the command ends");
     queue.erase(queue.begin() + 1);
@@ -91,10 +91,10 @@ void Commands::push(const Commit& commit) {
   if (queue.size() == 1) start(queue.front());
 }
 
-void Commands::start(const Commit& commit) {
+void Commands::start(const CommitEvent& commit) {
   background_([this, commit] { execute(commit, deadline_s_); },
               [this, path = commit.path](const std::exception_ptr& error) {
-                std::deque<Commit>& queue = queues_[path];
+                std::deque<CommitEvent>& queue = queues_[path];
                 if (error) report(queue.front(), protocol::failure_from(error).message);
                 queue.pop_front();
                 if (!queue.empty()) return start(queue.front());
@@ -102,7 +102,7 @@ void Commands::start(const Commit& commit) {
               });
 }
 
-void Commands::report(const Commit& commit, const std::string& fault) {
+void Commands::report(const CommitEvent& commit, const std::string& fault) {
   ++failures_;
   log::warning("run ", in_quotes(commit.run_id), ": on_commit failed for step ", commit.id.step, ": ", fault);
 }

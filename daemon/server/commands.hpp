@@ -5,8 +5,8 @@
 #include <deque>
 #include <map>
 
-#include "daemon/core/commit.hpp"
-#include "daemon/core/services.hpp"
+#include "daemon/core/base/commit_event.hpp"
+#include "daemon/core/base/services.hpp"
 
 namespace ckptd {
 
@@ -16,7 +16,7 @@ class Commands {
  public:
   explicit Commands(std::function<void(Work, Completion)> background) : background_(std::move(background)) {}
 
-  void push(const Commit& commit);
+  void push(const CommitEvent& commit);
   // Whatever has not finished by then is killed, or never started.
   void finish_within(double seconds);
 
@@ -25,11 +25,11 @@ class Commands {
   [[nodiscard]] std::uint64_t failures() const { return failures_; }
 
  private:
-  void start(const Commit& commit);
-  void report(const Commit& commit, const std::string& fault);
+  void start(const CommitEvent& commit);
+  void report(const CommitEvent& commit, const std::string& fault);
 
   std::function<void(Work, Completion)> background_;
-  std::map<std::string, std::deque<Commit>> queues_;  // by the run's path; the first of each is running
+  std::map<std::string, std::deque<CommitEvent>> queues_;  // by the run's path; the first of each is running
   std::atomic<double> deadline_s_ = HUGE_VAL;
   std::uint64_t failures_ = 0;
 };

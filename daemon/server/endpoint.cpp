@@ -51,7 +51,8 @@ void MetricsEndpoint::serve(const std::function<std::string()>& page) {
   }
   for (Scrape& scrape : std::exchange(scrapes_, {})) {
     if (!advance(scrape, page)) continue;
-    if (scrapes_.size() == kMostScrapes) scrapes_.erase(scrapes_.begin());  // the idle yield to the new
+    if (scrapes_.size() == kMostScrapes)
+      scrapes_.erase(scrapes_.begin());  // an idle connection makes room for a new one
     scrapes_.push_back(std::move(scrape));
   }
 }

@@ -13,7 +13,7 @@
 
 #include "common/ipc/socket.hpp"
 #include "common/os/system.hpp"
-#include "daemon/core/log.hpp"
+#include "daemon/core/base/log.hpp"
 #include "daemon/server/server.hpp"
 
 namespace ckptd {

@@ -7,7 +7,7 @@
 #include "common/os/limits.hpp"
 #include "common/os/shared_memory.hpp"
 #include "common/os/system.hpp"
-#include "daemon/core/log.hpp"
+#include "daemon/core/base/log.hpp"
 #include "daemon/server/systemd.hpp"
 
 namespace ckptd {

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "daemon/core/kept_ring.hpp"
+#include "daemon/core/base/kept_ring.hpp"
 
 namespace ckptd {
 

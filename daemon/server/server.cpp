@@ -16,8 +16,8 @@
 #include "common/ipc/socket.hpp"
 #include "common/os/memory.hpp"
 #include "common/os/system.hpp"
-#include "daemon/core/log.hpp"
-#include "daemon/core/node.hpp"
+#include "daemon/core/base/log.hpp"
+#include "daemon/core/node/node.hpp"
 #include "daemon/server/commands.hpp"
 #include "daemon/server/endpoint.hpp"
 #include "daemon/server/metrics.hpp"
@@ -199,7 +199,7 @@ class Server {
     };
     services.available_memory_bytes = [] { return read_memory_info().available_bytes; };
     if (store_.is_enabled()) services.keep_ring = [this](const KeptRing& ring) { store_.keep(ring); };
-    services.on_commit = [this](const Commit& commit) { commands_.push(commit); };
+    services.on_commit = [this](const CommitEvent& commit) { commands_.push(commit); };
     services.about = [this, job = options_.activated ? "" : enclosing_job()] {
       return Dict{{"pid", ::getpid()},
                   {"version", CKPTD_VERSION},

@@ -3,7 +3,7 @@
 #include <string>
 
 #include "common/os/fd.hpp"
-#include "daemon/core/config.hpp"
+#include "daemon/core/base/config.hpp"
 #include "daemon/server/systemd.hpp"
 
 namespace ckptd {

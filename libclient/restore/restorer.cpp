@@ -152,7 +152,7 @@ class Restorer {
     Finding finding = prepare(id);
     if (finding == Finding::absent && wait_for_commit(id)) finding = prepare(id);
     if (finding == Finding::absent &&
-        group_.any(disk_.exists(paths::witness(id)) && !disk_.exists(paths::tombstone(id)))) {
+        group_.any(disk_.exists(paths::commit_marker(id)) && !disk_.exists(paths::tombstone(id)))) {
       sleep_seconds(kLookAgain_s);  // it is committed, and some node does not see that yet
       return Finding::overtaken;
     }

@@ -140,7 +140,7 @@ class ParallelRead {
 }  // namespace
 
 std::shared_ptr<File> PackFiles::get(std::uint32_t pack) {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   if (const auto found = open_.find(pack); found != open_.end()) return found->second;
   if (open_.size() == kOpenPacks) open_.clear();
   return open_[pack] = disk_.open(paths::pack(packs_[pack].name), true);

@@ -4,12 +4,12 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "ckptd/error.hpp"
+#include "common/os/mutex.hpp"
 #include "store/chunks/codec.hpp"
 #include "store/disk/disk.hpp"
 #include "store/format/manifest.hpp"
@@ -36,8 +36,8 @@ class PackFiles {
  private:
   Disk& disk_;
   const std::vector<Pack>& packs_;
-  std::mutex mutex_;
-  std::map<std::uint32_t, std::shared_ptr<File>> open_;
+  Mutex mutex_;
+  std::map<std::uint32_t, std::shared_ptr<File>> open_ CKPTD_GUARDED_BY(mutex_);
 };
 
 // One aligned read that covers some neighbouring pieces of a pack.

@@ -36,7 +36,7 @@ NewPacks::~NewPacks() {
 }
 
 NewPacks::Space NewPacks::reserve(Lane lane, std::uint64_t size_bytes) {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   auto& current = current_[static_cast<std::size_t>(lane)];
   if (!current || round_up(packs_[*current].pack.size_bytes, kBlockBytes) + size_bytes > max_file_bytes_) {
     if (current) packs_[*current].full = true;
@@ -71,7 +71,7 @@ void NewPacks::seal(Open& open) {
 }
 
 void NewPacks::written(std::uint32_t pack) {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   --packs_[pack].writes;
   // A sync in mid-flow stalls the writes, so it comes early only to bound the descriptors.
   if (open_files_ <= kMostOpenFiles) return;
@@ -83,6 +83,7 @@ void NewPacks::written(std::uint32_t pack) {
 }
 
 std::vector<Pack> NewPacks::finish(const std::function<void()>& on_progress) {
+  const Lock lock(mutex_);
   std::vector<Pack> finished;
   for (Open& open : packs_) {
     if (open.file) seal(open);

@@ -4,10 +4,10 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <vector>
 
+#include "common/os/mutex.hpp"
 #include "store/disk/transfers.hpp"
 #include "store/format/manifest.hpp"
 
@@ -16,7 +16,7 @@ namespace ckptd {
 // Chunks that will die at different times go to different packs, so that packs die whole.
 enum class Lane : std::uint8_t {
   changing,  // will be replaced by the next checkpoint
-  bases,     // later differences will lean on it
+  bases,     // later chunks will be coded as differences from it
   settled,   // has stopped changing
 };
 inline constexpr std::size_t kLanes = 3;
@@ -60,12 +60,12 @@ class NewPacks {
   SnapshotHeader header_;
   std::uint64_t token_;
   std::uint64_t max_file_bytes_;
-  std::uint64_t expected_bytes_;
-  std::uint64_t reserved_bytes_ = 0;
-  std::mutex mutex_;
-  std::vector<Open> packs_;
-  std::size_t open_files_ = 0;
-  std::array<std::optional<std::uint32_t>, kLanes> current_;
+  Mutex mutex_;
+  std::uint64_t expected_bytes_ CKPTD_GUARDED_BY(mutex_);
+  std::uint64_t reserved_bytes_ CKPTD_GUARDED_BY(mutex_) = 0;
+  std::vector<Open> packs_ CKPTD_GUARDED_BY(mutex_);
+  std::size_t open_files_ CKPTD_GUARDED_BY(mutex_) = 0;
+  std::array<std::optional<std::uint32_t>, kLanes> current_ CKPTD_GUARDED_BY(mutex_);
   bool kept_ = false;
 };
 

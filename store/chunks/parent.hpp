@@ -12,7 +12,8 @@ namespace ckptd {
 // The one checkpoint whose chunks a new checkpoint may share. Threads may share it.
 class Parent {
  public:
-  // Leaves out the packs so dead that their live chunks should move, and all packs if one is damaged.
+  // Packs that hold mostly dead bytes are not shared, so that their live chunks move to new packs. If one
+  // pack is damaged, none is shared.
   Parent(Disk& disk, Manifest manifest);
 
   [[nodiscard]] const Manifest& manifest() const { return manifest_; }

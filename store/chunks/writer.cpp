@@ -30,13 +30,13 @@ struct Inherited {
 
 struct Job {
   Disk& disk;
-  const Snapshot& snapshot;
+  const ChunkSource& source;
   const Parent* parent;
   const HashSet& borrowed;
   NewPacks& packs;
   const WriteOptions& options;
   Pacer& pacer;
-  std::vector<ChunkPlace> places = chunk_places(snapshot.description.arrays);
+  std::vector<ChunkPlace> places = chunk_places(source.description().arrays);
   std::vector<Chunk> chunks = std::vector<Chunk>(places.size());
   std::vector<Inherited> inherited = std::vector<Inherited>(places.size());
   std::vector<std::uint8_t> nonfinite = std::vector<std::uint8_t>(places.size());
@@ -63,8 +63,8 @@ class Worker {
  private:
   void store(std::size_t index) {
     const ChunkPlace& place = job_.places[index];
-    const Array& array = job_.snapshot.description.arrays[place.array];
-    const auto data = bytes_at(place);
+    const Array& array = job_.source.description().arrays[place.array];
+    const auto data = job_.source.read(place, source_buffer_);
     Chunk& chunk = job_.chunks[index];
     chunk.piece.hash = hash_of(data);
     job_.nonfinite[index] = simd::has_nonfinite(array.dtype, data) ? 1 : 0;
@@ -92,17 +92,7 @@ class Worker {
         return out_.append(lane, *coded, false, chunk.piece);
       }
     }
-    out_.append(lane, data, !job_.snapshot.fetch, chunk.piece);
-  }
-
-  std::span<const std::byte> bytes_at(const ChunkPlace& place) {
-    const Snapshot& snapshot = job_.snapshot;
-    if (!snapshot.fetch)
-      return snapshot.data.subspan(snapshot.description.arrays[place.array].slot_offset + place.offset,
-                                   place.size_bytes);
-    fetched_.resize(place.size_bytes);
-    snapshot.fetch(place.array, place.offset, fetched_);
-    return fetched_;
+    out_.append(lane, data, data.data() != source_buffer_.data(), chunk.piece);
   }
 
   bool has_time_to_code() {
@@ -153,7 +143,7 @@ class Worker {
   bool has_spare_core_;
   Codec codec_;
   IoBuffer base_buffer_;
-  std::vector<std::byte> fetched_;
+  std::vector<std::byte> source_buffer_;
   PackWriter out_;
   int streak_ = 0;
   double waste_credit_ = 0;
@@ -176,12 +166,12 @@ void adopt_packs(const Job& job, Manifest& manifest) {
 
 }  // namespace
 
-Manifest write_chunks(Disk& disk, const Snapshot& snapshot, const Parent* parent, const HashSet& borrowed,
+Manifest write_chunks(Disk& disk, const ChunkSource& source, const Parent* parent, const HashSet& borrowed,
                       NewPacks& packs, const WriteOptions& options, Pacer& pacer) {
-  Job job{disk, snapshot, parent, borrowed, packs, options, pacer};
+  Job job{disk, source, parent, borrowed, packs, options, pacer};
   if (parent != nullptr) job.parent_files.emplace(disk, parent->manifest().packs);
   const unsigned threads = options.threads > 0 ? options.threads : std::clamp(usable_cores() / 4, 2U, 4U);
-  run_parallel(std::min<std::uint64_t>(threads, 1 + snapshot.header.data_bytes / (4 * kChunkBytes)),
+  run_parallel(std::min<std::uint64_t>(threads, 1 + source.header().data_bytes / (4 * kChunkBytes)),
                [&job](unsigned worker) {
                  try {
                    // The kernel needs a core to keep the disk going, so coding must not take them all.
@@ -192,8 +182,8 @@ Manifest write_chunks(Disk& disk, const Snapshot& snapshot, const Parent* parent
                  }
                });
 
-  Manifest manifest{snapshot.header,
-                    snapshot.description,
+  Manifest manifest{source.header(),
+                    source.description(),
                     packs.finish([&pacer] { pacer.on_progress(); }),
                     std::move(job.chunks),
                     {}};

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <functional>
 
-#include "common/ipc/slot.hpp"
+#include "store/chunks/chunk_source.hpp"
 #include "store/chunks/pack_writer.hpp"
 #include "store/chunks/parent.hpp"
 
@@ -34,7 +34,7 @@ class Pacer {
 // Hashes, codes and writes a snapshot's chunks, syncs their packs, and returns the manifest that names them.
 // It leaves the `borrowed` chunks to other ranks. `parent` may be null. Throws DamagedPack when one of its
 // chunks turns out to be unreadable.
-Manifest write_chunks(Disk& disk, const Snapshot& snapshot, const Parent* parent, const HashSet& borrowed,
+Manifest write_chunks(Disk& disk, const ChunkSource& source, const Parent* parent, const HashSet& borrowed,
                       NewPacks& packs, const WriteOptions& options, Pacer& pacer);
 
 }  // namespace ckptd

@@ -3,9 +3,10 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "common/os/assert.hpp"
 #include "store/chunks/chunk_reader.hpp"
 #include "store/commit/part.hpp"
-#include "store/commit/tally.hpp"
+#include "store/commit/record_builder.hpp"
 #include "store/format/attempt.hpp"
 #include "store/format/files.hpp"
 
@@ -14,11 +15,11 @@ namespace {
 
 constexpr std::string_view kOfferMagic = "ckptdoff";
 constexpr std::string_view kAssignmentMagic = "ckptdasg";
-constexpr std::string_view kCallsMagic = "ckptdcal";
+constexpr std::string_view kPersistRequestsMagic = "ckptdcal";
 // Every rank that reads a replica opens a pack of each lender, so more of them would cost more than they
 // gain.
 constexpr std::size_t kMostLenders = 64;
-constexpr std::size_t kMostCalls = 2 * limits::kSlots;
+constexpr std::size_t kMostPersistRequests = 2 * limits::kSlots;
 
 struct Offer {
   struct Item {
@@ -37,7 +38,7 @@ std::optional<T> read_sealed(Disk& disk, const std::string& path, std::string_vi
   return bytes ? std::optional(unseal<T>(magic, *bytes, disk.label(path))) : std::nullopt;
 }
 
-// The ranks that hold one chunk, thinned out evenly as they come.
+// The ranks that hold one chunk. Beyond kMostLenders, only an evenly spaced sample of them is kept.
 struct Holders {
   std::uint32_t size_bytes = 0;
   std::uint32_t count = 0;
@@ -64,18 +65,19 @@ std::optional<Assignment> Assignment::read(Disk& disk, const CheckpointId& id) {
   return read_sealed<Assignment>(disk, paths::assignment(id), kAssignmentMagic);
 }
 
-Fate JointCommit::fate() {
+CommitState JointCommit::read_state() {
   const CheckpointId& id = header_.id;
-  // Whoever gives up leaves its mark before it removes a manifest, so the looks go in the other order.
+  // A rank that gives up writes its marker and then removes the manifests. Checking in the opposite order
+  // means that a manifest which was removed that way is always explained by the marker.
   const bool part_is_there = disk_->exists(paths::manifest(id, header_.rank));
   const bool decided = disk_->exists(paths::record(id));
-  if (disk_->exists(paths::given_up(id))) return Fate::given_up;
-  if (decided && read_record(*disk_, id)) return Fate::committed;
-  if (disk_->exists(paths::tombstone(id))) return Fate::removed;
-  if (decided) return is_given_up(*disk_, id) ? Fate::given_up : Fate::removed;
-  if (delivered_ && !part_is_there) return Fate::removed;
-  if (part_is_there) offered_ = delivered_ = true;  // by a daemon that has died since
-  return Fate::open;
+  if (disk_->exists(paths::given_up(id))) return CommitState::given_up;
+  if (decided && read_record(*disk_, id)) return CommitState::committed;
+  if (disk_->exists(paths::tombstone(id))) return CommitState::removed;
+  if (decided) return is_given_up(*disk_, id) ? CommitState::given_up : CommitState::removed;
+  if (has_delivered() && !part_is_there) return CommitState::removed;
+  if (part_is_there) stage_ = Stage::delivered;  // by a daemon that has died since
+  return CommitState::open;
 }
 
 bool JointCommit::is_assigned() { return disk_->exists(paths::assignment(header_.id)); }
@@ -96,18 +98,19 @@ std::optional<std::uint32_t> JointCommit::missing_part() {
   return std::nullopt;
 }
 
-void JointCommit::offer(const Snapshot& snapshot, Pacer& pacer) {
+void JointCommit::offer(const ChunkSource& source, Pacer& pacer) {
+  CKPTD_ASSERT(stage_ == Stage::started);
   Offer offer{header_.nonce};
-  for (const ChunkPlace& place : chunk_places(snapshot.description.arrays)) {
-    const std::uint64_t at = snapshot.description.arrays[place.array].slot_offset + place.offset;
+  std::vector<std::byte> buffer;
+  for (const ChunkPlace& place : chunk_places(source.description().arrays)) {
     offer.chunks.push_back(
-        {hash_of(snapshot.data.subspan(at, place.size_bytes)), static_cast<std::uint32_t>(place.size_bytes)});
+        {hash_of(source.read(place, buffer)), static_cast<std::uint32_t>(place.size_bytes)});
     pacer.on_progress();
   }
   if (header_.rank == 0) note_recent(*disk_, header_.id);
   disk_->make_directory(paths::checkpoint(header_.id));
   replace_file(*disk_, paths::offer(header_.id, header_.rank), seal(kOfferMagic, offer));
-  offered_ = true;
+  stage_ = Stage::offered;
 }
 
 void JointCommit::assign(const std::optional<CheckpointId>& parent) {
@@ -139,8 +142,9 @@ void JointCommit::assign(const std::optional<CheckpointId>& parent) {
   publish_file(*disk_, paths::assignment(header_.id), seal(kAssignmentMagic, assignment));
 }
 
-void JointCommit::deliver(const Snapshot& snapshot, const Terms& terms, const WriteOptions& options,
+void JointCommit::deliver(const ChunkSource& source, const Terms& terms, const WriteOptions& options,
                           Pacer& pacer) {
+  CKPTD_ASSERT(stage_ == Stage::offered);
   const CheckpointId& id = header_.id;
   const Assignment assignment = Assignment::read(*disk_, id).value_or(Assignment{header_.nonce});
   if (assignment.nonce != header_.nonce)
@@ -155,8 +159,7 @@ void JointCommit::deliver(const Snapshot& snapshot, const Terms& terms, const Wr
   } catch (const CorruptCheckpoint&) {
     parent.reset();  // the part can do without
   }
-  WrittenPart part =
-      write_part(*disk_, snapshot, terms, parent ? &*parent : nullptr, borrowed, options, pacer);
+  WrittenPart part = write_part(*disk_, source, terms, parent ? &*parent : nullptr, borrowed, options, pacer);
   disk_->sync_directory(paths::kCheckpoints);
   if (disk_->exists(paths::given_up(id))) return;
   // Once the manifest has its name, another rank may commit, even if this one then hears of a failure. From
@@ -164,7 +167,7 @@ void JointCommit::deliver(const Snapshot& snapshot, const Terms& terms, const Wr
   // removed can still be given up, while newer ones share them.
   part.packs->keep();
   publish_file(*disk_, paths::manifest(id, header_.rank), part.manifest.serialize());
-  delivered_ = true;
+  stage_ = Stage::delivered;
 }
 
 void JointCommit::commit(Pacer& pacer) {
@@ -172,7 +175,7 @@ void JointCommit::commit(Pacer& pacer) {
   const Assignment assignment = Assignment::read(*disk_, id).value_or(Assignment{});
   HashSet lent;
   for (const auto& lender : assignment.lenders) lent.insert(lender.hash);
-  Tally tally(std::move(lent));
+  RecordBuilder builder(std::move(lent));
   for (std::uint32_t rank = 0; rank < header_.world_size; ++rank) {
     const std::string path = paths::manifest(id, rank);
     const auto bytes = read_file(*disk_, path, limits::kManifestBytes);
@@ -183,34 +186,33 @@ void JointCommit::commit(Pacer& pacer) {
         header.world_size != header_.world_size) {
       fail(ErrorCode::corrupt, disk_->label(path), " belongs to another checkpoint");
     }
-    tally.add(manifest, *bytes);
+    builder.add(manifest, *bytes);
     pacer.on_progress();
   }
-  const auto [record, shared] = tally.finish();
+  const auto [record, shared] = builder.finish();
   for (const auto& [name, size_bytes] : record.packs) check_pack_size(*disk_, name, size_bytes);
   // This also syncs the manifests' names, which their ranks may not have lived to do.
   publish_file(*disk_, paths::shared(id), shared);
   if (read_file(*disk_, paths::shared(id), limits::kManifestBytes) != shared)
     fail(ErrorCode::corrupt, disk_->label(paths::shared(id)), " does not hold what was written");
   if (disk_->exists(paths::given_up(id))) return;
-  linking_ = true;
-  linked_ = publish_file(*disk_, paths::record(id), record.serialize());
-  linking_ = false;
+  link_ = Link::unconfirmed;
+  link_ = publish_file(*disk_, paths::record(id), record.serialize()) ? Link::made : Link::not_made;
 }
 
-void JointCommit::clean_up(Fate fate) {
+void JointCommit::clean_up(CommitState state) {
   const CheckpointId& id = header_.id;
-  if (fate == Fate::given_up) {
+  if (state == CommitState::given_up) {
     give_up(*disk_, id);
     return;
   }
-  if (fate == Fate::committed && !disk_->exists(paths::witness(id))) {
+  if (state == CommitState::committed && !disk_->exists(paths::commit_marker(id))) {
     // After a failed sync, a second sync of the same entry would prove nothing.
-    if (const auto record = linking_ ? read_record(*disk_, id) : std::nullopt)
+    if (const auto record = link_ == Link::unconfirmed ? read_record(*disk_, id) : std::nullopt)
       replace_file(*disk_, paths::record(id), record->serialize());
     disk_->sync_directory(paths::checkpoint(id));
-    // Any other rank may be so late that the checkpoint is being removed.
-    if (header_.rank == 0 || linked_) touch_file(*disk_, paths::witness(id));
+    // Other ranks leave the marker alone: they may be so late that the checkpoint is already being removed.
+    if (header_.rank == 0 || link_ == Link::made) touch_file(*disk_, paths::commit_marker(id));
   }
   disk_->remove(paths::offer(id, header_.rank));
   if (header_.rank == 0) disk_->remove(paths::assignment(id));
@@ -218,7 +220,7 @@ void JointCommit::clean_up(Fate fate) {
 
 bool give_up(Disk& disk, const CheckpointId& id) {
   if (!disk.exists(paths::given_up(id))) {
-    if (!disk.exists(paths::checkpoint(id)) || disk.exists(paths::witness(id)) ||
+    if (!disk.exists(paths::checkpoint(id)) || disk.exists(paths::commit_marker(id)) ||
         disk.exists(paths::tombstone(id))) {
       return false;
     }
@@ -237,21 +239,22 @@ bool give_up(Disk& disk, const CheckpointId& id) {
   return true;
 }
 
-std::vector<Call> read_calls(Disk& disk, std::uint32_t attempt) {
+std::vector<PersistRequest> read_persist_requests(Disk& disk, std::uint32_t attempt) {
   try {
-    return read_sealed<std::vector<Call>>(disk, paths::calls(attempt), kCallsMagic)
-        .value_or(std::vector<Call>{});
+    return read_sealed<std::vector<PersistRequest>>(disk, paths::persist_requests(attempt),
+                                                    kPersistRequestsMagic)
+        .value_or(std::vector<PersistRequest>{});
   } catch (const CorruptCheckpoint&) {
     return {};  // whoever still waits will post again
   }
 }
 
-void post_call(Disk& disk, const Call& call) {
-  std::vector<Call> calls = read_calls(disk, call.id.attempt);
-  if (std::find(calls.begin(), calls.end(), call) != calls.end()) return;
-  if (calls.size() >= kMostCalls) calls.erase(calls.begin());
-  calls.push_back(call);
-  replace_hint(disk, paths::calls(call.id.attempt), seal(kCallsMagic, calls));
+void post_persist_request(Disk& disk, const PersistRequest& request) {
+  std::vector<PersistRequest> requests = read_persist_requests(disk, request.id.attempt);
+  if (std::find(requests.begin(), requests.end(), request) != requests.end()) return;
+  if (requests.size() >= kMostPersistRequests) requests.erase(requests.begin());
+  requests.push_back(request);
+  replace_hint(disk, paths::persist_requests(request.id.attempt), seal(kPersistRequestsMagic, requests));
 }
 
 }  // namespace ckptd

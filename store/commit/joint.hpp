@@ -6,8 +6,7 @@
 //   2. Rank 0, once it has all the offers, writes the assignment: the one parent that the parts may refer to,
 //      and the one rank that is to store each chunk that several hold.
 //   3. Each rank delivers its part: packs, then manifest, synced as store/history/archive.hpp says. A rank
-//   that cannot
-//      wait for the assignment stores all its chunks, and refers to no parent.
+//      that cannot wait for the assignment stores all its chunks, and refers to no parent.
 //   4. Whoever finds all the manifests indexes the borrowed chunks, and links the record. This is the commit.
 //
 // Giving up links a marker to the record's name instead, so exactly one of the two happens.
@@ -35,39 +34,45 @@ struct Assignment {
   static std::optional<Assignment> read(Disk& disk, const CheckpointId& id);
 };
 
-enum class Fate : std::uint8_t { open, committed, given_up, removed };
+enum class CommitState : std::uint8_t { open, committed, given_up, removed };
 
-// One rank's hand in a checkpoint. No method waits for another rank, and each may be tried again after it has
-// failed or after the daemon has died.
+// One rank's side of a joint commit. No method waits for another rank, and each may be tried again after it
+// has failed or after the daemon has died.
 class JointCommit {
  public:
   JointCommit(std::shared_ptr<Disk> disk, const SnapshotHeader& header)
       : disk_(std::move(disk)), header_(header) {}
 
-  Fate fate();
-  [[nodiscard]] bool has_offered() const { return offered_; }
-  [[nodiscard]] bool has_delivered() const { return delivered_; }
+  CommitState read_state();
+  [[nodiscard]] bool has_offered() const { return stage_ >= Stage::offered; }
+  [[nodiscard]] bool has_delivered() const { return stage_ == Stage::delivered; }
   bool is_assigned();
-  // The lowest rank that has yet to offer, or to deliver.
+  // A rank that has yet to offer, or to deliver. Empty once all have.
   std::optional<std::uint32_t> missing_offer();
   std::optional<std::uint32_t> missing_part();
 
-  void offer(const Snapshot& snapshot, Pacer& pacer);
+  void offer(const ChunkSource& source, Pacer& pacer);
   // For rank 0, under the archive's lock.
   void assign(const std::optional<CheckpointId>& parent);
-  void deliver(const Snapshot& snapshot, const Terms& terms, const WriteOptions& options, Pacer& pacer);
+  void deliver(const ChunkSource& source, const Terms& terms, const WriteOptions& options, Pacer& pacer);
   // Throws CorruptCheckpoint when the parts can never make a checkpoint.
   void commit(Pacer& pacer);
-  // Removes what this rank needs no more, now that the fate is known.
-  void clean_up(Fate fate);
+  // Removes what this rank needs no more, once the checkpoint is no longer open.
+  void clean_up(CommitState state);
 
  private:
+  enum class Stage : std::uint8_t { started, offered, delivered };
+  // Whether this rank gave the record its name.
+  enum class Link : std::uint8_t {
+    not_made,
+    unconfirmed,  // it tried and heard of a failure, so the record may be there without being synced
+    made,
+  };
+
   std::shared_ptr<Disk> disk_;
   SnapshotHeader header_;
-  bool offered_ = false;
-  bool delivered_ = false;
-  bool linking_ = false;  // it has tried to link the record, and does not know whether that was synced
-  bool linked_ = false;
+  Stage stage_ = Stage::started;
+  Link link_ = Link::not_made;
   std::uint32_t offers_seen_ = 0;
   std::uint32_t parts_seen_ = 0;
 };
@@ -76,15 +81,16 @@ class JointCommit {
 // deleter. Returns false when it has been committed, or never begun.
 bool give_up(Disk& disk, const CheckpointId& id);
 
-// A rank's plea that the others persist a snapshot too. It reaches ranks whose trainers make no calls.
-struct Call {
+// One rank's request that the other ranks persist their snapshots of this step too. It goes through a file,
+// so it also reaches the daemons of trainers that hang.
+struct PersistRequest {
   CheckpointId id;
   Terms terms;
   CKPTD_FIELDS(id, terms)
-  bool operator==(const Call&) const = default;
+  bool operator==(const PersistRequest&) const = default;
 };
-std::vector<Call> read_calls(Disk& disk, std::uint32_t attempt);
-// Another rank may post over it, so the caller posts again for as long as it waits.
-void post_call(Disk& disk, const Call& call);
+std::vector<PersistRequest> read_persist_requests(Disk& disk, std::uint32_t attempt);
+// Two ranks that post at once may overwrite each other, so the caller posts again for as long as it waits.
+void post_persist_request(Disk& disk, const PersistRequest& request);
 
 }  // namespace ckptd

@@ -6,25 +6,25 @@
 namespace ckptd {
 namespace {
 
-WrittenPart write_packs(Disk& disk, const Snapshot& snapshot, const Record* record, const HashSet& borrowed,
+WrittenPart write_packs(Disk& disk, const ChunkSource& source, const Record* record, const HashSet& borrowed,
                         const WriteOptions& options, Pacer& pacer) {
   std::optional<Parent> parent;
-  std::uint64_t expected_bytes = snapshot.description.raw_bytes();
+  std::uint64_t expected_bytes = source.description().raw_bytes();
   try {
-    if (record != nullptr && options.differential && snapshot.header.rank < record->manifests.size()) {
-      parent.emplace(disk, read_manifest(disk, *record, snapshot.header.rank));
+    if (record != nullptr && options.differential && source.header().rank < record->manifests.size()) {
+      parent.emplace(disk, read_manifest(disk, *record, source.header().rank));
       const std::uint64_t before = record->written_bytes / record->manifests.size();
       expected_bytes = std::min(expected_bytes, before + before / 2);
     }
   } catch (const CorruptCheckpoint&) {
     parent.reset();  // the part can do without
   }
-  if (!parent && !borrowed.empty()) expected_bytes /= snapshot.header.world_size;
+  if (!parent && !borrowed.empty()) expected_bytes /= source.header().world_size;
   const bool preallocate = options.preallocate && expected_bytes > kChunkBytes;
-  auto packs = std::make_unique<NewPacks>(disk, snapshot.header, options.max_file_bytes,
+  auto packs = std::make_unique<NewPacks>(disk, source.header(), options.max_file_bytes,
                                           preallocate ? expected_bytes : 0);
   Manifest manifest =
-      write_chunks(disk, snapshot, parent ? &*parent : nullptr, borrowed, *packs, options, pacer);
+      write_chunks(disk, source, parent ? &*parent : nullptr, borrowed, *packs, options, pacer);
   parent.reset();
   disk.sync_directory(paths::kPacks);
   if (options.validate != Validation::off) {
@@ -46,15 +46,15 @@ bool is_own_file(const std::string& name) {
 
 }  // namespace
 
-WrittenPart write_part(Disk& disk, const Snapshot& snapshot, const Terms& terms, const Record* parent,
+WrittenPart write_part(Disk& disk, const ChunkSource& source, const Terms& terms, const Record* parent,
                        const HashSet& borrowed, const WriteOptions& options, Pacer& pacer) {
   WrittenPart part;
   try {
-    part = write_packs(disk, snapshot, parent, borrowed, options, pacer);
+    part = write_packs(disk, source, parent, borrowed, options, pacer);
   } catch (const DamagedPack& damage) {
-    if (pack_owner(damage.pack()) == snapshot.header.id) throw;
+    if (pack_owner(damage.pack()) == source.header().id) throw;
     mark_damaged(disk, damage.pack());
-    part = write_packs(disk, snapshot, nullptr, borrowed, options, pacer);
+    part = write_packs(disk, source, nullptr, borrowed, options, pacer);
   }
   Manifest& manifest = part.manifest;
   manifest.terms = terms;
@@ -82,7 +82,7 @@ void clear_checkpoint(Disk& disk, const CheckpointId& id, const std::string& las
   for (const char* mark : {kRegularMark, kProtectMark}) set_mark(disk, id, mark, false);
   try {
     disk.sync_directory(directory);
-    for (const std::string& path : {paths::witness(id), paths::assignment(id), paths::shared(id)})
+    for (const std::string& path : {paths::commit_marker(id), paths::assignment(id), paths::shared(id)})
       disk.remove(path);
     for (const std::string& name : disk.list(directory)) {
       if (is_own_file(name)) disk.remove(cat(directory, '/', name));

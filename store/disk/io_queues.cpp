@@ -3,11 +3,10 @@
 #include <liburing.h>
 
 #include <algorithm>
-#include <condition_variable>
 #include <deque>
-#include <mutex>
 
 #include "common/os/fail.hpp"
+#include "common/os/mutex.hpp"
 #include "common/os/system.hpp"
 
 namespace ckptd {
@@ -67,7 +66,7 @@ class ThreadQueue final : public IoQueue {
   ThreadQueue& operator=(const ThreadQueue&) = delete;
   ~ThreadQueue() override {
     {
-      const std::lock_guard lock(mutex_);
+      const Lock lock(mutex_);
       stopping_ = true;
     }
     submitted_.notify_all();
@@ -76,14 +75,14 @@ class ThreadQueue final : public IoQueue {
 
   void submit(const IoRequest& request) override {
     if (threads_.size() < max_threads_) threads_.push_back(start_thread([this] { serve(); }));
-    const std::lock_guard lock(mutex_);
+    const Lock lock(mutex_);
     requests_.push_back(request);
     submitted_.notify_one();
   }
 
   std::optional<IoResult> reap(bool wait) override {
-    std::unique_lock lock(mutex_);
-    if (wait) finished_.wait(lock, [this] { return !results_.empty(); });
+    const Lock lock(mutex_);
+    while (wait && results_.empty()) finished_.wait(mutex_);
     if (results_.empty()) return std::nullopt;
     const IoResult result = results_.front();
     results_.pop_front();
@@ -92,9 +91,9 @@ class ThreadQueue final : public IoQueue {
 
  private:
   void serve() {
-    std::unique_lock lock(mutex_);
+    Lock lock(mutex_);
     while (true) {
-      submitted_.wait(lock, [this] { return stopping_ || !requests_.empty(); });
+      while (!stopping_ && requests_.empty()) submitted_.wait(mutex_);
       if (stopping_) return;
       const IoRequest request = requests_.front();
       requests_.pop_front();
@@ -109,11 +108,11 @@ class ThreadQueue final : public IoQueue {
 
   unsigned max_threads_;
   std::vector<std::thread> threads_;
-  std::mutex mutex_;
-  std::condition_variable submitted_, finished_;
-  std::deque<IoRequest> requests_;
-  std::deque<IoResult> results_;
-  bool stopping_ = false;
+  Mutex mutex_;
+  Condition submitted_, finished_;
+  std::deque<IoRequest> requests_ CKPTD_GUARDED_BY(mutex_);
+  std::deque<IoResult> results_ CKPTD_GUARDED_BY(mutex_);
+  bool stopping_ CKPTD_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace

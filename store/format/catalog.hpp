@@ -27,7 +27,7 @@ struct Catalog {
   static std::optional<Catalog> read(Disk& disk);
   void write(Disk& disk) const;
 
-  // Leaves out what is to be removed from the remote, and takes the directory's word for pins.
+  // Leaves out what is to be removed from the remote, and replaces the remote's pins with the local ones.
   void apply_local_notes(Disk& disk);
   [[nodiscard]] bool holds(const CheckpointId& id) const {
     return whole.contains(id) || damaged.contains(id);
@@ -36,7 +36,7 @@ struct Catalog {
 
 // Notes are empty files, remote/SUBJECT.NOTE.
 inline constexpr const char* kDroppedNote = "dropped";  // a checkpoint that is to leave the remote
-inline constexpr const char* kRottenNote = "damaged";   // a checkpoint whose remote copy is damaged
+inline constexpr const char* kDamagedNote = "damaged";  // a checkpoint whose remote copy is damaged
 std::set<std::string> noted_subjects(Disk& disk, const char* note);
 // Durable on return.
 void set_note(Disk& disk, const std::string& subject, const char* note, bool on);

@@ -37,8 +37,9 @@ inline constexpr const char* kFetchLock = "locks/fetch";
 inline std::string attempt(std::uint32_t number) { return cat(kAttempts, '/', attempt_name(number)); }
 inline std::string checkpoint(const CheckpointId& id) { return cat(kCheckpoints, '/', id.name()); }
 inline std::string record(const CheckpointId& id) { return checkpoint(id) + "/metadata.json"; }
-// Outlives a lost record, so that the loss does not look like an unfinished commit.
-inline std::string witness(const CheckpointId& id) { return checkpoint(id) + "/committed"; }
+// An empty file that is made after the commit. With it, a lost record does not look like an unfinished
+// commit.
+inline std::string commit_marker(const CheckpointId& id) { return checkpoint(id) + "/committed"; }
 // The record's name once its removal has begun.
 inline std::string tombstone(const CheckpointId& id) { return checkpoint(id) + "/removed"; }
 inline std::string manifest(const CheckpointId& id, std::uint32_t rank) {
@@ -56,7 +57,7 @@ inline std::string assignment(const CheckpointId& id) { return checkpoint(id) + 
 inline std::string given_up(const CheckpointId& id) {
   return cat(attempt(id.attempt), '/', id.name(), ".given-up");
 }
-inline std::string calls(std::uint32_t number) { return attempt(number) + "/calls"; }
+inline std::string persist_requests(std::uint32_t number) { return attempt(number) + "/calls"; }
 inline std::string pack(std::string_view name) { return cat(kPacks, '/', name); }
 }  // namespace paths
 

@@ -63,11 +63,12 @@ std::optional<Record> read_record(Disk& disk, const CheckpointId& id) {
   const std::string path = paths::record(id);
   auto text = read_file(disk, path, limits::kRecordBytes);
   if (!text) {
-    // A deleter makes the tombstone first and removes it last, and a writer makes the witness after the
+    // A deleter makes the tombstone first and removes it last, and a writer makes the commit marker after the
     // record. In this order, neither can pass for a loss.
-    if (disk.exists(paths::tombstone(id)) || !disk.exists(paths::witness(id))) return std::nullopt;
+    if (disk.exists(paths::tombstone(id)) || !disk.exists(paths::commit_marker(id))) return std::nullopt;
     text = read_file(disk, path, limits::kRecordBytes);
-    if (!text && (disk.exists(paths::tombstone(id)) || !disk.exists(paths::witness(id)))) return std::nullopt;
+    if (!text && (disk.exists(paths::tombstone(id)) || !disk.exists(paths::commit_marker(id))))
+      return std::nullopt;
     if (!text) fail(ErrorCode::corrupt, disk.label(path), " is missing");
   }
   static const std::string kMarker = given_up_marker();

@@ -55,7 +55,7 @@ std::vector<CheckpointId> list_checkpoints(Disk& disk);
 // Lets `list_checkpoints` find a new checkpoint by name, on a node whose listings do not show it yet.
 void note_recent(Disk& disk, const CheckpointId& id);
 
-// Whether the marker has taken the record's name.
+// Whether the file under the record's name is the marker of a checkpoint that was given up.
 bool is_given_up(Disk& disk, const CheckpointId& id);
 
 // Empty when the checkpoint is not committed. Throws CorruptCheckpoint when its record is damaged or lost.
@@ -99,9 +99,9 @@ void set_pinned(Disk& disk, const CheckpointId& id, bool pinned);
 std::set<std::string> damaged_packs(Disk& disk);
 void mark_damaged(Disk& disk, const std::string& pack);
 
-// Whether the loss is finite, and so is each tensor that was finite in the last healthy checkpoint. Masks
-// that always hold infinities are thus no sign of ruin. `previous` is the checkpoint before this one, if that
-// is at hand.
+// Whether the loss is finite, and so is each tensor that was finite in the last healthy checkpoint. So a mask
+// that always holds infinities does not make a checkpoint unhealthy. `previous` is the checkpoint before this
+// one, if that is at hand.
 bool is_healthy(Disk& disk, const SnapshotHeader& header, const Description& description,
                 const Record* previous, const std::vector<std::uint32_t>& nonfinite_arrays);
 

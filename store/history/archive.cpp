@@ -5,7 +5,7 @@
 #include "store/chunks/chunk_reader.hpp"
 #include "store/commit/joint.hpp"
 #include "store/commit/part.hpp"
-#include "store/commit/tally.hpp"
+#include "store/commit/record_builder.hpp"
 #include "store/format/attempt.hpp"
 #include "store/format/files.hpp"
 #include "store/format/locks.hpp"
@@ -15,13 +15,14 @@ namespace {
 
 constexpr double kPinLockTimeout_s = 10;
 
-// A daemon may have died between linking a record and syncing it. Nothing may be removed on the word of such
-// a record, which a power cut would take back. They are among the newest, and have no witness.
+// A daemon may have died between linking a record and syncing it. A power cut would take such a record
+// back, so it must not be the reason for removing an older checkpoint. They are among the newest, and have no
+// commit marker.
 void sync_unconfirmed(Disk& disk, const std::map<CheckpointId, Entry>& entries) {
   auto entry = entries.rbegin();
   for (std::size_t i = 0; i < limits::kSlots && entry != entries.rend(); ++i, ++entry) {
     const CheckpointId& id = entry->first;
-    if (!disk.exists(paths::witness(id)) && disk.exists(paths::record(id)))
+    if (!disk.exists(paths::commit_marker(id)) && disk.exists(paths::record(id)))
       disk.sync_directory(paths::checkpoint(id));
   }
 }
@@ -76,13 +77,13 @@ void Archive::Access::adopt(Entry entry) {
   if (!archive_.history_.entries.contains(entry.record.id)) archive_.add(std::move(entry));
 }
 
-// A daemon may die, or a sync may fail, between the commit and the word of it.
+// The snapshot may be committed already: a daemon may die, or a sync may fail, before the trainer is told.
 Entry* Archive::Access::already_committed(const SnapshotHeader& header) {
   std::optional<Record> record;
   try {
     record = read_record(disk_, header.id);
   } catch (const CorruptCheckpoint&) {
-    // The ring still has what this record stood for, so it is written anew.
+    // The record is damaged, but the ring still has its snapshot, so the checkpoint is written anew.
     if (disk_.exists(paths::record(header.id)))
       disk_.rename(paths::record(header.id), paths::tombstone(header.id));
     clear_checkpoint(disk_, header.id, paths::tombstone(header.id));
@@ -92,17 +93,17 @@ Entry* Archive::Access::already_committed(const SnapshotHeader& header) {
   if (!record) return nullptr;
   if (record->nonce != header.nonce)
     fail(ErrorCode::busy, "another job has committed ", disk_.label(paths::checkpoint(header.id)));
-  if (!disk_.exists(paths::witness(header.id))) {
+  if (!disk_.exists(paths::commit_marker(header.id))) {
     // Its last sync may have failed, and a second sync of the same entry would prove nothing.
     replace_file(disk_, paths::record(header.id), record->serialize());
-    touch_file(disk_, paths::witness(header.id));
+    touch_file(disk_, paths::commit_marker(header.id));
   }
   return &archive_.history_.entries.at(header.id);
 }
 
-const Entry& Archive::Access::commit(const Snapshot& snapshot, Cause cause, bool protect,
+const Entry& Archive::Access::commit(const ChunkSource& source, Cause cause, bool protect,
                                      const WriteOptions& options, Pacer& pacer) {
-  const SnapshotHeader& header = snapshot.header;
+  const SnapshotHeader& header = source.header();
   if (Entry* entry = already_committed(header)) {
     raise_terms(disk_, *entry, {cause, protect});
     archive_.ledger_.add(*entry);
@@ -110,15 +111,15 @@ const Entry& Archive::Access::commit(const Snapshot& snapshot, Cause cause, bool
   }
   // Until the commit is known to have worked, the disk may hold more than this object knows of.
   const std::uint64_t note = std::exchange(archive_.note_, 0);
-  archive_.add({write(snapshot, {cause, protect}, options, pacer), {}});
+  archive_.add({write(source, {cause, protect}, options, pacer), {}});
   archive_.note_ = note;
   return archive_.history_.entries.at(header.id);
 }
 
-Record Archive::Access::write(const Snapshot& snapshot, const Terms& terms, const WriteOptions& options,
+Record Archive::Access::write(const ChunkSource& source, const Terms& terms, const WriteOptions& options,
                               Pacer& pacer) {
-  const CheckpointId& id = snapshot.header.id;
-  const WrittenPart part = write_part(disk_, snapshot, terms, record_before(id), {}, options, pacer);
+  const CheckpointId& id = source.header().id;
+  const WrittenPart part = write_part(disk_, source, terms, record_before(id), {}, options, pacer);
   const std::string manifest_bytes = part.manifest.serialize();
   Record record = record_of_part(part.manifest, manifest_bytes);
 
@@ -132,13 +133,13 @@ Record Archive::Access::write(const Snapshot& snapshot, const Terms& terms, cons
   if (!publish_file(disk_, paths::record(id), record.serialize())) {
     fail(ErrorCode::busy, "another job has committed ", disk_.label(paths::checkpoint(id)));
   }
-  touch_file(disk_, paths::witness(id));
+  touch_file(disk_, paths::commit_marker(id));
   return record;
 }
 
 std::vector<CheckpointId> Archive::Access::plan(const Retention& retention) {
   auto& entries = archive_.history_.entries;
-  // The checkpoint that all else yields to must not be one that somebody deleted by hand.
+  // Retention relies on the newest healthy checkpoint, so make sure that nobody has deleted it by hand.
   const auto fallback = std::find_if(entries.rbegin(), entries.rend(),
                                      [](const auto& item) { return item.second.record.healthy; });
   if (fallback != entries.rend() && !disk_.exists(paths::record(fallback->first))) archive_.reload();
@@ -149,7 +150,8 @@ std::vector<CheckpointId> Archive::Access::plan(const Retention& retention) {
   for (const auto& [id, marks] : all_marks) {
     if (const auto found = entries.find(id); found != entries.end()) found->second.marks = marks;
   }
-  // A checkpoint known to be damaged must not take the place of a whole one. It goes when its elders have.
+  // A checkpoint known to be damaged must not take the place of a whole one. It is removed once all older
+  // ones have been.
   auto whole = entries;
   std::erase_if(whole, [&damaged](const auto& item) {
     const auto& packs = item.second.record.packs;
@@ -168,7 +170,7 @@ std::vector<CheckpointId> Archive::Access::plan(const Retention& retention) {
 bool Archive::Access::end_unfinished(const CheckpointId& id) {
   if (!disk_.exists(paths::checkpoint(id))) return true;
   const bool removed = disk_.exists(paths::tombstone(id));
-  if (!removed && disk_.exists(paths::witness(id))) return false;
+  if (!removed && disk_.exists(paths::commit_marker(id))) return false;
   const auto attempt = Attempt::read(disk_, id.attempt);
   if (removed || (attempt && attempt->world_size == 1)) {
     if (disk_.exists(paths::record(id)) && !is_given_up(disk_, id)) return false;
@@ -176,7 +178,7 @@ bool Archive::Access::end_unfinished(const CheckpointId& id) {
     clear_checkpoint(disk_, id, paths::tombstone(id));
     return true;
   }
-  // Other ranks write without the lock, until a later attempt has outranked them.
+  // Other ranks write without the lock, until a later attempt has a checkpoint.
   const auto& entries = archive_.history_.entries;
   const bool outranked = !entries.empty() && id.attempt < entries.rbegin()->first.attempt;
   return (!archive_.job_is_live_ || outranked || is_given_up(disk_, id)) && give_up(disk_, id);

@@ -38,10 +38,10 @@ class Archive {
    public:
     // Makes a lone rank's snapshot durable. If it already is, this only raises its terms to `cause` and
     // `protect`.
-    const Entry& commit(const Snapshot& snapshot, Cause cause, bool protect, const WriteOptions& options,
+    const Entry& commit(const ChunkSource& source, Cause cause, bool protect, const WriteOptions& options,
                         Pacer& pacer);
 
-    // For a joint commit. Retention spares the parent that the assignment names, until the child is adopted
+    // For a joint commit. Retention keeps the parent that the assignment names, until the child is adopted
     // or given up.
     std::optional<CheckpointId> parent_for(const CheckpointId& child);
     void adopt(Entry entry);
@@ -64,7 +64,7 @@ class Archive {
 
     [[nodiscard]] const Record* record_before(const CheckpointId& id) const;
     Entry* already_committed(const SnapshotHeader& header);
-    Record write(const Snapshot& snapshot, const Terms& terms, const WriteOptions& options, Pacer& pacer);
+    Record write(const ChunkSource& source, const Terms& terms, const WriteOptions& options, Pacer& pacer);
     bool end_unfinished(const CheckpointId& id);
     std::set<CheckpointId> parents_in_use();
 
@@ -83,8 +83,9 @@ class Archive {
 
   std::shared_ptr<Disk> disk_;
   bool job_is_live_;
-  std::uint64_t note_ =
-      0;  // what this object last left in the lock file; any other means that its view is stale
+  // The token that this object last left in the lock file. Finding another there means that someone else has
+  // held the lock since, and that the history must be read again.
+  std::uint64_t note_ = 0;
   History history_;
   Ledger ledger_;  // of history_
   std::vector<std::string> unused_packs_;

@@ -19,7 +19,7 @@ class Ledger {
   void erase(const CheckpointId& id);
   [[nodiscard]] bool needs(const std::string& pack) const { return pack_users_.contains(pack); }
 
-  // The checkpoints to remove, oldest first. `marks` has all pins, and may have marks that are news.
+  // The checkpoints to remove, oldest first. `marks` has all pins, and may have marks set since `add`.
   // Never among them, whatever the quota: the newest, the newest healthy one, and the pinned.
   std::vector<CheckpointId> plan(const Retention& retention, const std::map<CheckpointId, Marks>& marks);
 

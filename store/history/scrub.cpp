@@ -7,7 +7,7 @@ namespace ckptd {
 
 void Scrub::note(Disk& disk, const std::string& subject, const std::string& fault, Findings& findings) {
   // Retention may have removed the checkpoint meanwhile.
-  if (!disk.exists(paths::witness(left_.back())) || disk.exists(paths::tombstone(left_.back()))) return;
+  if (!disk.exists(paths::commit_marker(left_.back())) || disk.exists(paths::tombstone(left_.back()))) return;
   if (pack_owner(subject)) mark_damaged(disk, subject);
   if (reported_.insert(subject).second) findings.faults.push_back(fault);
 }

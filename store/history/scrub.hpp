@@ -6,7 +6,7 @@
 
 namespace ckptd {
 
-// Reads a run's stored chunks round and round, newest checkpoint first, a little at a time. It marks damaged
+// Reads a run's stored chunks over and over, newest checkpoint first, a little at a time. It marks damaged
 // packs, so that the next checkpoint writes their chunks afresh. For one thread at a time.
 class Scrub {
  public:
@@ -21,7 +21,7 @@ class Scrub {
   void take_next_part(Disk& disk, Findings& findings);
   void note(Disk& disk, const std::string& subject, const std::string& fault, Findings& findings);
 
-  std::vector<CheckpointId> left_;  // of this round; the last is in hand
+  std::vector<CheckpointId> left_;  // of this round; the last is being read
   std::uint32_t next_rank_ = 0;
   Manifest part_;
   std::size_t next_chunk_ = 0;

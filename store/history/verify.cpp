@@ -1,8 +1,8 @@
 #include "store/history/verify.hpp"
 
 #include <atomic>
-#include <mutex>
 
+#include "common/os/mutex.hpp"
 #include "store/chunks/chunk_reader.hpp"
 #include "store/format/files.hpp"
 #include "store/format/run_file.hpp"
@@ -68,7 +68,7 @@ class Verifier {
   }
 
   void check(const Manifest& manifest, Damage& damage, std::set<std::string>& packs) {
-    std::mutex mutex;
+    Mutex mutex;  // guards `failed`, `packs` and `damage` while chunks are read
     const auto offsets = [&](PieceSet & set, const Piece& piece) -> auto& {
       return set[manifest.packs[piece.pack].name];
     };
@@ -83,7 +83,7 @@ class Verifier {
                                    std::span<const std::byte> bytes) { done_bytes_ += bytes.size(); },
                  .on_damage =
                      [&](std::size_t index, const ChunkPlace& place, const DamagedPack& fault) {
-                       const std::lock_guard lock(mutex);
+                       const Lock lock(mutex);
                        failed.insert(index);
                        if (packs.insert(fault.pack()).second) damage.faults.insert(fault.what());
                        damage.tensors.insert(manifest.description.arrays[place.array].name);

@@ -7,8 +7,8 @@
 #include "common/os/memory.hpp"
 #include "common/os/system.hpp"
 #include "common/policy/triggers.hpp"
-#include "daemon/core/disk_share.hpp"
-#include "daemon/core/interval.hpp"
+#include "daemon/core/base/disk_share.hpp"
+#include "daemon/core/base/interval.hpp"
 #include "store/history/retention.hpp"
 #include "tests/support/support.hpp"
 
@@ -201,8 +201,8 @@ TEST_CASE("An emergency pauses other writes for as long as it makes progress", "
   DiskShare share;
   std::atomic<std::uint64_t> progress = 0;
   std::atomic<std::uint64_t> waiting = 0;
-  Turn ordinary(share, 0, waiting);
-  Turn emergency(share, 0, progress);
+  WritePacer ordinary(share, 0, waiting);
+  WritePacer emergency(share, 0, progress);
   emergency.set_urgent(true);
   emergency.before_write(kMiB);
   CHECK(progress == 0);

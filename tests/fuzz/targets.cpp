@@ -10,7 +10,7 @@
 #include "common/ipc/slot.hpp"
 #include "common/state/tree.hpp"
 #include "common/state/tree_codec.hpp"
-#include "daemon/core/config.hpp"
+#include "daemon/core/base/config.hpp"
 #include "exchange/layouts.hpp"
 #include "exchange/safetensors.hpp"
 #include "libclient/restore/plan.hpp"
@@ -155,7 +155,7 @@ void parse_remote(std::string_view input) {
     if (!listing) fail(ErrorCode::io, "it is no listing");
     for (const auto& [path, size_bytes] : *listing) {
       remote::Claim::parse(path);
-      remote::belonging_of(path);
+      remote::checkpoint_file_at(path);
       remote::pack_at(path);
     }
   }

@@ -28,10 +28,10 @@ TEST_CASE("Only names that ckptd makes are taken for its own on a remote", "[rem
   CHECK(remote::Claim::parse(claim.path()).value().nonce == 0xabc);
   for (const char* path : {"claims/", "claims/12", "claims/12.abc.0f-1", "claims/0012.0000000000000abc.0f/x"})
     CHECK_FALSE(remote::Claim::parse(path));
-  CHECK(remote::belonging_of("marks/0001-000000002.pinned").value().id == CheckpointId{1, 2});
+  CHECK(remote::checkpoint_file_at("marks/0001-000000002.pinned").value().id == CheckpointId{1, 2});
   for (const char* path :
        {"marks", "checkpoints/1-2/metadata.json", "checkpoints/0001-000000002", "x/0001-000000002/y"})
-    CHECK_FALSE(remote::belonging_of(path));
+    CHECK_FALSE(remote::checkpoint_file_at(path));
   CHECK(remote::pack_at("old/packs/0001-000000002.r0.ab.0.pack").empty());
 }
 
@@ -61,7 +61,7 @@ TEST_CASE("A remote of any speed gets checkpoints, and local retention spares a 
     local[id] = {{.id = id, .temporary = random() % 2 == 0, .packs = {{id.name(), 100}}}, {}};
     auto removals = plan_removals(local, local_rules);
     const std::size_t planned = removals.size();
-    remote::Backlog::of(local, catalog).spare(removals, most, under_way);
+    remote::Backlog::of(local, catalog).defer_removals(removals, most, under_way);
     REQUIRE(planned - removals.size() <= most);
     for (const CheckpointId& removed : removals) local.erase(removed);
     if (step % commits_per_upload == 0) next_upload();

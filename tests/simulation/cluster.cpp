@@ -7,7 +7,7 @@
 
 #include "common/state/boxes.hpp"
 #include "common/state/tree_codec.hpp"
-#include "daemon/core/log.hpp"
+#include "daemon/core/base/log.hpp"
 #include "exchange/import.hpp"
 #include "libclient/restore/restore.hpp"
 #include "libclient/session/slot_loan.hpp"

@@ -7,7 +7,7 @@
 #include <set>
 #include <stdexcept>
 
-#include "daemon/core/node.hpp"
+#include "daemon/core/node/node.hpp"
 #include "tests/simulation/volume.hpp"
 
 namespace ckptd::test {

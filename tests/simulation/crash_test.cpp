@@ -195,21 +195,22 @@ TEST_CASE("A rank that sleeps through its checkpoint's life spares the packs tha
   std::vector<JointCommit> ranks;
   for (std::uint32_t rank = 0; rank < 2; ++rank) {
     const Snapshot part = snapshot(older, rank, 2);
-    ranks.emplace_back(disk, part.header).offer(part, pacer);
-    ranks.back().deliver(part, {Cause::demanded}, {}, pacer);
+    ranks.emplace_back(disk, part.header).offer(SlotChunks(part), pacer);
+    ranks.back().deliver(SlotChunks(part), {Cause::demanded}, {}, pacer);
   }
   ranks[1].commit(pacer);
 
   Archive archive(disk);
   auto access = archive.lock(1);
-  const Record& record = access.commit(snapshot(newer, 0, 1), Cause::demanded, false, {}, pacer).record;
+  const Record& record =
+      access.commit(SlotChunks(snapshot(newer, 0, 1)), Cause::demanded, false, {}, pacer).record;
   REQUIRE(pack_owner(record.packs.begin()->first) == older);
   access.remove({older});
   access.sweep(pacer);
   disk->make_directory(paths::checkpoint(older));  // as a late rank or a lagging listing leaves it
   REQUIRE(give_up(*disk, older));
 
-  ranks[0].clean_up(ranks[0].fate());
+  ranks[0].clean_up(ranks[0].read_state());
   CHECK(verify_run(*disk).whole == std::vector{newer});
 }
 

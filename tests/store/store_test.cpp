@@ -45,7 +45,7 @@ struct Store : TempDir {
                             {flat.tree, flat.arrays, {}, "null"},
                             slot.bytes().first(size)};
     Manifest manifest = read_manifest(
-        *disk, archive->lock(10).commit(snapshot, Cause::demanded, false, options, pacer).record);
+        *disk, archive->lock(10).commit(SlotChunks(snapshot), Cause::demanded, false, options, pacer).record);
     kept[id] = dump(state);
     return manifest;
   }

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <optional>
+#include <vector>
+
+#include "common/ipc/slot.hpp"
+#include "common/os/numa.hpp"
+#include "daemon/core/base/services.hpp"
+
+namespace ckptd {
+
+// The daemon's side of one ring: it makes, adopts and frees the slots.
+class Ring {
+ public:
+  // `changed(error)` is called when slots have come or gone, or one could not be made.
+  Ring(const Services& services, std::uint64_t key, std::function<void(const std::string&)> changed)
+      : key_(key), changed_(std::move(changed)), strand_(services) {}
+
+  [[nodiscard]] std::vector<SlotView> snapshots() const { return ready_slots(slots_); }
+  [[nodiscard]] std::optional<SlotView> newest() const;
+  // What a restart may need.
+  [[nodiscard]] std::vector<SlotView> essential() const { return floor_and_above(slots_); }
+  [[nodiscard]] std::vector<Fd> descriptors() const;
+  [[nodiscard]] std::size_t size() const { return slots_.size(); }
+  [[nodiscard]] std::uint32_t granted_slots() const { return granted_slots_; }
+  [[nodiscard]] std::uint64_t slot_bytes() const { return slot_bytes_; }
+  [[nodiscard]] std::uint64_t progress() const { return progress_; }
+  [[nodiscard]] bool is_working() const { return strand_.size() > 0; }
+
+  [[nodiscard]] std::uint64_t resident_bytes() const;
+  // The most that the ring would hold on its way to `slots` slots of `slot_bytes`.
+  [[nodiscard]] std::uint64_t cost(std::uint32_t slots, std::uint64_t slot_bytes) const;
+  [[nodiscard]] std::uint64_t charge() const {
+    return std::max(resident_bytes(), cost(granted_slots_, slot_bytes_));
+  }
+
+  // For the slots that are made from now on.
+  void place_on(numa::Node node) { node_ = node; }
+  void grant(std::uint32_t slots, std::uint64_t slot_bytes);
+  // Takes back slots that a trainer kept while it had no daemon.
+  void adopt(std::vector<Fd> slots);
+  // Moves towards the grant, as far as the slots in use allow.
+  void advance();
+  // For when the trainer is gone: a slot that it was filling holds nothing.
+  void abandon_captures();
+  // Empties the slot, unless its snapshot is owed or being read.
+  static void forget(const SlotView& snapshot);
+  // Gives up the grant, and frees every slot that is not in use.
+  void shrink(bool keep_newest);
+
+ private:
+  void retire(const std::function<bool(const Slot&)>& unwanted, bool keep_newest);
+  void make_slot();
+
+  std::uint64_t key_;
+  std::function<void(const std::string&)> changed_;
+  std::vector<std::shared_ptr<Slot>> slots_;
+  std::uint32_t granted_slots_ = 0;
+  std::uint64_t slot_bytes_ = 0;
+  numa::Node node_;
+  bool making_ = false;
+  std::atomic<std::uint64_t> progress_ = 0;
+  Strand strand_;
+};
+
+}  // namespace ckptd

@@ -1,0 +1,176 @@
+#include "daemon/core/run/run_lease.hpp"
+
+#include "common/os/system.hpp"
+#include "common/state/json.hpp"
+#include "store/format/files.hpp"
+
+namespace ckptd {
+
+void refuse_held_run(const std::string& path, const ProcessId& holder) {
+  fail(ErrorCode::busy, "the run in ", in_quotes(path), " is held by a live job: ", holder.describe(),
+       ". Stop that job or choose another directory. To read beside it, use `load`");
+}
+
+void RunLease::succeed(RunLease& previous, Attempt::State ending, double now) {
+  earlier_ = std::exchange(previous.earlier_, {});
+  auto lease = std::exchange(previous.lease_, std::nullopt);
+  const bool resumed = lease && request_.resume && request_.resume->number == lease->attempt().number;
+  if (!resumed) retire(std::move(lease), ending, now);
+}
+
+void RunLease::retire(std::optional<Lease> lease, Attempt::State ending, double now) {
+  if (!lease || disk_->is_deleted()) return;
+  const Attempt attempt = lease->attempt();
+  if (attempt.world_size == 1) return lease->renew(ending, now);
+  earlier_.emplace(attempt.number, std::move(*lease)).first->second.renew(Attempt::State::draining, now);
+}
+
+std::optional<protocol::Retry> RunLease::claim(double now,
+                                               const std::function<std::uint32_t()>& newest_elsewhere) {
+  if (request_.resume) {
+    // The last daemon may have begun this trainer's next attempt, and died before it could say so.
+    protocol::AttemptKey key = *request_.resume;
+    if (const auto next = Attempt::read(*disk_, key.number + 1, request_.rank);
+        next && !next->ended() && next->trainer.fields() == request_.process.fields()) {
+      key = {next->number, next->nonce};
+    }
+    lease_ = Lease::resume(disk_, key.number, key.nonce, request_.rank, now);
+    return std::nullopt;
+  }
+  if (request_.join) {
+    lease_ = Lease::join(disk_, new_attempt(*request_.join, std::nullopt, now));
+    return std::nullopt;
+  }
+  const std::uint32_t newest = newest_attempt(*disk_);
+  if (auto retry = check_free(newest, now)) return retry;
+  const std::uint32_t last = std::max(newest, newest_elsewhere ? newest_elsewhere() : 0);
+  if (last == UINT32_MAX)
+    fail(ErrorCode::corrupt, "the run in ", in_quotes(request_.path), " has no attempt number left");
+  const bool overtaken = newest_elsewhere && newest_attempt(*disk_) != newest;
+  if (overtaken || !start_attempt(last + 1, std::nullopt, now))
+    return protocol::Retry{"another job is opening it"};
+  if (last > newest) disk_->make_directory(paths::attempt(newest + 1));  // which is what supersedes `newest`
+  return std::nullopt;
+}
+
+std::optional<protocol::Retry> RunLease::check_free(std::uint32_t newest, double now) {
+  // This daemon writes on for that attempt, and a restore can wait for it.
+  if (earlier_.contains(newest)) return std::nullopt;
+  const auto obstacle = find_obstacle(*disk_, newest, now, request_.process);
+  if (!obstacle) return std::nullopt;
+  const auto& [lease, holder, job_is_over] = *obstacle;
+  const protocol::Sighting& seen = request_.seen;
+  const bool renewed_since = seen.renewed != 0 && seen.rank == lease.rank && seen.renewed != lease.renewed;
+  if (holder == Holder::trainer || (holder == Holder::elsewhere && renewed_since))
+    refuse_held_run(request_.path, lease.trainer);
+  if (job_is_over) announce_successor(*disk_, newest);
+  const std::string who = lease.trainer.describe();
+  return protocol::Retry{holder == Holder::elsewhere ? cat(who, " holds its lease")
+                                                     : cat("another daemon is still writing for ", who),
+                         {lease.rank, lease.renewed, lease.progress}};
+}
+
+Attempt RunLease::new_attempt(const protocol::AttemptKey& key, const std::optional<CheckpointId>& parent,
+                              double now) const {
+  return {key.number,
+          key.nonce,
+          parent,
+          request_.process,
+          disk_->identity().inode,
+          now,
+          now,
+          Attempt::State::live,
+          request_.rank,
+          request_.world_size};
+}
+
+bool RunLease::start_attempt(std::uint32_t number, const std::optional<CheckpointId>& parent, double now) {
+  auto next = Lease::begin(disk_, new_attempt({number, random_u64()}, parent, now));
+  if (!next) return false;
+  retire(std::exchange(lease_, std::move(next)), Attempt::State::closed, now);
+  return true;
+}
+
+void RunLease::begin(const protocol::Begin& request, double now) {
+  const std::uint32_t number = attempt().number;
+  if (request_.rank != 0) {
+    if (!request.join || request.join->number == number) return;
+    retire(std::exchange(lease_, Lease::join(disk_, new_attempt(*request.join, request.parent, now))),
+           Attempt::State::closed, now);
+    return;
+  }
+  if (request.after_attempt == number) {
+    if (!start_attempt(number + 1, request.parent, now)) {
+      fail(ErrorCode::busy, "another job has taken over the run in ", in_quotes(request_.path));
+    }
+  } else {
+    lease_->set_parent(request.parent);
+  }
+  update_run_file([this](RunFile& run) {
+    if (!request_.run_id.empty()) run.id = request_.run_id;
+    if (Value settings = from_json(request_.settings); !settings.is(Value::Kind::none))
+      run.settings = std::move(settings);
+    run.retention = retention_;
+    run.finished_at.reset();
+  });
+}
+
+void RunLease::renew(Attempt::State state, const std::set<std::uint32_t>& owed_attempts,
+                     std::uint64_t progress, double now) {
+  // An attempt that ends lets go of its lock, whether or not the disk takes the news.
+  std::optional<Lease> ending =
+      state >= Attempt::State::closed ? std::exchange(lease_, std::nullopt) : std::nullopt;
+  std::vector<Lease> drained;
+  for (auto lease = earlier_.begin(); lease != earlier_.end();) {
+    const auto current = lease++;
+    if (!owed_attempts.contains(current->first))
+      drained.push_back(std::move(earlier_.extract(current).mapped()));
+  }
+  if (disk_->is_deleted()) return;
+  for (Lease& lease : drained) lease.renew(Attempt::State::closed, now);
+  for (auto& [number, lease] : earlier_) lease.renew(Attempt::State::draining, now, progress);
+  if (ending) ending->renew(state, now);
+  if (!lease_) return;
+  if (state == Attempt::State::live) check_not_taken_over(*disk_, lease_->attempt());
+  lease_->renew(state, now, progress);
+}
+
+void RunLease::finish(const CheckpointId& last) {
+  update_run_file([&last](RunFile& run) { run.finished_at = last; });
+}
+
+void RunLease::update_run_file(const std::function<void(RunFile&)>& change) {
+  auto run = RunFile::read(*disk_);
+  if (!run)
+    fail(ErrorCode::not_found, "the run in ", in_quotes(request_.path), " was deleted while it was open");
+  const std::string before = run->serialize();
+  change(*run);
+  if (run->serialize() != before) run->write(*disk_);
+}
+
+protocol::AttemptKey RunLease::attempt() const {
+  if (!lease_) fail(ErrorCode::invalid_argument, "the run is not open");
+  return {lease_->attempt().number, lease_->attempt().nonce};
+}
+
+std::vector<std::string> RunLease::changed_settings() const {
+  const Value settings = from_json(request_.settings);
+  const auto run = RunFile::read(*disk_);
+  if (request_.rank != 0 || !run || settings.is(Value::Kind::none) || run->settings.is(Value::Kind::none))
+    return {};
+  constexpr std::size_t kShown = 100;
+  auto differences = json_differences(run->settings, settings);
+  differences.resize(std::min(differences.size(), kShown));
+  for (std::string& line : differences) line.resize(std::min(line.size(), 2 * kKiB));
+  return differences;
+}
+
+bool RunLease::recognises(const SnapshotHeader& snapshot, bool durable) const {
+  const auto attempt = Attempt::read(*disk_, snapshot.id.attempt);
+  if (!attempt || attempt->nonce != snapshot.nonce) return false;
+  const bool record_lost =
+      disk_->exists(paths::commit_marker(snapshot.id)) && !disk_->exists(paths::tombstone(snapshot.id));
+  return !durable || record_lost || disk_->exists(paths::record(snapshot.id));
+}
+
+}  // namespace ckptd

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <variant>
+
+#include <map>
+#include <set>
+#include "common/ipc/protocol.hpp"
+#include "common/state/description.hpp"
+#include "store/format/attempt.hpp"
+#include "store/format/run_file.hpp"
+
+namespace ckptd {
+
+// One rank's hold on a run's directory: its attempts, its lease and run.json. Every method blocks on the
+// disk.
+class RunLease {
+ public:
+  RunLease(std::shared_ptr<Disk> disk, protocol::Open request, Retention retention)
+      : disk_(std::move(disk)), request_(std::move(request)), retention_(std::move(retention)) {}
+
+  // Ends the last trainer's lease. One that other ranks watch is kept instead, until `renew` finds nothing of
+  // its attempt owed.
+  void succeed(RunLease& previous, Attempt::State ending, double now);
+  // Empty once the run is this trainer's. Throws when a live job holds it. Once the run is found free,
+  // `newest_elsewhere` is asked for the remote's newest attempt, which a new one must follow too.
+  std::optional<protocol::Retry> claim(double now,
+                                       const std::function<std::uint32_t()>& newest_elsewhere = {});
+  // Records what the trainer is about to do; until then, opening a run has changed nothing in run.json.
+  void begin(const protocol::Begin& request, double now);
+  // Throws when another job has taken the run.
+  void renew(Attempt::State state, const std::set<std::uint32_t>& owed_attempts, std::uint64_t progress,
+             double now);
+  void finish(const CheckpointId& last);
+
+  [[nodiscard]] protocol::AttemptKey attempt() const;
+  [[nodiscard]] std::vector<std::string> changed_settings() const;
+  // Whether the directory still knows of the snapshot's attempt and, if it was committed, of its checkpoint.
+  [[nodiscard]] bool recognises(const SnapshotHeader& snapshot, bool durable) const;
+
+ private:
+  [[nodiscard]] Attempt new_attempt(const protocol::AttemptKey& key,
+                                    const std::optional<CheckpointId>& parent, double now) const;
+  std::optional<protocol::Retry> check_free(std::uint32_t newest, double now);
+  bool start_attempt(std::uint32_t number, const std::optional<CheckpointId>& parent, double now);
+  void retire(std::optional<Lease> lease, Attempt::State ending, double now);
+  void update_run_file(const std::function<void(RunFile&)>& change);
+
+  std::shared_ptr<Disk> disk_;
+  protocol::Open request_;
+  Retention retention_;
+  std::optional<Lease> lease_;
+  std::map<std::uint32_t, Lease> earlier_;  // by attempt
+};
+
+[[noreturn]] void refuse_held_run(const std::string& path, const ProcessId& holder);
+
+}  // namespace ckptd
