@@ -80,8 +80,8 @@ class Disk {
   virtual ~Disk() = default;
   [[nodiscard]] virtual const std::string& root() const = 0;  // as the user knows it
 
-  // `direct` asks to bypass the page cache; transfers must then be aligned to kBlockBytes. Without it, reads
-  // reach the file's end even where its size is cached and out of date.
+  // `direct` asks to bypass the page cache; transfers must then be aligned to kBlockBytes. Without it, a read
+  // is not cut short by a size that is cached and out of date.
   virtual std::unique_ptr<File> open(const std::string& path, bool direct) = 0;    // null when it is missing
   virtual std::unique_ptr<File> create(const std::string& path, bool direct) = 0;  // must be new
   virtual std::unique_ptr<IoQueue> make_queue(unsigned depth) = 0;

@@ -15,6 +15,21 @@ constexpr std::string_view kTemporary = ".ckptd-tmp-";
 
 std::string seal_for(std::string_view rest) { return cat(kSealStart, to_hex(hash_of(rest)), "\","); }
 
+std::string read_up_to(File& file, std::size_t most_bytes) {
+  std::string content(most_bytes, '\0');
+  std::size_t done = 0;
+  while (done < most_bytes) {
+    const std::int64_t count = file.read_some(done, std::as_writable_bytes(std::span(content).subspan(done)));
+    if (count == 0) break;
+    if (count == -EINTR) continue;
+    if (count == -EIO) fail(ErrorCode::corrupt, "the disk cannot read ", file.label());
+    if (count < 0) throw SystemError(static_cast<int>(-count), "cannot read " + file.label());
+    done += static_cast<std::size_t>(count);
+  }
+  content.resize(done);
+  return content;
+}
+
 // A synced file that is removed again unless it has been renamed.
 class TemporaryFile {
  public:
@@ -77,22 +92,14 @@ std::string temporary_name(const std::string& path) {
 std::optional<std::string> read_file(Disk& disk, const std::string& path, std::size_t limit_bytes) {
   const auto file = disk.open(path, false);
   if (!file) return std::nullopt;
-  // The size is only a hint, since a network file system may give that of a file which has been replaced.
-  std::string content;
-  for (std::size_t done = 0, expected = file->size();;) {
-    if (std::max(done, expected) > limit_bytes)
-      fail(ErrorCode::corrupt, file->label(), " is larger than ", format_bytes(limit_bytes));
-    if (done == content.size()) content.resize(std::max(expected + 1, 2 * done));
-    const std::int64_t count =
-        file->read_some(done, std::as_writable_bytes(std::span(content).subspan(done)));
-    if (count == -EINTR) continue;
-    if (count == -EIO) fail(ErrorCode::corrupt, "the disk cannot read ", file->label());
-    if (count < 0) throw SystemError(static_cast<int>(-count), "cannot read " + file->label());
-    done += static_cast<std::size_t>(count);
-    if (count > 0) continue;
-    content.resize(done);
-    return content;
+  // A network file system may give the size of a file that has since been replaced, and FUSE then ends any
+  // read that starts beyond it. So a file that proves longer is read again from its start.
+  for (std::uint64_t expected = file->size(); expected <= limit_bytes;) {
+    std::string content = read_up_to(*file, expected + 1);
+    if (content.size() <= expected) return content;
+    expected = std::max(expected + 1, std::min<std::uint64_t>(2 * expected, limit_bytes));
   }
+  fail(ErrorCode::corrupt, file->label(), " is larger than ", format_bytes(limit_bytes));
 }
 
 void replace_file(Disk& disk, const std::string& path, std::string_view content) {
