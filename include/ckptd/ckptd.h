@@ -84,6 +84,7 @@ typedef struct ckptd_tensor {
   int on_cuda;
   const int64_t* full_shape; /* these two are null unless it is a box of a larger tensor */
   const int64_t* offset;
+  void* stream; /* with on_cuda: as Tensor::stream in tensor.hpp */
 } ckptd_tensor;
 
 /* Valid until this thread's next failing call. */

@@ -58,6 +58,9 @@ struct CKPTD_API Tensor {
   std::shared_ptr<void> owner;  // keeps `data` alive; null for borrowed memory
   Shape full_shape;             // these two are empty unless it is a `shard` of a larger tensor
   Shape offset;
+  // For CUDA memory: the stream whose work writes and reads it, with cudaStreamLegacy for the default one.
+  // Null stands for all of the device's streams, which does not suit NCCL or the capture of a graph.
+  void* stream = nullptr;
 
   // Borrows row-major host memory.
   static Tensor view(void* data, DType dtype, Shape shape);

@@ -168,6 +168,7 @@ ckptd_status ckptd_state_set_tensor(ckptd_state* state, const char* path, const 
     if (in.on_cuda != 0) {
       out.memory = Memory::cuda;
       out.device = "cuda";
+      out.stream = in.stream;
     }
     if (in.full_shape == nullptr) return out;
     given(in.offset, "offset");

@@ -5,6 +5,8 @@
 
 #include "common/os/system.hpp"
 #include "common/state/json.hpp"
+#include "libclient/cuda/driver.hpp"
+#include "libclient/cuda/release.hpp"
 #include "libclient/session/opening.hpp"
 #include "store/disk/probe.hpp"
 #include "store/format/attempt.hpp"
@@ -37,6 +39,7 @@ std::shared_ptr<Client> Client::open(const std::filesystem::path& directory, Opt
     Group::keep_alive();
   };
   Group group(rank, world_size, options.all_reduce_max, options.on_wait, host.job_timeout_s);
+  cuda::postpone_releases(false);
   protocol::Open request;
   Fd fd;
   std::shared_ptr<Disk> disk;
@@ -325,8 +328,13 @@ void Client::close(const std::optional<CheckpointId>& finished_at, Closing how) 
     flight_.reset();
     session_->shut();
     spare_->clear();
+    cuda::wait_for_releases();
   });
   bool alone = how != Closing::together;
+  if (alone && agreement_) {  // the GPU may hang in a collective with the rank that is lost
+    cuda::postpone_releases(true);
+    if (flight_) flight_->give_up_in(2);
+  }
   const std::uint64_t last = owe_last(alone);
   if (skipped_step_) {
     warn_(cat("step ", *skipped_step_, " was offered but not captured, so the run ends ",

@@ -140,7 +140,8 @@ class Client : public std::enable_shared_from_this<Client> {
   std::optional<std::int64_t> skipped_step_;  // since the newest capture
   std::optional<std::int64_t> previous_step_;
   std::uint64_t sequence_ = 0;
-  std::unique_ptr<cuda::Spare> spare_ = std::make_unique<cuda::Spare>();
+  std::unique_ptr<cuda::DeviceBuffers> spare_ = std::make_unique<cuda::DeviceBuffers>();
+  bool warned_of_pinning_ = false;
   bool spare_refused_ = false;
   std::shared_ptr<Flight> flight_;
   std::exception_ptr drop_;

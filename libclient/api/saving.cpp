@@ -110,13 +110,13 @@ Save Client::offer(std::int64_t step, Prepared prepared, const SaveOptions& opti
 }
 
 void Client::launch(Flight& flight, const SaveOptions& options) {
-  Capture::Options how{config_.copy_threads};
+  Capture::Options how{.threads = config_.copy_threads, .device_timeout_s = group_.long_timeout_s()};
   // An overlapped snapshot may have to be dropped, which one that is owed never is. Among ranks, one that is
   // owed must be proposed at once, since a rank may wait for it alone.
   const bool owed = flight.prepared.cause != Cause::none || alarm_ != Cause::none;
   if (overlaps() && !owed) how.guarded = options.guarded;
   if (config_.capture == protocol::CaptureMode::device && !spare_refused_ && !(owed && agreement_))
-    how.spare = spare_.get();
+    how.buffers = spare_.get();
   const Capture& capture = flight.start_copy(how);
   if (capture.lacked_room()) {
     spare_refused_ = true;
@@ -126,7 +126,7 @@ void Client::launch(Flight& flight, const SaveOptions& options) {
   }
   if (!capture.can_wait() || capture.lacked_room()) return;
   // Nothing can spoil a copy in spare memory, so it need not wait for the trainer to be published.
-  if (how.spare != nullptr) {
+  if (how.buffers != nullptr) {
     flight.read_late_metrics();
     seal(flight);
   }
@@ -187,7 +187,7 @@ void Client::land(bool alone) {
     if (alarm_ == Cause::none) alarm_ = flight->alarm;
   }
   flight->let_go();
-  if (spare_refused_) spare_->clear();
+  if (spare_refused_ || ticket->dropped) spare_->clear();
   if (!alone) propose(ticket->id, ticket->dropped ? nullptr : ticket.get());
 }
 
@@ -199,6 +199,13 @@ void Client::note_captured(Flight& flight) {
   newest_options_ = {description.metrics,
                      description.metadata == "null" ? Value() : from_json(description.metadata)};
   skipped_step_.reset();
+  if (const std::string refusal = flight.pin_refusal();
+      !refusal.empty() && !std::exchange(warned_of_pinning_, true)) {
+    warn_(cat(
+        "CUDA refused to register the ring's memory: ", refusal,
+        ". Copies from the GPU are several times slower, "
+        "and block. Check the limit on locked memory (ulimit -l), and that the machine has memory to spare"));
+  }
   if (loss_is_finite(description.metrics) && step != troubled_step_)
     untroubled_.emplace_back(sequence_, step);
   if (untroubled_.size() > limits::kSlots) untroubled_.pop_front();

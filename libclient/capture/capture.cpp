@@ -6,13 +6,13 @@
 namespace ckptd {
 namespace {
 
-constexpr std::uint64_t kSpareAlignment = 256;
+constexpr std::uint64_t kBufferAlignment = 256;
 
 const std::byte* bytes_of(const Tensor& tensor) { return static_cast<const std::byte*>(tensor.data); }
 
 cuda::Copies::Waiter waiter_for(const Capture::Options& options) {
-  return options.guarded.empty() && options.spare == nullptr ? cuda::Copies::Waiter::host
-                                                             : cuda::Copies::Waiter::device;
+  return options.guarded.empty() && options.buffers == nullptr ? cuda::Copies::Waiter::host
+                                                               : cuda::Copies::Waiter::device;
 }
 
 }  // namespace
@@ -23,7 +23,7 @@ Capture::Capture(const std::vector<Array>& arrays, const std::vector<const Tenso
       slot_(slot),
       threads_(options.threads),
       waiting_(arrays.size()),
-      device_(waiter_for(options)) {
+      device_(waiter_for(options), options.device_timeout_s) {
   std::set<std::pair<const void*, std::size_t>> guarded;
   for (const Tensor& tensor : options.guarded) guarded.emplace(tensor.data, tensor.size_bytes());
 
@@ -36,15 +36,17 @@ Capture::Capture(const std::vector<Array>& arrays, const std::vector<const Tenso
     const bool on_device = source->memory == Memory::cuda;
     if (!strided.contiguous()) {
       if (on_device)
-        strided.gather(download_extent(*source, strided).data() - strided.lowest(), 0, place_of(i));
+        strided.gather(download_extent(*source, strided, options.device_timeout_s).data() - strided.lowest(),
+                       0, place_of(i));
     } else if (guarded.contains({source->data, source->size_bytes()})) {
       waiting_[i] = bytes_of(*source);
-      if (on_device) from_device_.emplace_back(i, cuda::device_of(source->data));
+      // Now, so that the copy follows the work up to this save and not the next step's.
+      if (on_device) from_device_.emplace_back(i, device_.follow(*source));
     } else if (on_device) {
       loose.push_back(i);
     }
   }
-  start_on_devices(sources, loose, options.spare);
+  start_on_devices(sources, loose, options.buffers);
 
   std::vector<ChunkPlace> at_once;
   for (const ChunkPlace& place : chunk_places(arrays)) {
@@ -61,7 +63,7 @@ Capture::Capture(const std::vector<Array>& arrays, const std::vector<const Tenso
       strided.gather(bytes_of(source), place.offset, to);
     }
   });
-  if (can_wait() && !loose.empty()) device_.hold_back_devices();
+  if (can_wait() && !loose.empty()) device_.hold_back_streams();
 }
 
 std::span<std::byte> Capture::place_of(std::size_t array) const {
@@ -69,17 +71,14 @@ std::span<std::byte> Capture::place_of(std::size_t array) const {
 }
 
 void Capture::start_on_devices(const std::vector<const Tensor*>& sources,
-                               const std::vector<std::size_t>& loose, cuda::Spare* spare) {
-  // Now, so that the copies follow the work up to this save and not the next step's.
-  for (const auto& [i, device] : from_device_) device_.join(device);
-
+                               const std::vector<std::size_t>& loose, cuda::DeviceBuffers* buffers) {
   std::map<int, std::vector<std::size_t>> by_device;
-  for (const std::size_t i : loose) by_device[cuda::device_of(sources[i]->data)].push_back(i);
+  for (const std::size_t i : loose) by_device[device_.follow(*sources[i])].push_back(i);
   for (const auto& [device, indices] : by_device) {
     std::uint64_t total = 0;
-    for (const std::size_t i : indices) total += round_up(arrays_[i].size_bytes(), kSpareAlignment);
-    std::byte* room = spare != nullptr ? spare->get(device, total) : nullptr;
-    lacked_room_ = lacked_room_ || (spare != nullptr && room == nullptr);
+    for (const std::size_t i : indices) total += round_up(arrays_[i].size_bytes(), kBufferAlignment);
+    std::byte* room = buffers != nullptr ? buffers->get(device, total) : nullptr;
+    lacked_room_ = lacked_room_ || (buffers != nullptr && room == nullptr);
     for (const std::size_t i : indices) {
       if (room == nullptr) {
         device_.download(device, place_of(i), bytes_of(*sources[i]), &slot_.pins);
@@ -88,12 +87,13 @@ void Capture::start_on_devices(const std::vector<const Tensor*>& sources,
       device_.duplicate(device, {room, arrays_[i].size_bytes()}, bytes_of(*sources[i]));
       waiting_[i] = room;
       from_device_.emplace_back(i, device);
-      room += round_up(arrays_[i].size_bytes(), kSpareAlignment);
+      room += round_up(arrays_[i].size_bytes(), kBufferAlignment);
     }
   }
 }
 
 void Capture::finish() {
+  device_.wait_for_queued_work();  // a copy to memory that is not pinned would wait without a deadline
   for (const auto& [i, device] : from_device_)
     device_.download(device, place_of(i), waiting_[i], &slot_.pins);
   for_each_in_parallel(from_host_, slot_.payload(), threads_, [this](const ChunkPlace& place) {

@@ -15,7 +15,8 @@ class Capture {
     // Tensors that stay as they are until `finish` has returned.
     std::span<const Tensor> guarded;
     // If set, device tensors are first copied there, and can then wait too.
-    cuda::Spare* spare = nullptr;
+    cuda::DeviceBuffers* buffers = nullptr;
+    double device_timeout_s = cuda::Copies::kDefaultTimeout_s;
   };
 
   // Copies each array's source towards its `slot_offset`; a null source is there already. If anything is
@@ -25,16 +26,19 @@ class Capture {
 
   [[nodiscard]] bool can_wait() const { return !from_device_.empty() || !from_host_.empty(); }
   [[nodiscard]] bool waits_on_device() const { return !from_device_.empty(); }
-  // Whether a device had no room for `spare`. Its tensors were copied at once.
+  // Whether a device had no room for its buffer. Its tensors were copied at once.
   [[nodiscard]] bool lacked_room() const { return lacked_room_; }
 
   // Fills the rest of the slot. Any thread may call it.
   void finish();
+  // See cuda::Copies.
+  void give_up_in(double seconds) { device_.give_up_in(seconds); }
+  [[nodiscard]] bool is_stuck() const { return device_.is_stuck(); }
 
  private:
   [[nodiscard]] std::span<std::byte> place_of(std::size_t array) const;
   void start_on_devices(const std::vector<const Tensor*>& sources, const std::vector<std::size_t>& loose,
-                        cuda::Spare* spare);
+                        cuda::DeviceBuffers* buffers);
 
   const std::vector<Array>& arrays_;
   ClientSlot& slot_;

@@ -37,6 +37,7 @@ void Flight::finish_copy() {
 }
 
 void Flight::let_go() {
+  if (capture_ && capture_->is_stuck()) loan_->retire();
   capture_.reset();
   loan_.reset();
 }

@@ -41,6 +41,8 @@ class Flight {
   void go_on_in_background();
   [[nodiscard]] bool is_in_background() const { return in_background_; }
   void finish_copy();  // it may be called again
+  void give_up_in(double seconds) { capture_->give_up_in(seconds); }
+  [[nodiscard]] std::string pin_refusal() const { return loan_->slot().pins.refusal(); }
   void publish();
   // Hands the slot back, unless it has been published.
   void let_go();

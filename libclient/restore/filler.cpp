@@ -14,8 +14,7 @@ Filler::Filler(const std::vector<Array>& arrays, const std::vector<Fill>& fills)
     if (window) target.window.emplace(stored.dtype, stored.shape, stored.order, *window);
     if (tensor.memory == Memory::cuda && !target.strided.contiguous())
       target.staged.resize(tensor.size_bytes());
-    if (tensor.memory == Memory::cuda && tensor.size_bytes() > 0)
-      target.device = cuda::device_of(tensor.data);
+    if (tensor.memory == Memory::cuda && tensor.size_bytes() > 0) target.device = device_.follow(tensor);
     targets_[array].push_back(std::move(target));
   }
 }
@@ -39,7 +38,7 @@ void Filler::deliver(const ChunkPlace& place, std::span<const std::byte> chunk) 
     if (!target.staged.empty()) {
       copy_bytes(target.staged.data() + offset, bytes);
     } else if (target.tensor->memory == Memory::cuda) {
-      device_.upload(target.device, to + offset, bytes);
+      device_.upload_now(target.device, to + offset, bytes);
     } else if (target.strided.contiguous()) {
       copy_bytes(to + offset, bytes);
     } else {
@@ -56,7 +55,7 @@ void Filler::deliver_all(std::span<const std::byte> slot_data, cuda::Pins* pins,
       target.is_filled = target.tensor->memory == Memory::cuda && !target.window && target.staged.empty();
       if (target.is_filled && size > 0)
         device_.upload(target.device, static_cast<std::byte*>(target.tensor->data),
-                       slot_data.subspan(arrays_[i].slot_offset, size), *pins);
+                       slot_data.subspan(arrays_[i].slot_offset, size), pins);
     }
   }
   auto places = chunk_places(arrays_);
@@ -74,7 +73,7 @@ void Filler::finish() {
       if (staged.empty()) continue;
       auto extent = download_extent(*tensor, strided);
       strided.scatter(extent.data() - strided.lowest(), 0, staged);
-      device_.upload(device, static_cast<std::byte*>(tensor->data) + strided.lowest(), extent);
+      device_.upload_now(device, static_cast<std::byte*>(tensor->data) + strided.lowest(), extent);
     }
   }
   device_.finish();

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "ckptd/value.hpp"
-#include "libclient/cuda/cuda.hpp"
+#include "libclient/cuda/memory.hpp"
 #include "store/format/manifest.hpp"
 
 namespace ckptd {

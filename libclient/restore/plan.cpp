@@ -362,6 +362,25 @@ std::unique_ptr<Plan> plan_restore(Assembly& saved, const Value* into, const Res
   return plan;
 }
 
+void use_own_devices(Plan& plan, bool or_current) {
+  std::set<std::string> own;
+  for (const Fill& fill : plan.fills) own.insert(fill.target.device);
+  for (Value* node : plan.homeless) {
+    Tensor tensor = node->as_tensor();
+    std::string& device = tensor.device;
+    const std::size_t colon = device.find(':');
+    if (colon == std::string::npos || own.contains(device)) continue;
+    const std::string kind = device.substr(0, colon + 1);
+    if (const auto same_kind = own.lower_bound(kind);
+        same_kind != own.end() && same_kind->starts_with(kind)) {
+      device = *same_kind;
+    } else if (or_current) {
+      device.resize(colon);
+    }
+    replace_content(*node, std::move(tensor));
+  }
+}
+
 void allocate_homeless(Plan& plan, const RestoreOptions& options) {
   std::map<std::tuple<std::size_t, Box, std::string>, Tensor> allocated;
   for (Value* homeless : std::exchange(plan.homeless, {})) {

@@ -29,6 +29,10 @@ struct Plan {
 std::unique_ptr<Plan> plan_restore(Assembly& saved, const Value* into, const RestoreOptions& options,
                                    bool among_ranks);
 
+// The device that one rank recorded means nothing to another, and even a rank's own may change at a restart.
+// So tensors that have no memory yet take a device on which this rank has others. Failing that, and with
+// `or_current`, they lose their index, which stands for the current device.
+void use_own_devices(Plan& plan, bool or_current);
 void allocate_homeless(Plan& plan, const RestoreOptions& options);
 
 // Whether `keys` ask for the value at this path, or for a part of it.

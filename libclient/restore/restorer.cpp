@@ -333,8 +333,24 @@ class Restorer {
             .healthy = is_healthy(disk_, header, description, nullptr, nonfinite)};
   }
 
+  void place_new_tensors() {
+    Plan& plan = *route_->plan;
+    const auto& parts = route_->assembly.parts();
+    const bool in_job = context_.viewer.world_size > 1;
+    if (options_.allocate && (in_job || parts[0].manifest.header.world_size > 1)) {
+      std::set<std::string> recorded;
+      for (const Value* node : plan.homeless) {
+        if (node->as_tensor().device.find(':') != std::string::npos)
+          recorded.insert(node->as_tensor().device);
+      }
+      const bool spans_own_devices = parts.size() == 1 && recorded.size() > 1;
+      use_own_devices(plan, in_job && !spans_own_devices);
+    }
+    allocate_homeless(plan, options_);
+  }
+
   Finding read(const CheckpointId& id) {
-    allocate_homeless(*route_->plan, options_);
+    place_new_tensors();
     double polled_at_s = monotonic_seconds();
     const auto poll = [&] {
       if (!context_.on_wait || monotonic_seconds() - polled_at_s < 0.05) return;

@@ -6,6 +6,7 @@
 #include "common/os/numa.hpp"
 #include "common/os/system.hpp"
 #include "common/state/simd.hpp"
+#include "libclient/cuda/release.hpp"
 
 namespace ckptd {
 namespace {
@@ -16,6 +17,13 @@ constexpr std::size_t kStreamBytes = 16 * kKiB;
 constexpr std::uint64_t kBytesPerThread = 4 * kMiB;
 
 }  // namespace
+
+std::shared_ptr<ClientSlot> ClientSlot::map(Fd memory) {
+  // It stays mapped until then, or new memory at its address would pass for pinned.
+  return {new ClientSlot(std::move(memory)), [](ClientSlot* slot) {
+            slot->pins.any() ? cuda::release_later([slot] { delete slot; }) : delete slot;
+          }};
+}
 
 void copy_bytes(std::byte* to, std::span<const std::byte> from) {
   if (from.size() >= kStreamBytes) {
@@ -48,10 +56,10 @@ void for_each_in_parallel(const std::vector<ChunkPlace>& places, std::span<const
   });
 }
 
-std::vector<std::byte> download_extent(const Tensor& tensor, const Strided& strided) {
+std::vector<std::byte> download_extent(const Tensor& tensor, const Strided& strided, double timeout_s) {
   std::vector<std::byte> extent(static_cast<std::size_t>(strided.extent()));
-  cuda::Copies copies;
-  copies.download(cuda::device_of(tensor.data), extent,
+  cuda::Copies copies(cuda::Copies::Waiter::host, timeout_s);
+  copies.download(copies.follow(tensor), extent,
                   static_cast<const std::byte*>(tensor.data) + strided.lowest());
   copies.finish();
   return extent;

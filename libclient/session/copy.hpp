@@ -7,7 +7,7 @@
 
 #include "common/ipc/slot.hpp"
 #include "common/state/strides.hpp"
-#include "libclient/cuda/cuda.hpp"
+#include "libclient/cuda/copies.hpp"
 #include "store/format/manifest.hpp"
 
 namespace ckptd {
@@ -15,8 +15,13 @@ namespace ckptd {
 // A slot as a trainer maps it.
 class ClientSlot : public Slot {
  public:
-  using Slot::Slot;
+  // Its last owner does not wait for it to be unpinned.
+  static std::shared_ptr<ClientSlot> map(Fd memory);
+
   cuda::Pins pins{memory().bytes()};
+
+ private:
+  explicit ClientSlot(Fd fd) : Slot(SharedMemory(std::move(fd))) {}
 };
 
 // Where the next array goes when `used_bytes` of a slot are taken. Large ones are aligned for direct I/O.
@@ -31,7 +36,8 @@ void for_each_in_parallel(const std::vector<ChunkPlace>& places, std::span<const
                           unsigned threads, const std::function<void(const ChunkPlace&)>& visit);
 
 // All the device memory that a tensor with gaps touches, brought to the host.
-std::vector<std::byte> download_extent(const Tensor& tensor, const Strided& strided);
+std::vector<std::byte> download_extent(const Tensor& tensor, const Strided& strided,
+                                       double timeout_s = cuda::Copies::kDefaultTimeout_s);
 
 // The indices of the arrays that hold a NaN or an infinity, in order.
 std::vector<std::uint32_t> find_nonfinite(const Snapshot& snapshot, unsigned threads);

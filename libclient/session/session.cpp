@@ -10,6 +10,7 @@
 
 #include "common/ipc/socket.hpp"
 #include "common/os/system.hpp"
+#include "libclient/cuda/driver.hpp"
 #include "libclient/session/copy.hpp"
 
 namespace ckptd {
@@ -91,7 +92,7 @@ void Session::set_slots(std::vector<Fd> fds) {
       slots.push_back(*known);
       continue;
     }
-    slots.push_back(std::make_shared<ClientSlot>(SharedMemory(std::move(fd))));
+    slots.push_back(ClientSlot::map(std::move(fd)));
     // A restore will want the newest snapshot first.
     const auto first = unmapped_.empty() ? nullptr : unmapped_.front().first.lock();
     const bool newer = first && slots.back()->state().sequence > first->state().sequence;

@@ -27,6 +27,8 @@ class SlotLoan {
   // Gives each array its offset, and clears the sources that were lent. Returns the bytes used.
   std::uint64_t place(FlatTree& tree);
   void publish(const SlotState& state);
+  // For a slot that a device may yet write to. The daemon replaces it.
+  void retire() { slot_->exchange({.phase = Phase::writing}, {.phase = Phase::retired}); }
 
  private:
   std::shared_ptr<ClientSlot> slot_;

@@ -328,7 +328,18 @@ bool Importer::read_through_dlpack(nb::handle object, Tensor& tensor) const {
   return true;
 }
 
-bool Importer::read_through_attributes(nb::handle object, Tensor& tensor) const {
+// PyTorch's own copies follow this stream too, and no other.
+void* Importer::current_stream(int device) {
+  constexpr std::uintptr_t kLegacyStream = 1;  // the driver's name for the default stream, which is 0 here
+  std::uintptr_t& stream = streams_[device];
+  if (stream == 0) {
+    const nb::object current = loaded_module("torch").attr("cuda").attr("current_stream")(device);
+    stream = std::max(kLegacyStream, nb::cast<std::uintptr_t>(current.attr("cuda_stream")));
+  }
+  return reinterpret_cast<void*>(stream);  // NOLINT(performance-no-int-to-ptr)
+}
+
+bool Importer::read_through_attributes(nb::handle object, Tensor& tensor) {
   const Names& name = names();
   if (!attribute(object, name.layout).is(torch_strided_) || is_true(attribute(object, name.is_nested)))
     return false;
@@ -338,7 +349,9 @@ bool Importer::read_through_attributes(nb::handle object, Tensor& tensor) const 
         loaded_module("torch").attr("version").attr("cuda").is_none())
       return false;
     tensor.memory = Memory::cuda;
-    tensor.device = cat("cuda:", nb::cast<int>(method(object, name.get_device)));
+    const int device = nb::cast<int>(method(object, name.get_device));
+    tensor.device = cat("cuda:", device);
+    tensor.stream = current_stream(device);
   }
   tensor.shape = shape_of(attribute(object, name.shape), 1);
   if (!is_true(method(object, name.is_contiguous))) {

@@ -42,7 +42,8 @@ class Importer {
   Value entries(nb::handle dict, std::size_t depth, bool is_key);
   bool read_torch(nb::handle object, Tensor& tensor);
   bool read_through_dlpack(nb::handle object, Tensor& tensor) const;
-  bool read_through_attributes(nb::handle object, Tensor& tensor) const;
+  bool read_through_attributes(nb::handle object, Tensor& tensor);
+  void* current_stream(int device);
   bool read_numpy(nb::handle object, Tensor& tensor);
   bool read_dtype(nb::handle object, Tensor& tensor);
   void keep(nb::handle object, Tensor& tensor);
@@ -58,6 +59,7 @@ class Importer {
   nb::object torch_tensor_, torch_parameter_, torch_strided_, numpy_array_;
   const dlpack::ExchangeApi* dlpack_ = nullptr;
   std::unordered_map<PyObject*, int> dtypes_;
+  std::unordered_map<int, std::uintptr_t> streams_;  // by device
   std::vector<nb::object> kept_;
   std::vector<Step> steps_;
   std::size_t values_ = 0;

@@ -5,14 +5,22 @@
 #include "ckptd/checkpointer.hpp"
 #include "common/os/system.hpp"
 #include "common/state/tree.hpp"
+#include "libclient/api/client.hpp"
+#include "libclient/cuda/release.hpp"
 #include "tests/support/fake_cuda.hpp"
 #include "tests/support/support.hpp"
+#include "tests/support/thread_ranks.hpp"
 
 namespace ckptd::test {
 namespace {
 
 struct Gpu : Daemon {
   Gpu() { fake_cuda::reset(); }
+  ~Gpu() {
+    fake_cuda::end_collectives();
+    cuda::postpone_releases(false);
+    cuda::wait_for_releases();
+  }
 };
 
 // Keeps background copies from ending while it lives.
@@ -32,6 +40,13 @@ Tensor on_device(int device, const Bytes& content) {
   Tensor tensor = Tensor::view(fake_cuda::allocate(device, content), DType::uint8, {std::ssize(content)});
   tensor.memory = Memory::cuda;
   tensor.device = "cuda:" + std::to_string(device);
+  return tensor;
+}
+
+// As Python gives them.
+Tensor on_stream(int device, const Bytes& content) {
+  Tensor tensor = on_device(device, content);
+  tensor.stream = fake_cuda::trainer_stream(device);
   return tensor;
 }
 
@@ -73,7 +88,7 @@ TEST_CASE_METHOD(Gpu, "Tensors on two devices come back in place, pinned or not"
 }
 
 TEST_CASE_METHOD(Gpu, "Saves and restores wait for the kernels that are queued", "[cuda]") {
-  const Tensor tensor = on_device(1, Bytes(100));
+  const Tensor tensor = GENERATE(false, true) ? on_stream(1, Bytes(100)) : on_device(1, Bytes(100));
   Value state = List{tensor, 0};
   Checkpointer checkpointer(run);
   fake_cuda::launch_fill(tensor.data, std::byte{7});
@@ -143,9 +158,11 @@ TEST_CASE_METHOD(Gpu, "A background copy sees the step before it, and nothing of
   const std::string mode = GENERATE("overlap", "device");
   const bool old_driver = GENERATE(false, true);
   fake_cuda::switches().old_driver = old_driver;
-  const Tensor weights = on_device(0, Bytes(1000));
-  const Tensor buffer = on_device(0, Bytes(10));
-  const Tensor other_buffer = on_device(1, Bytes(10));
+  const bool names_streams = GENERATE(false, true);
+  const auto make = names_streams ? on_stream : on_device;
+  const Tensor weights = make(0, Bytes(1000));
+  const Tensor buffer = make(0, Bytes(10));
+  const Tensor other_buffer = make(1, Bytes(10));
   const Tensor counter = Tensor::zeros(DType::uint8, {1});
   const auto change_loose = [&](std::byte value) {
     fake_cuda::launch_fill(buffer.data, value);
@@ -161,7 +178,7 @@ TEST_CASE_METHOD(Gpu, "A background copy sees the step before it, and nothing of
       const std::size_t waits = fake_cuda::counts().waits;
       checkpointer.save(static_cast<int>(value), List{weights, buffer, other_buffer, counter},
                         {.guarded = {weights}});
-      CHECK((fake_cuda::counts().waits > waits) == old_driver);
+      CHECK((fake_cuda::counts().waits > waits) == (old_driver && !names_streams));
       change_loose(std::byte{9});
       if (mode == "device") fake_cuda::launch_fill(weights.data, std::byte{9});
       for (const int device : {0, 1}) fake_cuda::run_kernels(device);
@@ -235,6 +252,127 @@ TEST_CASE_METHOD(Gpu, "Without spare device memory a save warns once and blocks"
   CHECK((host_bytes(checkpointer.restore().value().state) == Bytes(1000, std::byte{1})));
   REQUIRE(warnings.size() == 1);
   CHECK(warnings[0].find("no room") != std::string::npos);
+}
+
+TEST_CASE_METHOD(Gpu, "A pending receive on another stream holds up no save, restore or close", "[cuda]") {
+  const std::string mode = GENERATE("blocking", "overlap", "device");
+  const Tensor weights = on_stream(0, Bytes(1000));
+  const Tensor larger = on_stream(0, Bytes(kMiB));
+  fake_cuda::launch_collective(0, false);
+  Checkpointer checkpointer(run, capturing(mode));
+  checkpointer.save(1, weights, {.guarded = {weights}});
+  fake_cuda::launch_fill(larger.data, std::byte{7});
+  Value state = List{weights, larger};
+  checkpointer.save(2, state, {.guarded = {weights}}).wait();  // its slots and buffers are replaced
+  for (const bool from_disk : {false, true}) {
+    fake_cuda::launch_fill(larger.data, std::byte{9});
+    from_disk ? load(run, state) : checkpointer.restore(state).value();
+    CHECK((fake_cuda::peek(larger.data) == Bytes(kMiB, std::byte{7})));
+  }
+  checkpointer.close();
+  CHECK(fake_cuda::counts().deadlocks == 0);
+  CHECK(fake_cuda::counts().pinned_ranges > 0);
+  fake_cuda::end_collectives();
+  eventually([] { return fake_cuda::counts().pinned_ranges + fake_cuda::counts().own_allocations == 0; });
+}
+
+TEST_CASE_METHOD(Gpu, "A save spoils no graph that is being recorded, and refuses its stream", "[cuda]") {
+  const std::string mode = GENERATE("blocking", "overlap", "device");
+  const Tensor weights = on_stream(0, Bytes(1000));
+  Value state = List{weights, on_stream(0, Bytes(10))};
+  Checkpointer checkpointer(run, capturing(mode));
+  fake_cuda::begin_graph(0, false);
+  checkpointer.save(1, state, {.guarded = {weights}});
+  CHECK(checkpointer.restore(state).value().step == 1);
+  CHECK(fake_cuda::end_graph(0));
+  fake_cuda::begin_graph(0, true);
+  CHECK_FAILS(checkpointer.save(2, state, {.guarded = {weights}}), invalid_argument,
+              "recording a CUDA graph");
+  CHECK(fake_cuda::end_graph(0));
+}
+
+TEST_CASE_METHOD(Gpu, "A save behind a collective that hangs times out, and its late copies harm no snapshot",
+                 "[cuda]") {
+  const std::string mode = GENERATE("blocking", "overlap", "device");
+  const Tensor weights = on_stream(0, Bytes(1000, std::byte{1}));
+  const Tensor buffer = on_stream(0, Bytes(10, std::byte{1}));
+  const auto client = Client::open(run, capturing(mode), {.job_timeout_s = 0.5});
+  const auto save = [&](int step, const Value& state) {
+    client->save(step, state, {.guarded = {weights}}, {});
+    client->fence();
+  };
+  save(1, List{buffer, weights});
+  fake_cuda::launch_collective(0, true);
+  CHECK_FAILS(save(2, List{buffer, weights}), timeout, "the work queued on GPU 0");
+  CHECK(client->restore(nullptr, {}).value().step == 1);
+
+  const Tensor on_host = Tensor::zeros(DType::uint8, {10});
+  save(3, on_host);
+  fake_cuda::end_collectives();
+  cuda::wait_for_releases();
+  CHECK((host_bytes(client->restore(nullptr, {}).value().state) == Bytes(10)));
+  client->close();
+  CHECK(fake_cuda::counts().deadlocks == 0);
+}
+
+TEST_CASE_METHOD(Gpu, "A refused registration is warned of once", "[cuda]") {
+  fake_cuda::switches().refuse_pinning = true;
+  std::vector<std::string> warnings;
+  Checkpointer checkpointer(
+      run, {.on_warning = [&warnings](const std::string& text) { warnings.push_back(text); }});
+  for (const int step : {1, 2, 3}) checkpointer.save(step, on_stream(0, Bytes(1000)));
+  REQUIRE(warnings.size() == 1);
+  CHECK(contains(warnings[0], "refused to register"));
+}
+
+TEST_CASE_METHOD(Gpu, "A rank that fails while its GPU hangs closes without a call that could block",
+                 "[cuda]") {
+  const Tensor weights = on_stream(0, Bytes(1000));
+  run_ranks(2, [&](Options options) {
+    const bool has_gpu = options.rank == 0U;
+    if (has_gpu) fake_cuda::reset();
+    options.config = "ring.capture = 'device'";
+    const auto client = Client::open(run, options);
+    for (const int step : {1, 2}) {
+      if (has_gpu && step == 2) fake_cuda::launch_collective(0, true);
+      client->save(step, has_gpu ? Value(weights) : Value(0), {}, {});
+      if (step == 1) client->fence();
+    }
+    client->close_quietly(Client::Closing::abandon);
+  });
+  CHECK(fake_cuda::counts().deadlocks == 0);
+  CHECK(load(run, {.rank = 0}).step == 1);
+  fake_cuda::end_collectives();
+  sleep_seconds(0.1);
+  CHECK(fake_cuda::counts().own_allocations == 1);  // until the next run is opened
+  Checkpointer(root / "next").close();
+  eventually([] { return fake_cuda::counts().own_allocations == 0; });
+}
+
+TEST_CASE_METHOD(Gpu, "New tensors go to a rank's own device, whichever was recorded", "[cuda]") {
+  const auto labelled = [](const std::string& device) {
+    Tensor tensor = Tensor::zeros(DType::uint8, {4});
+    tensor.device = device;
+    return tensor;
+  };
+  run_ranks(2, [&](const Options& options) {
+    const std::string own = cat("cuda:", *options.rank);
+    Checkpointer(run, options).finish(1, Dict{{"weights", labelled(own)}, {"moments", labelled(own)}});
+  });
+  const auto device_of_moments = [&](Value* into, std::uint32_t world_size) {
+    std::string asked;
+    const RestoreOptions options{
+        .allocate = [&](const Value& like) { return labelled(asked = like.as_tensor().device); },
+        .rank = world_size - 1,
+        .world_size = world_size};
+    into != nullptr ? load(run, *into, options) : load(run, options);
+    return asked;
+  };
+  for (const std::uint32_t world_size : {1, 2, 4}) {
+    Value into = Dict{{"weights", labelled("cuda:3")}, {"moments", Value()}};
+    CHECK(device_of_moments(&into, world_size) == "cuda:3");
+    CHECK(device_of_moments(nullptr, world_size) == (world_size == 1 ? "cuda:0" : "cuda"));
+  }
 }
 
 }  // namespace ckptd::test

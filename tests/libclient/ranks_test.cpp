@@ -12,61 +12,20 @@
 #include "common/state/boxes.hpp"
 #include "store/format/manifest.hpp"
 #include "tests/support/support.hpp"
+#include "tests/support/thread_ranks.hpp"
 
 namespace ckptd::test {
 namespace {
 
-// What MPI would do.
-class Reductions {
- public:
-  explicit Reductions(std::uint32_t size) : started_(size) {}
-
-  AllReduceMax of(std::uint32_t rank) {
-    return [this, rank](std::span<std::int64_t> values) {
-      const std::lock_guard lock(mutex_);
-      Round& round = rounds_[started_[rank]++];
-      round.values.resize(values.size(), INT64_MIN);
-      for (std::size_t i = 0; i < values.size(); ++i) round.values[i] = std::max(round.values[i], values[i]);
-      ++round.arrived;
-      return [this, &round, values] {
-        const std::lock_guard again(mutex_);
-        if (round.arrived == started_.size()) std::ranges::copy(round.values, values.begin());
-        return round.arrived == started_.size();
-      };
-    };
-  }
-
- private:
-  struct Round {
-    std::vector<std::int64_t> values;
-    std::size_t arrived = 0;
-  };
-  std::mutex mutex_;
-  std::vector<std::size_t> started_;
-  std::map<std::size_t, Round> rounds_;
-};
-
-// Catch2's checks are for one thread, so a rank says what is wrong by throwing.
 void run_job(const std::filesystem::path& run, std::uint32_t size,
              const std::function<void(Checkpointer&, std::uint32_t)>& body, const std::string& config = "") {
-  Reductions reductions(size);
-  std::vector<Thrown> outcomes(size);
-  std::vector<std::jthread> threads;
-  for (std::uint32_t rank = 0; rank < size; ++rank) {
-    threads.emplace_back([&, rank] {
-      outcomes[rank] = thrown_by([&] {
-        Options options{.config = config, .rank = rank, .world_size = size};
-        options.on_warning = [](const std::string&) {};
-        options.all_reduce_max = reductions.of(rank);
-        options.mesh = DeviceMesh{{"all"}, {size}};
-        Checkpointer checkpointer(run, options);
-        body(checkpointer, rank);
-        checkpointer.close();
-      });
-    });
-  }
-  threads.clear();
-  for (const Thrown& outcome : outcomes) REQUIRE(outcome.message.empty());
+  run_ranks(size, [&](Options options) {
+    options.config = config;
+    options.mesh = DeviceMesh{{"all"}, {size}};
+    Checkpointer checkpointer(run, options);
+    body(checkpointer, options.rank.value());
+    checkpointer.close();
+  });
 }
 
 void expect(bool condition, const std::string& what) {

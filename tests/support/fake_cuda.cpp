@@ -21,8 +21,10 @@ enum Result {
   kInvalidValue = 1,
   kOutOfMemory = 2,
   kInvalidContext = 201,
+  kNotReady = 600,
   kLaunchFailed = 719,
-  kNotSupported = 801
+  kNotSupported = 801,
+  kCaptureUnsupported = 900
 };
 constexpr int kAttributeDeviceOrdinal = 9;
 
@@ -33,12 +35,15 @@ using Event = std::map<Stream*, std::size_t>;
 struct Stream {
   std::vector<std::pair<Event, std::function<void()>>> work;
   std::size_t done = 0;
+  std::size_t hangs_at = SIZE_MAX;  // the position of a collective that has not ended
 };
 
 // A device's primary context is its address.
 struct Device {
-  Stream staged;
   Stream kernels;
+  Stream other;  // such as NCCL's
+  Stream* recording = nullptr;
+  bool graph_is_spoilt = false;
   std::deque<Stream> streams;
   Event barrier;  // all new work follows it
 };
@@ -56,21 +61,42 @@ fake_cuda::Counts tally;
 thread_local std::vector<Device*> contexts;
 thread_local bool is_trainer = false;
 
-void reach(const Event& event) {
+// False when a collective is in the way.
+bool reach(const Event& event) {
   for (const auto& [stream, count] : event) {
-    while (stream->done < count) {
-      const auto [after, action] = std::move(stream->work[stream->done++]);
-      reach(after);
+    for (; stream->done < count; ++stream->done) {
+      const auto [after, action] = stream->work[stream->done];
+      if (stream->done == stream->hangs_at || !reach(after)) return false;
       if (action) action();
     }
   }
+  return true;
+}
+
+// On the trainer's thread it fails instead of blocking, so that the test ends.
+int wait_for(const Event& event, std::unique_lock<std::mutex>& lock) {
+  while (!reach(event)) {
+    if (is_trainer) {
+      ++tally.deadlocks;
+      return kLaunchFailed;
+    }
+    lock.unlock();
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    lock.lock();
+  }
+  return kSuccess;
+}
+
+bool spoils_graph(Device& device) {
+  device.graph_is_spoilt = device.recording != nullptr;
+  return device.graph_is_spoilt;
 }
 
 Event end_of(Stream& stream) { return {{&stream, stream.work.size()}}; }
 
 Event end_of(Device& device) {
   Event event = end_of(device.kernels);
-  event.merge(end_of(device.staged));
+  event.merge(end_of(device.other));
   for (Stream& stream : device.streams) event.merge(end_of(stream));
   return event;
 }
@@ -158,6 +184,31 @@ void run_kernels(int device) {
   reach(end_of(devices.at(device).kernels));
 }
 
+void* trainer_stream(int device) { return &devices.at(device).kernels; }
+
+void launch_collective(int device, bool on_trainer_stream) {
+  const std::lock_guard lock(mutex);
+  Stream& stream = on_trainer_stream ? devices.at(device).kernels : devices.at(device).other;
+  stream.hangs_at = stream.work.size();
+  stream.work.emplace_back();
+}
+
+void end_collectives() {
+  const std::lock_guard lock(mutex);
+  for (Device& device : devices) device.kernels.hangs_at = device.other.hangs_at = SIZE_MAX;
+}
+
+void begin_graph(int device, bool on_trainer_stream) {
+  const std::lock_guard lock(mutex);
+  devices.at(device).recording = on_trainer_stream ? &devices.at(device).kernels : &devices.at(device).other;
+}
+
+bool end_graph(int device) {
+  const std::lock_guard lock(mutex);
+  devices.at(device).recording = nullptr;
+  return !std::exchange(devices.at(device).graph_is_spoilt, false);
+}
+
 std::size_t contexts_on_this_thread() { return contexts.size(); }
 
 }  // namespace fake_cuda
@@ -214,13 +265,31 @@ CKPTD_API int cuThreadExchangeStreamCaptureMode(int* mode) {
 
 CKPTD_API int cuCtxSynchronize() {
   if (contexts.empty()) return kInvalidContext;
-  const std::lock_guard lock(mutex);
+  std::unique_lock lock(mutex);
+  if (spoils_graph(*contexts.back())) return kCaptureUnsupported;
   tally.waits += is_trainer ? 1 : 0;
   // The worst order: a copy that did not wait for a kernel reads what was there before it.
   for (Stream& stream : contexts.back()->streams) reach(end_of(stream));
-  reach(end_of(contexts.back()->staged));
-  reach(end_of(contexts.back()->kernels));
+  return wait_for(end_of(*contexts.back()), lock);
+}
+
+CKPTD_API int cuStreamSynchronize(Stream* stream) {
+  std::unique_lock lock(mutex);
+  return wait_for(end_of(*stream), lock);
+}
+
+CKPTD_API int cuStreamIsCapturing(Stream* stream, int* status) {
+  if (contexts.empty()) return kInvalidContext;
+  const std::lock_guard lock(mutex);
+  *status = contexts.back()->recording == stream ? 1 : 0;
   return kSuccess;
+}
+
+CKPTD_API int cuEventQuery(Event* event) {
+  if (!is_trainer && fake_cuda::switches().stall_other_threads) return kNotReady;
+  const std::lock_guard lock(mutex);
+  tally.waits += is_trainer ? 1 : 0;
+  return reach(*event) ? kSuccess : kNotReady;
 }
 
 CKPTD_API int cuStreamCreate(Stream** stream, unsigned /*flags*/) {
@@ -267,6 +336,7 @@ CKPTD_API int cuStreamWaitEvent(Stream* stream, Event* event, unsigned /*flags*/
 CKPTD_API int cuCtxRecordEvent(Device* context, Event* event) {
   if (fake_cuda::switches().old_driver) return kNotSupported;
   const std::lock_guard lock(mutex);
+  if (spoils_graph(*context)) return kCaptureUnsupported;
   *event = end_of(*context);
   return kSuccess;
 }
@@ -274,6 +344,7 @@ CKPTD_API int cuCtxRecordEvent(Device* context, Event* event) {
 CKPTD_API int cuCtxWaitEvent(Device* context, Event* event) {
   if (fake_cuda::switches().old_driver) return kNotSupported;
   const std::lock_guard lock(mutex);
+  if (spoils_graph(*context)) return kCaptureUnsupported;
   for (const auto& [stream, count] : *event) context->barrier[stream] = count;
   return kSuccess;
 }
@@ -281,10 +352,9 @@ CKPTD_API int cuCtxWaitEvent(Device* context, Event* event) {
 CKPTD_API int cuEventSynchronize(Event* event) {
   while (!is_trainer && fake_cuda::switches().stall_other_threads)
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
-  const std::lock_guard lock(mutex);
+  std::unique_lock lock(mutex);
   tally.waits += is_trainer ? 1 : 0;
-  reach(*event);
-  return kSuccess;
+  return wait_for(*event, lock);
 }
 
 CKPTD_API int cuMemAlloc_v2(Address* address, std::size_t size) {
@@ -297,7 +367,8 @@ CKPTD_API int cuMemAlloc_v2(Address* address, std::size_t size) {
 }
 
 CKPTD_API int cuMemFree_v2(Address address) {
-  const std::lock_guard lock(mutex);
+  std::unique_lock lock(mutex);
+  wait_for(end_of(*contexts.back()), lock);
   --tally.own_allocations;
   return allocations.erase(address) == 1 ? kSuccess : kInvalidValue;
 }
@@ -311,16 +382,19 @@ CKPTD_API int cuMemHostRegister_v2(std::byte* memory, std::size_t size, unsigned
 }
 
 CKPTD_API int cuMemHostUnregister(std::byte* memory) {
-  const std::lock_guard lock(mutex);
+  std::unique_lock lock(mutex);
+  wait_for(end_of(*contexts.back()), lock);
   return pinned.erase(memory) == 1 ? kSuccess : kInvalidValue;
 }
 
 CKPTD_API int cuMemcpyDtoHAsync_v2(void* to, Address from, std::size_t size, Stream* stream) {
   if (fake_cuda::switches().fail_downloads) return kLaunchFailed;
-  const std::lock_guard lock(mutex);
+  std::unique_lock lock(mutex);
   std::byte* bytes = nullptr;
-  const int result = std::max(check_device(from, size, bytes), check_host(to, size));
-  return result != kSuccess ? result : queue_copy(stream, to, bytes, size);
+  if (const int result = std::max(check_device(from, size, bytes), check_host(to, size)); result != kSuccess)
+    return result;
+  queue_copy(stream, to, bytes, size);
+  return fake_cuda::switches().refuse_pinning ? wait_for(end_of(*stream), lock) : kSuccess;
 }
 
 CKPTD_API int cuMemcpyHtoDAsync_v2(Address to, const void* from, std::size_t size, Stream* stream) {
@@ -336,18 +410,6 @@ CKPTD_API int cuMemcpyDtoDAsync_v2(Address to, Address from, std::size_t size, S
   std::byte* source = nullptr;
   const int result = std::max(check_device(to, size, target), check_device(from, size, source));
   return result != kSuccess ? result : queue_copy(stream, target, source, size);
-}
-
-CKPTD_API int cuMemcpyHtoD_v2(Address to, const std::byte* from, std::size_t size) {
-  const std::lock_guard lock(mutex);
-  std::byte* bytes = nullptr;
-  if (const int result = std::max(check_device(to, size, bytes), check_host(from, size)); result != kSuccess)
-    return result;
-  // From pageable memory, the real call may return once the bytes are staged.
-  contexts.back()->staged.work.emplace_back(
-      contexts.back()->barrier,
-      [bytes, staged = std::vector(from, from + size)] { std::ranges::copy(staged, bytes); });
-  return kSuccess;
 }
 
 }  // extern "C"

@@ -2,6 +2,9 @@
 
 // Controls a stand-in for libcuda.so.1. Its device pointers fault when the CPU touches them. Queued work
 // happens only when something waits for it, so a missing wait shows as wrong bytes.
+//
+// As NVIDIA documents them: a wait on a whole context includes every stream, and spoils any graph that is
+// being recorded; so may freeing and unregistering wait; and a copy to pageable memory blocks.
 
 #include <atomic>
 #include <cstddef>
@@ -29,6 +32,7 @@ struct Counts {
   std::size_t pin_calls = 0;
   std::size_t waits = 0;
   std::size_t unpinned_copies = 0;
+  std::size_t deadlocks = 0;  // calls that would have blocked behind a collective
 };
 
 CKPTD_API void reset();
@@ -42,6 +46,15 @@ CKPTD_API std::vector<std::byte> peek(const void* allocation);
 CKPTD_API void launch_fill(void* allocation, std::byte value);
 // Runs that stream to its end.
 CKPTD_API void run_kernels(int device);
+// The handle of that stream.
+CKPTD_API void* trainer_stream(int device);
+// A collective that does not end before `end_collectives`: on the trainer's stream, or else on one of its
+// own.
+CKPTD_API void launch_collective(int device, bool on_trainer_stream);
+CKPTD_API void end_collectives();
+// The same choice of stream, for a graph. Ending it returns whether the graph is whole.
+CKPTD_API void begin_graph(int device, bool on_trainer_stream);
+CKPTD_API bool end_graph(int device);
 CKPTD_API std::size_t contexts_on_this_thread();
 
 }  // namespace fake_cuda

@@ -1,7 +1,8 @@
-#include "libclient/cuda/cuda_driver.hpp"
+#include "libclient/cuda/driver.hpp"
 
 #include <dlfcn.h>
 
+#include <array>
 #include "common/os/fail.hpp"
 
 namespace ckptd::cuda {
@@ -24,12 +25,14 @@ Driver& Driver::get() {
   return *driver;
 }
 
-void Driver::check(int result, const char* action) const {
-  if (result == 0) return;
+std::string Driver::describe(int result) const {
   const char* text = nullptr;
   error_string(result, &text);
-  fail(ErrorCode::io, "CUDA cannot ", action, ": ", text != nullptr ? text : "unknown error", " (", result,
-       ")");
+  return cat(text != nullptr ? text : "unknown error", " (", result, ")");
+}
+
+void Driver::check(int result, const char* action) const {
+  if (result != 0) fail(ErrorCode::io, "CUDA cannot ", action, ": ", describe(result));
 }
 
 int Driver::device_at(int ordinal) const {
@@ -39,7 +42,7 @@ int Driver::device_at(int ordinal) const {
 }
 
 Handle Driver::context_of(int ordinal) {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   Handle& context = contexts_[ordinal];
   if (context == nullptr) check(retain(&context, device_at(ordinal)), "open a device");
   return context;
@@ -54,6 +57,20 @@ OnDevice::~OnDevice() {
   driver.exchange_capture_mode(&capture_mode_);
   Handle popped = nullptr;
   driver.pop(&popped);
+}
+
+int device_of(const void* device_memory) {
+  const Driver& driver = Driver::get();
+  int ordinal = 0;
+  driver.check(driver.attribute(&ordinal, kAttributeDeviceOrdinal, address_of(device_memory)),
+               "find a tensor's device");
+  return ordinal;
+}
+
+std::string bus_id(int device) {
+  const Driver& driver = Driver::get();
+  std::array<char, 32> text{};
+  return driver.get_bus_id(text.data(), text.size() - 1, driver.device_at(device)) == 0 ? text.data() : "";
 }
 
 }  // namespace ckptd::cuda
