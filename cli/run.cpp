@@ -13,6 +13,8 @@
 #include <set>
 
 #include "cli/cli.hpp"
+#include "cli/processes.hpp"
+#include "cli/slurm.hpp"
 #include "common/ipc/channel.hpp"
 #include "common/os/system.hpp"
 #include "libclient/session/admin.hpp"
@@ -26,10 +28,9 @@ void say(const std::string& text) { std::cerr << cat("ckpt: ", printable(text), 
 // Whether the process lives, and is none of this one's descendants. Its orphans come back to it.
 bool is_stranger(std::int64_t pid) {
   for (bool first = true; pid != ::getpid(); first = false) {
-    const std::string status = read_system_file(cat("/proc/", pid, "/status"));
-    const std::size_t at = status.find("\nPPid:");
-    if (at == std::string::npos) return !first && pid == 0;
-    pid = std::strtoll(status.c_str() + at + 6, nullptr, 10);
+    const auto parent = parent_of_process(pid);
+    if (!parent) return !first && pid == 0;
+    pid = *parent;
   }
   return false;
 }
@@ -240,11 +241,14 @@ int spawn(const std::vector<std::string>& command, const sigset_t& mask, pid_t& 
 }
 
 // Returns the command's exit status as a shell would give it, once it has ended.
-std::optional<int> reap(pid_t child) {
+std::optional<int> reap(pid_t child, const std::function<void(pid_t)>& on_other) {
   std::optional<int> exit_status;
   int status = 0;
   for (pid_t pid = 0; (pid = ::waitpid(-1, &status, WNOHANG)) > 0;) {
-    if (pid == child) exit_status = WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
+    if (pid == child)
+      exit_status = WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
+    else
+      on_other(pid);
   }
   return exit_status;
 }
@@ -252,6 +256,9 @@ std::optional<int> reap(pid_t child) {
 }  // namespace
 
 int run(const Arguments& arguments) {
+  const SlurmShelter shelter = shelter_daemon_from_slurm();
+  if (!shelter.warning.empty()) say(shelter.warning);
+
   sigset_t watched;
   sigset_t inherited;
   sigfillset(&watched);
@@ -268,6 +275,10 @@ int run(const Arguments& arguments) {
     ::_exit(error == ENOENT ? 127 : 126);
   }
 
+  const auto on_other_exit = [&](pid_t pid) {
+    if (pid == shelter.step && !saver.warned && !saver.command_ended)
+      say(unsheltered_warning("the daemon's own job step has ended"));
+  };
   int exit_status = 0;
   while (!saver.done) {
     constexpr timespec kLook{0, 20'000'000};
@@ -275,7 +286,7 @@ int run(const Arguments& arguments) {
     const int number = ::sigtimedwait(&watched, &info, saver.command_ended ? &kLook : nullptr);
     if (number == SIGTERM || number == SIGHUP || number == SIGINT) saver.warned = true;
     if (number == SIGCHLD) {
-      if (const auto status = reap(child); status && !saver.command_ended) {
+      if (const auto status = reap(child, on_other_exit); status && !saver.command_ended) {
         exit_status = *status;
         saver.command_ended = true;
       }

@@ -84,7 +84,8 @@ bool detach(const std::string& log_path) {
 
 void prepare_process() {
   ::umask(0);  // each run's files follow its trainer's
-  for (const int ignored : {SIGPIPE, SIGXFSZ}) std::signal(ignored, SIG_IGN);
+  // Slurm sends a job's advance signal, often SIGUSR1, to every step.
+  for (const int ignored : {SIGPIPE, SIGXFSZ, SIGUSR1, SIGUSR2}) std::signal(ignored, SIG_IGN);
   std::signal(SIGCHLD, SIG_DFL);  // if a trainer ignored it, no command's status could be had
   log::start();
   ::mallopt(M_ARENA_MAX, 4);  // short-lived threads would each leave one behind

@@ -91,3 +91,17 @@ def test_ckpt_run_keeps_the_last_step_however_a_batch_script_starts_it(slurm, li
     assert slurm.wait_for_end(job) == "CANCELLED"
     assert durable_step(slurm) >= captured_by_all(slurm)
     assert "ckpt:" not in slurm.head.read("job.log")
+
+
+def test_ckpt_run_ends_a_batch_script_as_usual_and_warns_where_it_cannot_help(slurm):
+    script = f"""#!/bin/bash
+    ckpt run -- {sys.executable} -c 'import ckptd; ckptd.Checkpointer("shared/run").save(1, {{}})'
+    ckpt run -- echo second line
+    srun -n1 --overlap bash -c 'CKPTD_SOCKET=/run/other/socket ckpt run -- echo within a step; true'
+    """
+    (slurm.cluster.folder / "job.sh").write_text(script)
+    job = slurm.submit("job.sh")
+    wait_until(lambda: slurm.state(job) == "COMPLETED", 120)
+    second, warning, third = slurm.head.read("job.log").splitlines()
+    assert (second, third, durable_step(slurm)) == ("second line", "within a step", 1)
+    assert "the last snapshot will be lost" in warning and "exec ckpt run" in warning
