@@ -46,6 +46,7 @@ int push(const Arguments& arguments);
 int rm(const Arguments& arguments);
 int run(const Arguments& arguments);
 int runs(const Arguments& arguments);
+int selftest(const Arguments& arguments);
 int show(const Arguments& arguments);
 int status(const Arguments& arguments);
 int stop(const Arguments& arguments);

@@ -268,6 +268,15 @@ class CommandLine {
     checking->add_flag("-q,--quiet", arguments_.quiet, "Print errors only");
     verb({"doctor", "Check this machine, and say how to fix what is amiss", {"", "/scratch/runs"}}, doctor)
         ->add_option("DIRECTORY", arguments_.directory, "Where runs will lie (default: here)");
+    CLI::App* testing =
+        verb({"selftest", "Train, kill and resume a small model in each capture mode", {"", "/scratch/runs"}},
+             selftest);
+    testing->add_option("DIRECTORY", arguments_.directory,
+                        "Where to keep its runs meanwhile (default: here)");
+    testing
+        ->add_option("--python", arguments_.file,
+                     "One that has ckptd and PyTorch (default: this program's own)")
+        ->type_name("FILE");
     const auto print = [](const std::string& text) { return std::cout << text ? 0 : 1; };
     plain_verb({"completion",
                 "Print a shell's completion script",
