@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from bench import auto, differential, history, policy, ranks, scale, slowdown, small, speed, trainer
+from bench import auto, differential, history, policy, ranks, restarts, scale, slowdown, small, speed, trainer
 from bench.harness import Bench
 from bench.report import Report
 
@@ -24,6 +24,7 @@ PARTS = {
     "capped": auto.run_capped,
     "policy": policy.run,
     "ranks": ranks.run,
+    "restarts": restarts.run,
 }
 
 

@@ -19,8 +19,8 @@ def losses(events):
 
 
 def unbroken_losses(start_job, tmp_path, last_step):
-    script = "from elastic_training import train; train('none', Path(folder), last_step)"
-    start_job(2, script, folder=str(tmp_path), last_step=last_step).wait()
+    script = "from elastic_training import train; train('none', Path(where), last_step)"
+    start_job(2, script, where=str(tmp_path), last_step=last_step).wait()
     events = map(json.loads, (tmp_path / "events").read_text().splitlines())
     return losses(event for event in events if event["kind"] == "step")
 
@@ -44,7 +44,7 @@ def test_the_job_resumes_with_the_losses_of_an_unbroken_one(
     else:
         assert resumed["step"] >= 20
     if FAULTS[fault][1] == "2":
-        assert losses(steps) == unbroken_losses(start_job, tmp_path, steps[-1]["step"])
+        assert losses(steps) == unbroken_losses(start_job, tmp_path, max(each["step"] for each in steps))
     for node in job.agents:
         node.run(f"ckpt verify {job.run}")
         assert "there was no progress" not in node.read()

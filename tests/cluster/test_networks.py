@@ -1,4 +1,4 @@
-"""How ranks find each other when gloo's own choice of address does not work, as an NCCL job may not notice."""
+"""How ranks connect when gloo's own choice of address does not work, which an NCCL job never notices."""
 
 import shlex
 import sys

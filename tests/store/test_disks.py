@@ -1,6 +1,7 @@
 """Kernels that refuse the fast path, and disks that fail."""
 
 import errno
+import json
 import os
 import resource
 import subprocess
@@ -8,24 +9,30 @@ import subprocess
 import ckptd
 import pytest
 from namespaces import without_io_uring
-from programs import ckpt, ckpt_json, run_status, wait_until, with_tmpfs
+from programs import BIN, ckpt, ckpt_json, run_status, wait_until, with_tmpfs
 from trainers import MIB, assert_holds, packs_of, persist_steps, state_at, steps_in
 
-# Like a file system that accepts O_DIRECT and then fails each write.
-REFUSE_DIRECT_WRITES = """
+# Like a file system that accepts O_DIRECT, and then fails each transfer that is not aligned to ALIGNMENT.
+REFUSE_DIRECT_TRANSFERS = """
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <unistd.h>
 
-ssize_t pwrite(int fd, const void* data, size_t size, off_t offset) {
-  ssize_t (*next)(int, const void*, size_t, off_t) = dlsym(RTLD_NEXT, "pwrite");
-  if ((fcntl(fd, F_GETFL) & O_DIRECT) == 0) return next(fd, data, size, offset);
+static ssize_t transfer(const char* name, int fd, const void* data, size_t size, off_t offset) {
+  ssize_t (*next)(int, const void*, size_t, off_t) = dlsym(RTLD_NEXT, name);
+  const int is_direct = fcntl(fd, F_GETFL) & O_DIRECT;
+  if (!is_direct || (size | offset) % ALIGNMENT == 0) return next(fd, data, size, offset);
   errno = EINVAL;
   return -1;
 }
+ssize_t pwrite(int fd, const void* data, size_t size, off_t at) {
+  return transfer("pwrite", fd, data, size, at);
+}
+ssize_t pread(int fd, void* data, size_t size, off_t at) { return transfer("pread", fd, data, size, at); }
 ssize_t pwrite64(int, const void*, size_t, off64_t) __attribute__((alias("pwrite")));
+ssize_t pread64(int, void*, size_t, off64_t) __attribute__((alias("pread")));
 """
 
 
@@ -43,15 +50,22 @@ def test_demanding_io_uring_where_there_is_none_fails_at_the_opening(run, start_
         ckptd.Checkpointer(run, config={"storage": {"io": "io_uring"}})
 
 
-def test_when_direct_writes_fail_it_falls_back_to_buffered_ones_and_says_so(run, tmp_path, start_daemon):
-    shim = tmp_path / "refuse_direct_writes.so"
-    compiler = ["cc", "-shared", "-fPIC", "-x", "c", "-", "-o", shim, "-ldl"]
-    subprocess.run(compiler, input=REFUSE_DIRECT_WRITES, text=True, check=True)
-    preload = f"{os.environ.get('LD_PRELOAD', '')} {shim}"
-    start_daemon('[storage]\nio = "threads"', env={**os.environ, "LD_PRELOAD": preload})
-    persist_steps(run, [1], 5 * MIB)
+@pytest.mark.parametrize("alignment", [1 << 30, 1 << 16], ids=["all", "as Lustre may"])
+def test_when_direct_transfers_fail_it_falls_back_to_buffered_ones_and_says_so(
+    run, tmp_path, start_daemon, alignment
+):
+    shim = tmp_path / "refuse_direct_transfers.so"
+    compiler = ["cc", "-shared", "-fPIC", f"-DALIGNMENT={alignment}", "-x", "c", "-", "-o", shim, "-ldl"]
+    subprocess.run(compiler, input=REFUSE_DIRECT_TRANSFERS, text=True, check=True)
+    environment = {**os.environ, "LD_PRELOAD": f"{os.environ.get('LD_PRELOAD', '')} {shim}"}
+    start_daemon('[storage]\nio = "threads"\ncompression = "off"', env=environment)
+    size = 5 * MIB + 12_000  # its last chunk is the one that is not aligned
+    persist_steps(run, [1], size)
     assert "threads, buffered (the file system refuses direct I/O)" in ckpt("status").stdout
-    assert_holds(ckptd.load(run), 1, 5 * MIB)
+    assert_holds(ckptd.load(run), 1, size)
+    subprocess.run(
+        [BIN / "ckpt", "verify", run], env=environment, preexec_fn=without_io_uring(errno.EPERM), check=True
+    )
 
 
 @pytest.mark.parametrize("io", ["auto", "threads"])
@@ -131,3 +145,61 @@ def test_a_daemon_with_the_only_copy_of_a_snapshot_stops_only_by_force(run, star
     assert ckpt_json("stop", "--force") == {"stopped": True}
     assert daemon.process.wait(60) == 1
     assert_holds(ckptd.load(run), 1, MIB)
+
+
+def lacking(tmp_path, function):
+    """A launcher under which this C function takes the place of the system's."""
+    headers = ("errno.h", "stdio.h", "string.h", "sys/stat.h", "sys/syscall.h", "unistd.h")
+    source = "".join(f"#include <{header}>\n" for header in headers) + function
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", "-x", "c", "-", "-o", tmp_path / "shim.so"],
+        input=source,
+        text=True,
+        check=True,
+    )
+    return ["env", f"LD_PRELOAD={tmp_path / 'shim.so'}"]
+
+
+NO_RENAME_AROUND_OPEN_FILES = """
+int renameat(int from_at, const char* from, int to_at, const char* to) {
+  char folder[512], link[64];
+  snprintf(folder, sizeof folder, "/%s/", from);
+  for (int fd = 0; fd < 256; ++fd) {
+    char target[4096] = "";
+    snprintf(link, sizeof link, "/proc/self/fd/%d", fd);
+    if (readlink(link, target, sizeof target - 1) > 0 && strstr(target, folder)) return errno = EACCES, -1;
+  }
+  return syscall(SYS_renameat2, from_at, from, to_at, to, 0);
+}"""
+NO_DIRECTORY_RENAME = """
+int renameat(int from_at, const char* from, int to_at, const char* to) {
+  struct stat info;
+  if (fstatat(from_at, from, &info, 0) == 0 && S_ISDIR(info.st_mode)) return errno = EOPNOTSUPP, -1;
+  return syscall(SYS_renameat2, from_at, from, to_at, to, 0);
+}"""
+NO_LINKS = "int linkat(int a, const char* b, int c, const char* d, int e) { return errno = EPERM, -1; }"
+NO_FLOCK = "int flock(int fd, int operation) { return errno = ENOSYS, -1; }"
+
+
+@pytest.mark.parametrize(
+    "function", [NO_RENAME_AROUND_OPEN_FILES, NO_LINKS, NO_FLOCK], ids=["as WSL", "no links", "no flock"]
+)
+def test_a_run_works_without_the_operations_that_it_can_do_without(run, tmp_path, start_trainer, function):
+    launcher = lacking(tmp_path, function)
+    script = "for step in (1, 2): persist_steps(run, [step])"
+    assert start_trainer(script, launcher=launcher).process.wait(60) == 0
+    assert steps_in(run) == [1, 2]
+    findings = json.loads(subprocess.check_output([*launcher, BIN / "ckpt", "doctor", "--json", run]))
+    assert [each["verdict"] for each in findings if each["check"] == "file system"] == ["ok"]
+
+
+def test_a_file_system_that_renames_no_directory_is_refused_by_that_name(run, tmp_path, start_trainer):
+    script = """
+    try:
+        ckptd.Checkpointer(run)
+    except ckptd.Error as error:
+        report(str(error))
+    """
+    message = start_trainer(script, launcher=lacking(tmp_path, NO_DIRECTORY_RENAME)).next_report()
+    assert "cannot rename a directory" in message and "local directory" in message and "remote.url" in message
+    assert not list(run.iterdir())

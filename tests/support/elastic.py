@@ -13,8 +13,9 @@ class ElasticJob:
         self.cluster = cluster
         self.run = cluster.shared / "run"
         self._command = (
-            f"exec torchrun --nnodes={nodes} --nproc-per-node=1 --max-restarts=9 --rdzv-id=job --rdzv-backend=c10d "
-            "--rdzv-endpoint=n5:29400 --rdzv-conf=last_call_timeout=3,keep_alive_interval=2 --local-addr=$(hostname) "
+            f"exec torchrun --nnodes={nodes} --nproc-per-node=1 --max-restarts=9 --local-addr=$(hostname) "
+            "--rdzv-id=job --rdzv-backend=c10d --rdzv-endpoint=n5:29400 "
+            "--rdzv-conf=last_call_timeout=3,keep_alive_interval=2 "
             f"-m elastic_training {self.run if with_ckptd else 'none'} {cluster.folder} {timeout_s}"
         )
         self.agents = {}

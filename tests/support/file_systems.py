@@ -17,9 +17,8 @@ def _moosefs(server, disk):
     (disk / "disks").write_text(f"{disk}/chunks\n")
     both = f"WORKING_USER = root\nWORKING_GROUP = root\nDATA_PATH = {disk}\n"
     (disk / "master").write_text(f"{both}EXPORTS_FILENAME = {disk}/exports\n")
-    (disk / "chunkserver").write_text(
-        f"{both}HDD_CONF_FILENAME = {disk}/disks\nHDD_LEAVE_SPACE_DEFAULT = 1MiB\nMASTER_HOST = {SERVER_NODE}\n"
-    )
+    disks = f"HDD_CONF_FILENAME = {disk}/disks\nHDD_LEAVE_SPACE_DEFAULT = 1MiB\n"
+    (disk / "chunkserver").write_text(f"{both}{disks}MASTER_HOST = {SERVER_NODE}\n")
     server.run(f"mfsmaster -c {disk}/master start && mfschunkserver -c {disk}/chunkserver start")
     return f"mfsmount -H {SERVER_NODE} {{at}}"
 
@@ -65,13 +64,11 @@ def _s3fs(server, disk):
 
 
 def _nfs(server, disk, version):
-    """The kernel's own, which only tests/guest has. Version 3 is mounted with locks that are local to a node."""
-    server.run(
-        f"""set -e
-        mount -t tmpfs tmpfs /var/lib/nfs && mkdir -p /var/lib/nfs/v4recovery /run/rpcbind && touch /var/lib/nfs/etab
-        mount -t nfsd nfsd /proc/fs/nfsd && echo 10 > /proc/fs/nfsd/nfsv4gracetime
-        rpcbind && exportfs -o rw,no_root_squash,no_subtree_check,fsid=0 '*:{disk}' && rpc.mountd && rpc.nfsd 4"""
-    )
+    """The kernel's own, which only tests/guest has. Version 3 gets locks that are local to a node."""
+    server.run("mount -t tmpfs tmpfs /var/lib/nfs && mount -t nfsd nfsd /proc/fs/nfsd")
+    server.run("mkdir -p /var/lib/nfs/v4recovery /run/rpcbind && touch /var/lib/nfs/etab && rpcbind")
+    server.run(f"exportfs -o rw,no_root_squash,no_subtree_check,fsid=0 '*:{disk}'")
+    server.run("rpc.mountd && rpc.nfsd --grace-time=10 4")
     source = f"{disk} -o nolock" if version == "3" else "/"
     return f"mount -t nfs -o vers={version} {SERVER_NODE}:{source} {{at}}"
 

@@ -73,7 +73,8 @@ class Node:
         namespaces = ["--net", "--uts", "--pid", "--mount", "--mount-proc", "--kill-child"]
         boot = _BOOT.format(name=name, folder=self.folder)
         self._machine = subprocess.Popen(
-            ["setpriv", "--pdeathsig=KILL", "unshare", *namespaces, "bash", "-c", boot]
+            ["setpriv", "--pdeathsig=KILL", "unshare", *namespaces, "bash", "-c", boot],
+            stderr=subprocess.DEVNULL,
         )
         wait_until(lambda: (self.folder / "up").exists() or self._machine.poll() is not None)
         pid = self._machine.pid
@@ -106,11 +107,14 @@ class Node:
     def lose(self):
         """As when its power fails: the other nodes are not even told that its connections are closed."""
         self.cluster.switch.run(f"ip link delete {self.name}")
-        self.shut_down()
+        self._kill()
 
-    def shut_down(self):
+    def _kill(self):
         if self._machine.poll() is None:
             os.kill(self.init, signal.SIGKILL)
+
+    def shut_down(self):
+        self._kill()
         for process in [*self._started, self._machine]:
             process.wait(60)
 
