@@ -9,7 +9,7 @@
 
 namespace ckptd {
 
-// A new checkpoint, and what its run wants done about it.
+// A new checkpoint, with what is needed to run its on_commit command.
 struct CommitEvent {
   std::shared_ptr<const Fd> directory;
   std::string path;  // of the run, as its trainer knows it

@@ -9,7 +9,7 @@
 namespace ckptd {
 namespace {
 
-constexpr double kStalled_s = 1;
+constexpr double kStalledEmergency_s = 1;
 // Writes run this far ahead of the cap, as they would queue before a slow disk.
 constexpr double kLead_s = 0.02;
 
@@ -34,7 +34,7 @@ void WritePacer::set_urgent(bool urgent) {
 
 bool WritePacer::must_yield() const {
   return !urgent_ && share_.emergencies > 0 &&
-         monotonic_seconds() - share_.emergency_progress_at_s < kStalled_s;
+         monotonic_seconds() - share_.emergency_progress_at_s < kStalledEmergency_s;
 }
 
 void WritePacer::before_write(std::uint64_t size_bytes) {

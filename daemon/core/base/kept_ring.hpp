@@ -19,14 +19,14 @@ struct KeptRing {
     std::string id;            // of the run, even if the request has none
     std::uint64_t device = 0;  // of the directory
     std::uint64_t inode = 0;
-    std::uint32_t deleter = 0;  // as in Persister::Target
+    std::uint32_t deleting_attempt = 0;  // as in RunTarget
     Trainer trainer = Trainer::attached;
-    CKPTD_FIELDS(key, request, id, device, inode, deleter, trainer)
+    CKPTD_FIELDS(key, request, id, device, inode, deleting_attempt, trainer)
   } note;
   std::shared_ptr<const Fd> directory;
   std::shared_ptr<const Fd> pidfd;  // may be null
   std::vector<Fd> slots;            // none: the ring is gone
-  bool uploads = false;             // the run is worth keeping even so
+  bool uploads = false;             // it has uploads left, so the run is kept even without slots
 };
 
 }  // namespace ckptd

@@ -11,6 +11,11 @@ std::optional<SlotView> Ring::newest() const {
   return views.empty() ? std::nullopt : std::optional(views.back());
 }
 
+std::optional<SnapshotHeader> Ring::newest_header() const {
+  const auto view = newest();
+  return view ? view->slot->header(view->state.sequence) : std::nullopt;
+}
+
 std::vector<Fd> Ring::descriptors() const {
   std::vector<Fd> fds;
   fds.reserve(slots_.size());
@@ -24,16 +29,17 @@ std::uint64_t Ring::resident_bytes() const {
   return total;
 }
 
-std::uint64_t Ring::cost(std::uint32_t slots, std::uint64_t slot_bytes) const {
+std::uint64_t Ring::cost(const Grant& grant) const {
+  const auto [slots, slot_bytes] = grant;
   std::uint64_t total = slots * slot_bytes;
   for (const auto& slot : slots_)
     total += slots > 0 ? std::max(slot->capacity(), slot_bytes) - slot_bytes : 0;
   return total;
 }
 
-void Ring::grant(std::uint32_t slots, std::uint64_t slot_bytes) {
-  granted_slots_ = slots;
-  slot_bytes_ = slot_bytes;
+void Ring::grant(const Grant& grant) {
+  granted_slots_ = grant.slots;
+  slot_bytes_ = grant.slot_bytes;
   advance();
 }
 
@@ -48,7 +54,7 @@ void Ring::adopt(std::vector<Fd> slots) {
     if (!slot->belongs_to(key_) || slots_.size() == limits::kSlots) {
       fail(ErrorCode::invalid_argument, "a slot that was handed back does not belong to this run");
     }
-    // The dead daemon's hold is void. Whatever it was writing is still owed.
+    // The last daemon no longer reads it. Whatever it was writing is still owed.
     slot->update([](SlotState& state) { return std::exchange(state.held, false); });
     slot_bytes_ = std::max(slot_bytes_, slot->capacity());
     slots_.push_back(std::move(slot));

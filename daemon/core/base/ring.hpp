@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <functional>
 #include <optional>
@@ -7,38 +8,57 @@
 
 #include "common/ipc/slot.hpp"
 #include "common/os/numa.hpp"
-#include "daemon/core/base/services.hpp"
+#include "daemon/core/base/strand.hpp"
 
 namespace ckptd {
 
 // The daemon's side of one ring: it makes, adopts and frees the slots.
 class Ring {
  public:
+  // What the memory budget allows it.
+  struct Grant {
+    std::uint32_t slots = 0;
+    std::uint64_t slot_bytes = 0;
+  };
+
   // `changed(error)` is called when slots have come or gone, or one could not be made.
   Ring(const Services& services, std::uint64_t key, std::function<void(const std::string&)> changed)
       : key_(key), changed_(std::move(changed)), strand_(services) {}
 
   [[nodiscard]] std::vector<SlotView> snapshots() const { return ready_slots(slots_); }
   [[nodiscard]] std::optional<SlotView> newest() const;
-  // What a restart may need.
+  [[nodiscard]] std::optional<SnapshotHeader> newest_header() const;
+  // The floor and the snapshots above it: all that a restart may need.
   [[nodiscard]] std::vector<SlotView> essential() const { return floor_and_above(slots_); }
+  // Whether `test(state)` holds for some owed snapshot.
+  template <class Test>
+  [[nodiscard]] bool any_owed(Test test) const {
+    const auto views = snapshots();
+    return std::any_of(views.begin(), views.end(),
+                       [&test](const SlotView& view) { return view.state.owed && test(view.state); });
+  }
+  // Whether it owes an emergency save.
+  [[nodiscard]] bool is_urgent() const {
+    return any_owed([](const SlotState& state) { return state.urgent; });
+  }
   [[nodiscard]] std::vector<Fd> descriptors() const;
   [[nodiscard]] std::size_t size() const { return slots_.size(); }
   [[nodiscard]] std::uint32_t granted_slots() const { return granted_slots_; }
   [[nodiscard]] std::uint64_t slot_bytes() const { return slot_bytes_; }
   [[nodiscard]] std::uint64_t progress() const { return progress_; }
-  [[nodiscard]] bool is_working() const { return strand_.size() > 0; }
+  [[nodiscard]] bool is_working() const { return strand_.is_working(); }
 
   [[nodiscard]] std::uint64_t resident_bytes() const;
-  // The most that the ring would hold on its way to `slots` slots of `slot_bytes`.
-  [[nodiscard]] std::uint64_t cost(std::uint32_t slots, std::uint64_t slot_bytes) const;
+  // The most that the ring would hold while it changes over to that grant.
+  [[nodiscard]] std::uint64_t cost(const Grant& grant) const;
+  // What counts against the memory budget.
   [[nodiscard]] std::uint64_t charge() const {
-    return std::max(resident_bytes(), cost(granted_slots_, slot_bytes_));
+    return std::max(resident_bytes(), cost({granted_slots_, slot_bytes_}));
   }
 
   // For the slots that are made from now on.
   void place_on(numa::Node node) { node_ = node; }
-  void grant(std::uint32_t slots, std::uint64_t slot_bytes);
+  void grant(const Grant& grant);
   // Takes back slots that a trainer kept while it had no daemon.
   void adopt(std::vector<Fd> slots);
   // Moves towards the grant, as far as the slots in use allow.

@@ -2,10 +2,10 @@
 
 // What the core needs from outside. The core itself runs on one thread and never blocks.
 
-#include <deque>
 #include <exception>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "ckptd/value.hpp"
@@ -16,7 +16,10 @@
 namespace ckptd {
 
 using Work = std::function<void()>;
+// Gets what the work threw, or null.
 using Completion = std::function<void(const std::exception_ptr&)>;
+// Ends a wait for the disk or the remote. The failure is empty when all went well.
+using OnSettled = std::function<void(const std::optional<protocol::Failure>&)>;
 
 struct CommitEvent;
 struct KeptRing;
@@ -25,13 +28,13 @@ struct Services {
   // Runs the work on another thread, and then the completion on the core's.
   std::function<void(Work, Completion)> background;
   std::function<double()> now_s;   // monotonic
-  std::function<double()> wall_s;  // also called by background work, as is the next
+  std::function<double()> wall_s;  // background work may call this too
   std::function<std::shared_ptr<Disk>(Fd, std::string, const DiskOptions&)> open_disk;
   std::function<std::uint64_t()> available_memory_bytes;
   // Puts a ring where it outlives the daemon. Empty when there is no such place.
   std::function<void(const KeptRing&)> keep_ring;
   std::function<void(const CommitEvent&)> on_commit = [](const CommitEvent&) {};
-  std::function<Dict()> about = [] { return Dict(); };  // starts each status
+  std::function<Dict()> about = [] { return Dict(); };  // the first fields of each status
   std::function<void(double)> sleep_s = sleep_seconds;  // for background work
 };
 
@@ -56,31 +59,12 @@ struct Reply {
   void done_or(const std::exception_ptr& error) const {
     error ? (*this)(protocol::failure_from(error)) : (*this)(protocol::Done{});
   }
-};
-
-// Background work, one piece at a time and in order. It must outlive its work.
-class Strand {
- public:
-  explicit Strand(const Services& services) : services_(services) {}
-
-  void push(Work work, Completion completion) {
-    queue_.emplace_back(std::move(work), std::move(completion));
-    if (queue_.size() == 1) start();
+  // A callback that answers with Done, or with the failure.
+  [[nodiscard]] OnSettled when_settled() const {
+    return [reply = *this](const std::optional<protocol::Failure>& failure) {
+      failure ? reply(*failure) : reply(protocol::Done{});
+    };
   }
-  [[nodiscard]] std::size_t size() const { return queue_.size(); }
-
- private:
-  void start() {
-    services_.background(std::move(queue_.front().first), [this](const std::exception_ptr& error) {
-      const Completion completion = std::move(queue_.front().second);
-      queue_.pop_front();
-      if (!queue_.empty()) start();
-      if (completion) completion(error);
-    });
-  }
-
-  const Services& services_;
-  std::deque<std::pair<Work, Completion>> queue_;
 };
 
 }  // namespace ckptd

@@ -8,9 +8,9 @@ namespace {
 
 // How long a daemon that is to exit waits for the assignment.
 constexpr double kLeavingGrace_s = 3;
-// How long a snapshot that a newer one could replace leaves that time to be offered.
+// How long a snapshot that a newer one could replace waits for all ranks to offer that one.
 constexpr double kYield_s = 1.5;
-constexpr double kCallPeriod_s = 1;
+constexpr double kRequestPeriod_s = 1;
 constexpr double kWatchPeriod_s = 0.25;
 
 bool has_passed(std::optional<double>& last_at_s, double period_s, double now_s) {
@@ -21,9 +21,8 @@ bool has_passed(std::optional<double>& last_at_s, double period_s, double now_s)
 
 }  // namespace
 
-CommitState JointWrite::advance(const Situation& situation, const Snapshot& snapshot,
-                                const WriteOptions& options, Pacer& pacer,
-                                const std::function<Archive::Access()>& lock) {
+CommitState JointWrite::advance(const Situation& situation, const ChunkSource& source,
+                                const RunTarget& target, Pacer& pacer) {
   const auto or_give_up = [this](const std::function<void()>& work) {
     try {
       work();
@@ -32,22 +31,23 @@ CommitState JointWrite::advance(const Situation& situation, const Snapshot& snap
       give_up(*disk_, header_.id);
     }
   };
-  // One step may not repeat, so that a file which stays out of sight cannot keep this thread.
+  // No step runs twice in a row, so that a file which this node cannot see yet does not keep it looping.
   for (Step last = Step::wait, step = next_step(situation); step != Step::wait && step != last;
        last = std::exchange(step, next_step(situation))) {
-    if (step == Step::settle) {
-      if (state_ == CommitState::committed && header_.rank == 0) {
-        if (auto record = read_record(*disk_, header_.id)) lock().adopt({std::move(*record), {}});
+    if (step == Step::clean_up) {
+      if (state_ == CommitState::committed && is_leader()) {
+        if (auto record = read_record(*disk_, header_.id))
+          target.lock_archive().adopt({std::move(*record), {}});
       }
       commit_.clean_up(state_);
       return state_;
     }
-    if (step == Step::offer) commit_.offer(SlotChunks(snapshot), pacer);
+    if (step == Step::offer) commit_.offer(source, pacer);
     if (step == Step::assign) {
-      auto access = lock();
+      auto access = target.lock_archive();
       or_give_up([&] { commit_.assign(access.parent_for(header_.id)); });
     }
-    if (step == Step::deliver) commit_.deliver(SlotChunks(snapshot), situation.terms, options, pacer);
+    if (step == Step::deliver) commit_.deliver(source, situation.terms, target.config.write, pacer);
     if (step == Step::commit) or_give_up([&] { commit_.commit(pacer); });
     if (step == Step::give_up) give_up(*disk_, header_.id);
   }
@@ -56,22 +56,22 @@ CommitState JointWrite::advance(const Situation& situation, const Snapshot& snap
 
 JointWrite::Step JointWrite::next_step(const Situation& situation) {
   state_ = commit_.read_state();
-  if (state_ != CommitState::open) return Step::settle;
+  if (state_ != CommitState::open) return Step::clean_up;
   if (!began_at_s_) began_at_s_ = situation.now_s;
   if (situation.leaving && !leaving_at_s_) leaving_at_s_ = situation.now_s;
   if (!commit_.has_offered()) return Step::offer;
   assigned_ = assigned_ || commit_.is_assigned();
-  if (header_.rank == 0 && !assigned_ && situation.newer_whole && situation.terms.replaceable())
+  if (is_leader() && !assigned_ && situation.newer_whole && situation.terms.replaceable())
     return Step::give_up;
-  if (!assigned_) call(situation);
+  if (!assigned_) request_persist(situation);
   return commit_.has_delivered() ? after_delivery(situation) : before_delivery(situation);
 }
 
 JointWrite::Step JointWrite::before_delivery(const Situation& situation) {
   if (assigned_ || (leaving_at_s_ && situation.now_s - *leaving_at_s_ > kLeavingGrace_s))
     return Step::deliver;
-  if (header_.rank != 0)
-    return disk_->exists(paths::manifest(header_.id, 0)) ? Step::deliver : watch_leader(situation);
+  if (!is_leader())
+    return disk_->exists(paths::manifest(header_.id, kLeader)) ? Step::deliver : watch_leader(situation);
   if (const auto rank = commit_.missing_offer())
     return watch(*rank, paths::offer(header_.id, *rank), situation);
   const bool yields =
@@ -80,7 +80,7 @@ JointWrite::Step JointWrite::before_delivery(const Situation& situation) {
 }
 
 JointWrite::Step JointWrite::after_delivery(const Situation& situation) {
-  const bool leads = header_.rank == 0 || leader_gone_;
+  const bool leads = is_leader() || leader_gone_;
   if (!leads && !may_be_last_) return watch_leader(situation);
   const auto rank = commit_.missing_part();
   if (!rank) return Step::commit;
@@ -89,7 +89,7 @@ JointWrite::Step JointWrite::after_delivery(const Situation& situation) {
 }
 
 JointWrite::Step JointWrite::watch_leader(const Situation& situation) {
-  const Step step = watch(0, paths::manifest(header_.id, 0), situation);
+  const Step step = watch(kLeader, paths::manifest(header_.id, kLeader), situation);
   return leader_gone_ && commit_.has_delivered() ? after_delivery(situation) : step;
 }
 
@@ -101,7 +101,7 @@ JointWrite::Step JointWrite::watch(std::uint32_t rank, const std::string& awaite
     return Step::wait;
   }
   why_given_up_ = cat("rank ", rank, " never delivered its part");
-  watched_at_s_.reset();  // so that `advance` finds the same
+  watched_at_s_.reset();  // so that the write which follows a poll checks again at once
   return Step::give_up;
 }
 
@@ -110,22 +110,22 @@ bool JointWrite::is_gone(std::uint32_t rank, const Situation& situation) {
   const auto lease = Attempt::read(*disk_, header_.id.attempt, rank);
   if (!lease) return !situation.trainer_is_here && situation.now_s - *began_at_s_ > kLeaseLapse_s;
   const std::pair seen(rank, lease->progress);
-  news_ = std::exchange(seen_, seen) != seen || news_;
+  saw_progress_ = std::exchange(seen_, seen) != seen || saw_progress_;
   // While the job lives, a silent node is more likely slow than dead.
   const bool certain = lease->ended() || lease->trainer.on_this_node();
   if (!certain && situation.trainer_is_here) return false;
   // Giving up loses steps, so a silent node gets its whole lease unless a new job is waiting. By then a live
-  // one has heard the call, and has renewed its lease.
+  // one has seen the persist request, and has renewed its lease.
   const bool is_pressed = !situation.trainer_is_here && situation.now_s - *began_at_s_ > kSilence_s &&
                           has_successor(*disk_, header_.id.attempt);
   return holder_of(*disk_, *lease, situation.wall_s, is_pressed ? Lapse::early : Lapse::usual) ==
          Holder::nobody;
 }
 
-void JointWrite::call(const Situation& situation) {
+void JointWrite::request_persist(const Situation& situation) {
   // A regular snapshot is most likely owed on every rank already.
-  if (is_regular(situation.terms.cause) && situation.now_s - *began_at_s_ < kCallPeriod_s) return;
-  if (has_passed(called_at_s_, kCallPeriod_s, situation.now_s))
+  if (is_regular(situation.terms.cause) && situation.now_s - *began_at_s_ < kRequestPeriod_s) return;
+  if (has_passed(requested_at_s_, kRequestPeriod_s, situation.now_s))
     post_persist_request(*disk_, {header_.id, situation.terms});
 }
 

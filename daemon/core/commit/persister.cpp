@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <cmath>
+#include <tuple>
+#include <utility>
 
+#include "common/os/assert.hpp"
+#include "daemon/core/base/commit_event.hpp"
 #include "daemon/core/base/log.hpp"
-#include "store/commit/part.hpp"
-#include "store/format/files.hpp"
 
 namespace ckptd {
 namespace {
@@ -13,352 +15,282 @@ namespace {
 constexpr std::size_t kMostWaiters = 256;
 constexpr double kLongestRetry_s = 30;
 
-// Retention that fails leaves too much behind, which must not fail the commit that came before it.
-void delete_carefully(const Persister::Target& target, const std::function<void()>& work) {
-  try {
-    if (target.rank == 0 && !target.disk->is_deleted() && !is_superseded(*target.disk, target.attempt))
-      work();
-  } catch (const Error& error) {
-    log::warning(target.label, ": retention stopped: ", error.what());
-  }
-}
-
-// Returns those that were.
-std::set<CheckpointId> remove_unless_spared(const Persister::Target& target, Archive::Access& access,
-                                            std::vector<CheckpointId> ids) {
-  std::set<CheckpointId> spared(ids.begin(), ids.end());
-  if (target.spare) target.spare(target, access.history(), ids);
-  for (const CheckpointId& id : ids) spared.erase(id);
-  access.remove(ids);
-  return spared;
-}
-
-std::uint32_t newest_committed_attempt(Disk& disk) {
-  try {
-    const auto record = newest_record(disk);
-    return record ? record->id.attempt : 0;
-  } catch (const Error&) {
-    return 0;
-  }
+// Not validated yet: it serves only to choose the committer.
+SnapshotHeader peek_header(const SlotView& view) {
+  return view.slot->header(view.state.sequence).value_or(SnapshotHeader{});
 }
 
 }  // namespace
 
-struct Persister::Result {
-  std::optional<SnapshotHeader> header;
-  std::string record;
-  std::uint64_t raw_bytes = 0;
-  std::uint64_t written_bytes = 0;
-  std::uint32_t committed_attempt = 0;  // after a failure
-  bool regular = false;
-  bool healthy = true;
-  bool hopeless = false;  // no retry can help
-  bool unreadable = false;
-  // For a snapshot of one rank among several.
-  std::shared_ptr<JointWrite> joint;
-  JointWrite::Situation situation;
-  CommitState state = CommitState::committed;
+Persister::Persister(const Services& services, DiskShare& share, const Ring& ring, const RunTarget& target,
+                     const TrainerLink& trainer, Pruner& pruner, std::function<void()> on_committed)
+    : services_(services),
+      share_(share),
+      ring_(ring),
+      target_(target),
+      trainer_(trainer),
+      pruner_(pruner),
+      on_committed_(std::move(on_committed)),
+      committers_({services, ring, target, trainer, exit_}) {}
 
-  void set(const Entry& entry) {
-    record = entry.record.summary().serialize();
-    raw_bytes = entry.record.raw_bytes;
-    written_bytes = entry.record.written_bytes;
-    regular = !entry.temporary();
-    healthy = entry.record.healthy;
+std::uint64_t Persister::owe_newest(Cause cause) {
+  // The trainer may reuse a slot just before it is marked, and then there is a newer snapshot to mark. With
+  // several ranks it goes on until no newer one appears, since the others hear only of what is owed.
+  std::uint64_t newest = 0;
+  for (int tries = 0; tries < 100; ++tries) {
+    const auto snapshots = ring_.essential();
+    if (snapshots.empty() || snapshots.back().state.sequence == newest) break;
+    for (const auto& [slot, state] : snapshots) {
+      if (slot->owe(state.sequence, cause)) newest = state.sequence;
+    }
+    if (newest != 0 && !target_.has_other_ranks()) break;
   }
-};
+  if (cause == Cause::daemon_stopping) exit_.owed_up_to = newest;
+  return newest;
+}
 
 bool Persister::owes(std::uint64_t up_to_sequence, Until until) const {
-  const auto views = ring_.snapshots();
-  return std::any_of(views.begin(), views.end(), [&](const SlotView& view) {
-    return view.state.owed && view.state.sequence <= up_to_sequence &&
-           !(until == Until::delivered && joint.is_left_to_others(view.state.sequence));
+  return ring_.any_owed([&](const SlotState& state) {
+    return state.sequence <= up_to_sequence &&
+           !(until == Until::delivered && committers_.is_left_to_others(state.sequence));
   });
 }
 
-std::set<std::uint32_t> Persister::joint_attempts() const {
-  std::set<std::uint32_t> attempts;
-  for (const auto& [slot, state] : ring_.snapshots()) {
-    const auto header = state.owed ? slot->header(state.sequence) : std::nullopt;
-    if (header && header->world_size > 1) attempts.insert(header->id.attempt);
-  }
-  return attempts;
-}
-
-bool Persister::is_urgent() const {
-  const auto views = ring_.snapshots();
-  return std::any_of(views.begin(), views.end(),
-                     [](const SlotView& view) { return view.state.owed && view.state.urgent; });
-}
-
 std::optional<SlotView> Persister::next() const {
-  if (is_writing() || !target.archive || services_.now_s() < retry_at_s_) return std::nullopt;
-  // Offers go first, since the other ranks wait for them. Of snapshots that can replace each other, the
-  // newest does.
+  if (is_busy() || !target_.archive || services_.now_s() < retry_at_s_) return std::nullopt;
   std::optional<std::pair<std::tuple<bool, bool, std::uint64_t>, SlotView>> first;
   for (const SlotView& view : ring_.snapshots()) {
     const SlotState& state = view.state;
-    const JointQueue::Item* item = joint.find(state.sequence);
-    if (!state.owed || (item != nullptr && !item->ready)) continue;
-    const auto header = view.slot->header(state.sequence);
-    const bool is_joint = header && header->world_size > 1;
-    const bool replaceable = is_joint && is_replaceable(state.cause, state.protect);
-    const std::tuple order(!is_joint || item != nullptr, replaceable,
-                           replaceable ? ~state.sequence : state.sequence);
+    const auto priority = state.owed ? committers_.choose(peek_header(view)).priority(state) : std::nullopt;
+    if (!priority) continue;
+    const std::tuple order(!priority->blocks_other_ranks, priority->replaceable,
+                           priority->replaceable ? ~state.sequence : state.sequence);
     if (!first || order < first->first) first.emplace(order, view);
   }
   return first ? std::optional(first->second) : std::nullopt;
 }
 
-void Persister::start(const SlotView& snapshot) {
-  SlotState terms;
-  const bool held = snapshot.slot->update([&](SlotState& state) {
+void Persister::enter(Stage stage) {
+  CKPTD_ASSERT(stage != stage_ && (stage != Stage::writing || stage_ == Stage::idle));
+  if (stage_ == Stage::idle) pacer_.emplace(share_, target_.config.max_write_rate, progress_);
+  if (stage == Stage::idle) pacer_.reset();
+  stage_ = stage;
+}
+
+void Persister::start_write() {
+  const auto view = next();
+  if (!view) return;
+  SlotState snapshot;
+  const bool held = view->slot->update([&](SlotState& state) {
     state.held = true;
-    terms = state;
-    return state.holds(snapshot.state.sequence) && state.owed;
+    snapshot = state;
+    return state.holds(view->state.sequence) && state.owed;
   });
   if (!held) return;
-  last_turn_at_s_ = services_.now_s();
-  turn_ = std::make_unique<WritePacer>(share_, target.config.max_write_rate, progress_);
-  turn_->set_urgent(is_urgent());
-  Target job = target;
-  job.config.write.preallocate =
-      failures_in_a_row_ == 0;  // on a nearly full disk a guess may take the last room
-  const auto result = std::make_shared<Result>();
-  const auto slot = snapshot.slot;
-  if (const auto header = slot->header(terms.sequence); header && header->world_size > 1) {
-    result->joint = joint.begin_turn(terms.sequence, target.disk, *header).write;
-    result->situation = joint.situation(terms);
-  }
+  const SnapshotHeader header = peek_header(*view);
+  Committer& committer = committers_.choose(header);
+  const auto job = std::make_shared<WriteJob>(WriteJob{view->slot, snapshot, header.world_size,
+                                                       committer.prepare_write(snapshot, header), target_,
+                                                       pruner_.deleter()});
+  // On a nearly full disk, preallocating a guessed size may be what made the last try fail.
+  job->target.config.write.preallocate = failures_in_a_row_ == 0;
+
+  enter(Stage::writing);
+  write_began_at_s_ = services_.now_s();
+  pacer_->set_urgent(ring_.is_urgent());
   services_.background(
-      [job, slot, terms, result, turn = turn_.get()] {
-        try {
-          write(job, *slot, terms, *turn, *result);
-        } catch (const Error&) {
-          result->committed_attempt = newest_committed_attempt(*job.disk);
-          throw;
-        }
-      },
-      [this, slot, terms, result](const std::exception_ptr& error) {
-        turn_->set_urgent(false);
-        if (target.rank == 0 && result->state != CommitState::open) {
-          tidy_up();
-        } else {
-          turn_.reset();
-        }
-        error ? on_failed(*slot, terms, *result, protocol::failure_from(error))
-              : on_written(*slot, terms, *result);
-        advance();
-      });
+      [job, &pacer = *pacer_] { job->run(pacer); },
+      [this, job, &committer](const std::exception_ptr& error) { on_write_ended(*job, committer, error); });
 }
 
-void Persister::write(const Target& target, const Slot& slot, const SlotState& terms, WritePacer& turn,
-                      Result& result) {
-  Snapshot snapshot;
-  try {
-    snapshot = slot.snapshot();
-  } catch (const CorruptCheckpoint&) {
-    result.hopeless = result.unreadable = true;
-    throw;
+void Persister::on_write_ended(const WriteJob& job, Committer& committer, const std::exception_ptr& error) {
+  CKPTD_ASSERT(stage_ == Stage::writing);
+  pacer_->set_urgent(false);
+  const bool waits = !error && job.result.state == CommitState::open;
+  // Also after a failure, which may have left files behind.
+  target_.duties.maintains_directory && !waits ? tidy() : enter(Stage::idle);
+  if (error) {
+    on_failed(job, protocol::failure_from(error));
+  } else {
+    failure_.reset();
+    failures_in_a_row_ = 0;
+    if (waits) {
+      on_waiting(job, committer);
+    } else if (job.result.state == CommitState::given_up) {
+      on_given_up(job);
+    } else {
+      on_committed(job);
+    }
   }
-  result.header = snapshot.header;
-  // A directory that was emptied may hold a new run by now, which this snapshot would outrank.
-  const std::uint32_t number = snapshot.header.id.attempt;
-  const auto attempt = Attempt::read(*target.disk, number);
-  result.hopeless =
-      attempt ? attempt->nonce != snapshot.header.nonce : !target.disk->exists(paths::attempt(number));
-  if (result.hopeless)
-    fail(ErrorCode::not_found, "the run in ", in_quotes(target.disk->root()), " was deleted");
-
-  if (result.joint) return write_jointly(target, snapshot, turn, result);
-  result.hopeless = snapshot.header.world_size > 1;
-  if (result.hopeless) fail(ErrorCode::corrupt, "a snapshot in shared memory was overwritten");
-  auto access = target.archive->lock(target.config.client.timeout_s);
-  result.set(access.commit(SlotChunks(snapshot), terms.cause, terms.protect, target.config.write, turn));
-  // This is quick, and keeps the history that the trainer sees in step with what it is told. The space is
-  // freed later.
-  delete_carefully(target,
-                   [&] { remove_unless_spared(target, access, access.plan(target.config.retention)); });
+  settle();
 }
 
-void Persister::write_jointly(const Target& target, const Snapshot& snapshot, WritePacer& turn,
-                              Result& result) {
-  const auto lock = [&target] { return target.archive->lock(target.config.client.timeout_s); };
-  result.state = result.joint->advance(result.situation, snapshot, target.config.write, turn, lock);
-  if (result.state == CommitState::given_up) delete_carefully(target, [&] { lock().note_given_up(); });
-  if (result.state != CommitState::committed) return;
-  auto record = read_record(*target.disk, snapshot.header.id);
-  if (!record) {
-    result.state = CommitState::removed;
-    return;
-  }
-  Entry entry{std::move(*record), {}};
-  raise_terms(*target.disk, entry, result.situation.terms);
-  result.set(entry);
-  delete_carefully(target, [&] {
-    auto access = lock();
-    remove_unless_spared(target, access, access.plan(target.config.retention));
+void Persister::on_waiting(const WriteJob& job, Committer& committer) {
+  job.slot->update([](SlotState& state) { return std::exchange(state.held, false); });
+  earlier_writes_s_[job.snapshot.sequence] += services_.now_s() - write_began_at_s_;
+  committer.on_waiting(job.snapshot.sequence);
+}
+
+void Persister::on_given_up(const WriteJob& job) {
+  const SlotState& snapshot = job.snapshot;
+  const CheckpointId& id = job.header->id;
+  // An emergency save is a loss only if all ranks had captured it, and nothing newer takes its place.
+  const bool has_newer = (durable_ && id < durable_->id) || ring_.any_owed([&](const SlotState& other) {
+    return other.sequence > snapshot.sequence;
   });
-}
-
-void Persister::on_written(Slot& slot, const SlotState& terms, const Result& result) {
-  failure_.reset();
-  failures_in_a_row_ = 0;
-  if (result.state == CommitState::given_up) return on_given_up(slot, terms, result);
-  if (result.state != CommitState::open) return on_committed(slot, terms, result);
-  slot.update([](SlotState& state) { return std::exchange(state.held, false); });
-  joint.end_turn(terms.sequence, services_.now_s() - last_turn_at_s_);
-}
-
-void Persister::on_given_up(Slot& slot, const SlotState& terms, const Result& result) {
-  const CheckpointId& id = result.header->id;
-  const auto situation = joint.situation(terms);
-  const bool last_resort = is_emergency(terms.cause) && !terms.tentative && !situation.newer_pending &&
-                           !(durable && id < durable->id);
+  const bool is_loss =
+      is_regular(snapshot.cause) || (is_emergency(snapshot.cause) && !snapshot.tentative && !has_newer);
   const std::string what =
-      cat("step ", id.step, " of ", target.label, " was given up, since ", result.joint->why_given_up());
-  const bool missed = is_regular(terms.cause) || last_resort;
-  // A new trainer is not blamed for what the last one lost.
-  if (missed && id.attempt >= target.first_attempt) {
+      cat("step ", id.step, " of ", target_.label, " was given up, since ", job.result.why_given_up);
+  if (is_loss && id.attempt >= target_.first_attempt) {
     failure_ = {ErrorCode::not_found, what};
-    if (is_regular(terms.cause)) tell_(protocol::WriteFailed{terms.sequence, *failure_});
-    for (const Waiter& waiter : std::exchange(waiters_, {})) waiter.outcome(failure_);
+    if (is_regular(snapshot.cause)) trainer_.tell(protocol::WriteFailed{snapshot.sequence, *failure_});
+    fail_waiters();
   }
-  missed ? log::warning(what) : log::info(what);
-  joint.erase(terms.sequence);
-  slot.update([&](SlotState& state) {
+  is_loss ? log::warning(what) : log::info(what);
+  forget(snapshot.sequence);
+  job.slot->update([&](SlotState& state) {
     state.held = state.owed = state.urgent = false;
     state.cause = Cause::none;
-    return state.holds(terms.sequence);
+    return state.holds(snapshot.sequence);
   });
 }
 
-void Persister::on_committed(Slot& slot, const SlotState& terms, const Result& result) {
-  // The word goes out first, so that whoever sees the debt gone and then asks has already been told.
-  if (result.state == CommitState::committed)
-    tell_(protocol::Committed{terms.sequence, result.record, result.regular});
-  slot.update([&](SlotState& state) {
-    if (!state.holds(terms.sequence)) return false;
+// Also for a checkpoint that other ranks committed, and that retention has removed since.
+void Persister::on_committed(const WriteJob& job) {
+  const SlotState& snapshot = job.snapshot;
+  // The event is sent before the slot changes, so a trainer that sees the slot durable can already read it.
+  if (job.result.state == CommitState::committed) {
+    on_committed_();
+    trainer_.tell(protocol::Committed{snapshot.sequence, job.result.record_summary, job.result.regular});
+  }
+  job.slot->update([&](SlotState& state) {
+    if (!state.holds(snapshot.sequence)) return false;
     state.held = false;
     state.durable = true;
     state.tentative = false;
-    state.owed = state.cause != terms.cause || state.protect != terms.protect;
+    // If it became regular or protected meanwhile, one more write marks the checkpoint so.
+    state.owed = state.cause != snapshot.cause || state.protect != snapshot.protect;
     return true;
   });
-  const double earlier_turns_s = result.joint ? joint.find(terms.sequence)->busy_s : 0;
-  joint.erase(terms.sequence);
-  if (!durable || durable->id < result.header->id) durable = result.header;
-  if (terms.durable) return;
-  const double took_s = earlier_turns_s + services_.now_s() - last_turn_at_s_;
+  const double took_s = earlier_writes_s_[snapshot.sequence] + services_.now_s() - write_began_at_s_;
+  forget(snapshot.sequence);
+  if (!durable_ || durable_->id < job.header->id) durable_ = job.header;
+  if (snapshot.durable) return;  // this write only set marks
   write_s_ = smoothed(write_s_, took_s);
-  if (target.rank != 0) return;
-  ++totals.writes;
-  totals.raw_bytes += result.raw_bytes;
-  totals.written_bytes += result.written_bytes;
-  totals.write_s += took_s;
-  if (took_s > 0) totals.last_bytes_per_s = static_cast<double>(result.written_bytes) / took_s;
-  if (result.state == CommitState::committed) on_commit(result.header->id);
-  log::info(target.label, ": step ", result.header->id.step, " is durable, since ", detail_of(terms.cause),
+  if (target_.duties.leads_job) report_commit(job, took_s);
+}
+
+void Persister::report_commit(const WriteJob& job, double took_s) {
+  const CommitResult& result = job.result;
+  const CheckpointId& id = job.header->id;
+  ++totals_.writes;
+  totals_.raw_bytes += result.raw_bytes;
+  totals_.written_bytes += result.written_bytes;
+  totals_.write_s += took_s;
+  if (took_s > 0) totals_.last_bytes_per_s = static_cast<double>(result.written_bytes) / took_s;
+  if (result.state == CommitState::committed) {
+    services_.on_commit(
+        {target_.directory, target_.path, target_.id, id, target_.config.disk.umask, target_.config.hooks});
+  }
+  log::info(target_.label, ": step ", id.step, " is durable, since ", detail_of(job.snapshot.cause),
             ": wrote ", format_bytes(result.written_bytes), " in ", format_seconds(took_s),
             result.healthy ? "" : ". It is unhealthy");
 }
 
-void Persister::on_failed(Slot& slot, const SlotState& terms, const Result& result,
-                          const protocol::Failure& failure) {
-  slot.update([&](SlotState& state) {
+void Persister::on_failed(const WriteJob& job, const protocol::Failure& failure) {
+  const std::uint64_t sequence = job.snapshot.sequence;
+  const bool hopeless = job.fault != WriteJob::Fault::passing;
+  job.slot->update([&](SlotState& state) {
     state.held = false;
-    state.owed = state.owed && !result.hopeless;
-    if (result.unreadable && state.holds(terms.sequence)) state = {.phase = Phase::empty};
+    state.owed = state.owed && !hopeless;
+    if (job.fault == WriteJob::Fault::unreadable && state.holds(sequence)) state = {.phase = Phase::empty};
     return true;
   });
-  if (result.hopeless) joint.erase(terms.sequence);
-  ++totals.failures;
-  committed_attempt_ = result.committed_attempt;
-  // One more try comes at once and unannounced: a failed sync, or leftovers that filled the disk, need no
-  // more.
-  if (++failures_in_a_row_ == 1 && !result.hopeless)
-    return log::warning(target.label, ": trying again: ", failure.message);
-  const std::string what = result.header ? cat("step ", result.header->id.step) : "a snapshot";
-  failure_ = {failure.code, cat("cannot persist ", what, " of ", target.label, ": ", failure.message,
-                                result.hopeless ? "" : ". The daemon keeps the snapshot and goes on trying")};
+  if (hopeless) forget(sequence);
+  ++totals_.failures;
+  newest_committed_attempt_ = job.newest_committed_attempt;
+  // The first retry comes at once, and the trainer is not told. It is all that a failed sync needs, or a disk
+  // that was full of leftovers.
+  if (++failures_in_a_row_ == 1 && !hopeless)
+    return log::warning(target_.label, ": trying again: ", failure.message);
+  const std::string what = job.header ? cat("step ", job.header->id.step) : "a snapshot";
+  failure_ = {failure.code, cat("cannot persist ", what, " of ", target_.label, ": ", failure.message,
+                                hopeless ? "" : ". The daemon keeps the snapshot and goes on trying")};
   log::error(failure_->message);
-  if (failures_in_a_row_ == 2 || result.hopeless) tell_(protocol::WriteFailed{terms.sequence, *failure_});
-  if (result.hopeless) failures_in_a_row_ = 0;
+  if (failures_in_a_row_ == 2 || hopeless) trainer_.tell(protocol::WriteFailed{sequence, *failure_});
+  if (hopeless) failures_in_a_row_ = 0;
   retry_at_s_ = services_.now_s() + std::min(kLongestRetry_s, std::ldexp(0.125, failures_in_a_row_));
-  for (const Waiter& waiter : std::exchange(waiters_, {})) waiter.outcome(failure_);
+  fail_waiters();
 }
 
 void Persister::give_up_superseded() {
-  if (!failure_ || is_writing()) return;
+  if (!failure_ || is_busy()) return;
   for (const SlotView& view : ring_.snapshots()) {
     const auto header = view.slot->header(view.state.sequence);
-    if (!view.state.owed || !header || header->id.attempt >= committed_attempt_) continue;
-    log::warning(target.label, ": gave up step ", header->id.step, ", since attempt ", committed_attempt_,
-                 " has superseded it");
+    if (!view.state.owed || !header || header->id.attempt >= newest_committed_attempt_) continue;
+    log::warning(target_.label, ": gave up step ", header->id.step, ", since attempt ",
+                 newest_committed_attempt_, " has superseded it");
     view.slot->update([](SlotState& state) { return std::exchange(state.owed, false); });
-    joint.erase(view.state.sequence);
-    for (const Waiter& waiter : std::exchange(waiters_, {})) waiter.outcome(failure_);
+    forget(view.state.sequence);
+    fail_waiters();
   }
 }
 
-void Persister::remove(const std::vector<CheckpointId>& ids) {
-  unwanted_.insert(ids.begin(), ids.end());
-  advance();
+void Persister::forget(std::uint64_t sequence) {
+  committers_.forget(sequence);
+  earlier_writes_s_.erase(sequence);
 }
 
-void Persister::retain() {
-  retention_due_ = true;
-  advance();
+void Persister::tidy() {
+  enter(Stage::tidying);
+  pruner_.tidy(*pacer_, [this] {
+    enter(Stage::idle);
+    settle();
+  });
 }
 
-void Persister::tidy_up() {
-  unwanted_.merge(spared_);
-  spared_.clear();
-  const auto unwanted = std::make_shared<std::set<CheckpointId>>(std::exchange(unwanted_, {}));
-  services_.background(
-      [job = target, turn = turn_.get(), unwanted, with_retention = std::exchange(retention_due_, false)] {
-        std::set<CheckpointId> ids = std::exchange(*unwanted, {});
-        delete_carefully(job, [&] {
-          auto access = job.archive->lock(job.config.client.timeout_s);
-          if (with_retention) remove_unless_spared(job, access, access.plan(job.config.retention));
-          std::erase_if(ids, [&](const CheckpointId& id) { return !access.history().entries.contains(id); });
-          if (!ids.empty()) *unwanted = remove_unless_spared(job, access, {ids.begin(), ids.end()});
-          access.sweep(*turn);
-        });
-      },
-      [this, unwanted](const std::exception_ptr&) {
-        spared_ = std::move(*unwanted);
-        turn_.reset();
-        advance();
-      });
+void Persister::advance(bool exiting) {
+  committers_.advance(exiting);
+  settle();
 }
 
-void Persister::advance() {
-  if (!turn_ && (retention_due_ || !unwanted_.empty())) {
-    turn_ = std::make_unique<WritePacer>(share_, target.config.max_write_rate, progress_);
-    tidy_up();
-  }
-  if (turn_) turn_->set_urgent(is_urgent());
+// Tidying starts before any waiter is looked at, so that one who waits for it is not answered too soon.
+void Persister::settle() {
+  if (stage_ == Stage::idle && pruner_.is_due()) tidy();
+  if (pacer_) pacer_->set_urgent(ring_.is_urgent());
   for (Waiter& waiter : std::exchange(waiters_, {})) {
-    const bool tidy = waiter.until == Until::tidy || waiter.until == Until::stalled;
-    const bool stalled = waiter.until == Until::stalled && !is_writing() && joint.is_stalled();
-    if (!stalled && (owes(waiter.sequence, waiter.until) || (tidy && is_writing() && !owes()))) {
-      waiters_.push_back(std::move(waiter));
+    if (is_over(waiter)) {
+      waiter.on_settled(std::nullopt);
     } else {
-      waiter.outcome(std::nullopt);
+      waiters_.push_back(std::move(waiter));
     }
   }
 }
 
-void Persister::when_settled(std::uint64_t sequence, Until until, Outcome outcome) {
+bool Persister::is_over(const Waiter& waiter) const {
+  if (waiter.until == Until::stalled && !is_busy() &&
+      !ring_.any_owed([this](const SlotState& state) { return !committers_.is_stalled(state.sequence); }))
+    return true;
+  if (owes(waiter.sequence, waiter.until)) return false;
+  // While newer snapshots are owed the disk may never be idle, so then it does not wait for retention.
+  const bool wants_tidy = waiter.until == Until::tidy || waiter.until == Until::stalled;
+  return !wants_tidy || !is_busy() || owes();
+}
+
+void Persister::fail_waiters() {
+  for (const Waiter& waiter : std::exchange(waiters_, {})) waiter.on_settled(failure_);
+}
+
+void Persister::when_settled(std::uint64_t sequence, Until until, OnSettled on_settled) {
   if (waiters_.size() == kMostWaiters) {  // a caller that polls leaves its timed-out requests behind
     const Waiter oldest = std::move(waiters_.front());
     waiters_.erase(waiters_.begin());
-    oldest.outcome(protocol::Failure{ErrorCode::busy, "too many calls wait for this run's disk"});
+    oldest.on_settled(protocol::Failure{ErrorCode::busy, "too many calls wait for this run's disk"});
   }
   if (owes(sequence)) retry_at_s_ = 0;
-  waiters_.push_back({sequence, until, std::move(outcome)});
-  advance();
+  waiters_.push_back({sequence, until, std::move(on_settled)});
+  settle();
 }
 
 }  // namespace ckptd

@@ -1,57 +1,71 @@
 #include "daemon/core/commit/request_listener.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "store/format/files.hpp"
 
 namespace ckptd {
 namespace {
 
-constexpr double kPollPeriod_s = 0.5;
+constexpr double kRequestPollPeriod_s = 0.5;
 
 }  // namespace
 
-bool RequestListener::owe(const PersistRequest& call) {
-  const auto snapshots = ring_.snapshots();
-  return std::any_of(snapshots.begin(), snapshots.end(), [&call](const SlotView& view) {
-    const auto header = view.slot->header(view.state.sequence);
-    return header && header->id == call.id &&
-           view.slot->owe(view.state.sequence, call.terms.cause, call.terms.protect);
+void RequestListener::poll(const std::set<std::uint32_t>& attempts) {
+  const double now_s = context_.services.now_s();
+  if (attempts.empty() || is_working() || now_s - polled_at_s_ < kRequestPollPeriod_s) return;
+  polled_at_s_ = now_s;
+  const auto disk = context_.target.disk;
+  const auto requests = std::make_shared<std::vector<PersistRequest>>();
+  const auto read = [disk, attempts, requests] {
+    for (const std::uint32_t attempt : attempts) {
+      for (const PersistRequest& request : read_persist_requests(*disk, attempt))
+        requests->push_back(request);
+    }
+  };
+  strand_.push(read, [this, disk, requests](const std::exception_ptr& error) {
+    if (error) return;
+    const auto known = std::exchange(answered_, {});
+    for (const PersistRequest& request : *requests) {
+      if (std::find(known.begin(), known.end(), request) != known.end() || answer(request, disk))
+        answered_.push_back(request);
+    }
   });
 }
 
-void RequestListener::poll(const std::shared_ptr<Disk>& disk, std::uint32_t rank,
-                           const std::set<std::uint32_t>& attempts,
-                           std::function<bool(const CheckpointId&)> is_past) {
-  if (attempts.empty() || is_working() || services_.now_s() - polled_at_s_ < kPollPeriod_s) return;
-  polled_at_s_ = services_.now_s();
-  auto calls = std::make_shared<std::vector<PersistRequest>>();
-  const auto read = [disk, attempts, calls] {
-    for (const std::uint32_t attempt : attempts) {
-      for (const PersistRequest& call : read_persist_requests(*disk, attempt)) calls->push_back(call);
-    }
-  };
+// Returns false when the trainer may still capture the snapshot.
+bool RequestListener::answer(const PersistRequest& request, const std::shared_ptr<Disk>& disk) {
+  const bool past = is_past(request.id);  // first, since the trainer may publish the snapshot at any time
+  if (owe(request)) return true;
+  if (!past) return false;
   strand_.push(
-      read, [this, disk, rank, calls, is_past = std::move(is_past)](const std::exception_ptr& error) {
-        if (error) return;
-        const auto known = std::exchange(answered_, {});
-        for (const PersistRequest& call : *calls) {
-          if (std::find(known.begin(), known.end(), call) == known.end()) {
-            const bool past = is_past(call.id);  // first, since the trainer may publish it at any time
-            if (!owe(call)) {
-              if (!past) continue;
-              strand_.push(
-                  [disk, rank, id = call.id] {
-                    if (!disk->exists(paths::manifest(id, rank))) give_up(*disk, id);
-                  },
-                  [this, call](const std::exception_ptr& failed) {
-                    if (failed) std::erase(answered_, call);
-                  });
-            }
-          }
-          answered_.push_back(call);
-        }
+      [disk, rank = context_.target.rank, id = request.id] {
+        if (!disk->exists(paths::manifest(id, rank))) give_up(*disk, id);
+      },
+      [this, request](const std::exception_ptr& error) {
+        if (error) std::erase(answered_, request);
       });
+  return true;
+}
+
+bool RequestListener::owe(const PersistRequest& request) {
+  const auto snapshots = context_.ring.snapshots();
+  return std::any_of(snapshots.begin(), snapshots.end(), [&request](const SlotView& view) {
+    const auto header = view.slot->header(view.state.sequence);
+    return header && header->id == request.id &&
+           view.slot->owe(view.state.sequence, request.terms.cause, request.terms.protect);
+  });
+}
+
+// Whether the trainer is certain not to capture that snapshot from now on.
+bool RequestListener::is_past(const CheckpointId& id) const {
+  const TrainerLink& trainer = context_.trainer;
+  // A trainer that is still connecting may hand back slots, or capture anything.
+  if (!trainer.is_open()) return !trainer.is_present();
+  if (id.attempt != trainer.attempt().number) return true;
+  const auto newest = context_.ring.newest_header();
+  return (newest && newest->id > id) || (id.repeat == 0 && id.step < trainer.control().skipped_below_step);
 }
 
 }  // namespace ckptd

@@ -1,29 +1,30 @@
 #pragma once
 
 #include <set>
+#include <vector>
 
-#include "daemon/core/base/ring.hpp"
+#include "daemon/core/base/strand.hpp"
+#include "daemon/core/commit/committer.hpp"
 #include "store/commit/joint.hpp"
 
 namespace ckptd {
 
-// Answers the other ranks' calls: it owes the snapshots that this ring holds, and gives up the checkpoints
-// that this rank can never deliver.
+// Acts on the other ranks' requests to persist a snapshot. If this ring holds it, it becomes owed. If the
+// trainer can no longer capture it, the checkpoint is given up, so that the others stop waiting.
 class RequestListener {
  public:
-  RequestListener(const Services& services, Ring& ring)
-      : services_(services), ring_(ring), strand_(services) {}
+  explicit RequestListener(const CommitterContext& context) : context_(context), strand_(context.services) {}
 
-  // `is_past(id)` says whether the trainer can no longer capture that snapshot.
-  void poll(const std::shared_ptr<Disk>& disk, std::uint32_t rank, const std::set<std::uint32_t>& attempts,
-            std::function<bool(const CheckpointId&)> is_past);
-  [[nodiscard]] bool is_working() const { return strand_.size() > 0; }
+  // Reads these attempts' requests in the background, unless it has done so lately.
+  void poll(const std::set<std::uint32_t>& attempts);
+  [[nodiscard]] bool is_working() const { return strand_.is_working(); }
 
  private:
-  bool owe(const PersistRequest& call);
+  bool answer(const PersistRequest& request, const std::shared_ptr<Disk>& disk);
+  bool owe(const PersistRequest& request);
+  [[nodiscard]] bool is_past(const CheckpointId& id) const;
 
-  const Services& services_;
-  Ring& ring_;
+  CommitterContext context_;
   std::vector<PersistRequest> answered_;
   double polled_at_s_ = 0;
   Strand strand_;

@@ -1,122 +1,140 @@
 #pragma once
 
-#include <memory>
+#include <cstdint>
 #include <optional>
+#include <string>
 
 #include "daemon/core/base/kept_ring.hpp"
+#include "daemon/core/base/ring.hpp"
+#include "daemon/core/base/run_target.hpp"
+#include "daemon/core/base/trainer_link.hpp"
 #include "daemon/core/commit/persister.hpp"
-#include "daemon/core/commit/request_listener.hpp"
-#include "daemon/core/run/run_lease.hpp"
+#include "daemon/core/run/claim.hpp"
+#include "daemon/core/run/lease_keeper.hpp"
+#include "daemon/core/run/opening.hpp"
+#include "daemon/core/run/persist_timer.hpp"
+#include "daemon/core/run/ring_keeper.hpp"
 #include "daemon/core/upkeep/mirror.hpp"
+#include "daemon/core/upkeep/pruner.hpp"
 #include "daemon/core/upkeep/scrubber.hpp"
 
 namespace ckptd {
 
-// What has been learnt from an Open, before the run is known.
-struct Opening {
-  protocol::Open request;
-  Config config;
-  std::vector<Fd> slots;
-  std::shared_ptr<Disk> disk;
-  RunFile file;
-  DirectoryId directory;
-  std::shared_ptr<const Fd> directory_fd;
-  std::shared_ptr<const Fd> pidfd;           // may be null
-  std::shared_ptr<remote::Monitor> monitor;  // set when the remote is to be read before the run opens
-  std::optional<std::uint32_t> newest_remote_attempt;
-
-  // Blocks, the first time. An empty directory becomes the remote's run.
-  std::uint32_t read_remote(std::uint32_t unwritten_attempt = 0);
-};
-
-// One rank of a run as this daemon serves it: its ring, the trainer that owns it if any, and its way to the
-// disk.
+// One rank of a run as this daemon serves it. It lasts as long as its ring, through any number of trainers.
+// It owns the parts that do the work, passes each of the trainer's requests to one of them, and is the node's
+// only way to them.
 class Run {
  public:
-  Run(const Services& services, DiskShare& share, std::uint64_t ring_key, DirectoryId directory);
+  using Until = Persister::Until;
 
+  Run(const Services& services, DiskShare& share, std::uint64_t ring_key, DirectoryId directory);
+  Run(const Run&) = delete;
+  Run& operator=(const Run&) = delete;
+
+  // ---- Its life
+
+  // Claims the run for a trainer in the background, and then replies. Throws when a live job holds it.
   void attach(Opening opening, const Reply& reply);
-  // Takes over from the last daemon. If it throws, no background work has begun.
-  void recover(KeptRing kept, const Config& config);
   // The trainer closed the run or is gone. Its newest snapshot is then owed.
   void detach(bool crashed);
-  void begin(const protocol::Begin& request, const Reply& reply);
-  void upload(const protocol::Upload& request, const Reply& reply);
-  void close(const protocol::Close& request, const Reply& reply);
-  void record_damage(const protocol::Damaged& request, const Reply& reply);
-  // Owes the floor and all above it, and returns the newest one's sequence number, or 0.
-  std::uint64_t persist_newest(Cause cause);
-  void announce_ring(const std::string& error = {});
-
+  // Takes over from the last daemon. If it throws, no background work has begun.
+  void recover(KeptRing kept, const Config& daemon_config);
+  // Takes the daemon's new settings, except for the ring, the triggers, the way of I/O and remote.url.
+  void reconfigure(const Config& daemon_config);
+  // Serves a request of the trainer that has the run open. Throws when it fails at once.
+  void handle(const protocol::Body& request, const Reply& reply);
   // Does whatever the clock and the ring now call for, except starting a write.
   void advance(bool exiting);
-  // `others` changes while other runs' writes advance; it counts as progress while this one waits its turn.
-  void publish_progress(std::uint64_t others);
-  [[nodiscard]] Value status() const;
+  // `node_progress` changes while any run's writes advance. It counts for this run while that waits its turn.
+  void publish_progress(std::uint64_t node_progress);
 
-  [[nodiscard]] bool is_owned() const { return owner_ != nullptr; }
-  [[nodiscard]] bool is_owned_by(const Peer& peer) const { return owner_.get() == &peer; }
-  [[nodiscard]] bool is_recovering() const { return recovering_; }
-  [[nodiscard]] const protocol::Open& request() const {
-    return kept_.note.request;
-  }  // the last that succeeded
-  [[nodiscard]] bool is_open() const { return control_.has_value(); }
-  // Whether background work is under way, or the lease still has to be given up.
-  [[nodiscard]] bool is_working() const;
-  // Whether all that the ring holds could be dropped without loss.
-  [[nodiscard]] bool is_idle() const { return !is_owned() && !persister.owes(); }
-  [[nodiscard]] double idle_since_s() const { return detached_at_s_; }
   [[nodiscard]] const DirectoryId& directory() const { return directory_; }
-  [[nodiscard]] const std::string& label() const { return persister.target.label; }
+  [[nodiscard]] const std::string& label() const { return target_.label; }
+  [[nodiscard]] bool is_recovering() const { return stage_ == Stage::recovering; }
+  [[nodiscard]] bool is_open() const { return trainer_.is_open(); }
+  [[nodiscard]] bool has_trainer() const { return trainer_.is_present(); }
+  [[nodiscard]] bool is_owned_by(const Peer& peer) const { return trainer_.peer().get() == &peer; }
+  // Whether all that the ring holds could be dropped without loss.
+  [[nodiscard]] bool is_idle() const { return !has_trainer() && !persister_.owes(); }
+  [[nodiscard]] double idle_since_s() const { return trainer_.changed_at_s(); }
+  // Whether background work is under way or still to come. Until it is over, the Run must not be destroyed.
+  [[nodiscard]] bool is_working() const;
+  // Empty until the run has been opened or recovered.
+  [[nodiscard]] std::optional<Value> status() const;
+  // Changes while its writes, the other ranks' or its transfers advance.
+  [[nodiscard]] std::uint64_t progress() const;
 
-  Ring ring;
-  Persister persister;
-  Mirror mirror;
+  // ---- For the memory budget
+
+  [[nodiscard]] const Ring& ring() const { return ring_; }
+  [[nodiscard]] std::uint32_t wanted_slots() const { return target_.config.slots; }
+  // Answers a Reserve that the budget has allowed. Without a `grant`, the ring stays as it is.
+  void reserve(numa::Node node, const std::optional<Ring::Grant>& grant, const Reply& reply);
+  // Does nothing unless the run is idle.
+  void free_ring();
+  // The same, but it first gives up snapshots that cannot be written and that a later attempt has superseded.
+  void expire_ring();
+
+  // ---- For the scheduling of writes
+
+  // Owes the floor and all snapshots above it. Returns the newest one's sequence number, or 0.
+  std::uint64_t owe_newest(Cause cause) { return persister_.owe_newest(cause); }
+  void when_settled(std::uint64_t sequence, Until until, OnSettled on_settled);
+  void start_write() { persister_.start_write(); }
+  [[nodiscard]] bool owes(std::uint64_t up_to_sequence = UINT64_MAX, Until until = Until::durable) const {
+    return persister_.owes(up_to_sequence, until);
+  }
+  [[nodiscard]] bool can_write() const { return persister_.can_write(); }
+  [[nodiscard]] bool is_writing() const { return persister_.is_busy(); }
+  [[nodiscard]] bool is_failing() const { return persister_.failure().has_value(); }
+  [[nodiscard]] double write_began_at_s() const { return persister_.write_began_at_s(); }
+  [[nodiscard]] std::uint64_t write_progress() const { return persister_.progress(); }
+
+  // ---- For the shutdown
+
+  // To be called again and again while the daemon stops. With `forced`, all uploads are given up.
+  void prepare_exit(bool forced);
+  // Uploads what is committed by now, and nothing later. Only the first call counts.
+  void finish_uploads(std::uint64_t owed_up_to_sequence);
+  [[nodiscard]] bool has_begun_last_uploads() const { return !mirror_.is_serving(); }
+  [[nodiscard]] bool owes_uploads() const { return mirror_.owes(); }
+  // Whether a failing disk or a last upload may keep the daemon from exiting for a long time.
+  [[nodiscard]] bool delays_exit() const { return (is_failing() && owes()) || mirror_.is_finishing(); }
 
  private:
-  struct Claim;
-  void on_claimed(Opening& opening, const Claim& claim, const Reply& reply);
-  void aim(const Opening& opening, std::uint32_t deleter, std::uint32_t first_attempt);
+  // It only goes forwards. The trainers' coming and going is TrainerLink's life cycle.
+  enum class Stage : std::uint8_t {
+    unbound,     // no trainer has had the run yet, so there is no target
+    recovering,  // it comes from the last daemon, and its lease is being taken back
+    serving,
+  };
+
+  void bind(const Opening& opening, std::uint32_t deleting_attempt, std::uint32_t first_attempt);
+  void on_claimed(Opening& opening, const RunClaim& claim, const Reply& reply);
   void resume_mirror();
-  void keep_ring();
-  void push(Work work, Completion completion);
-  void renew_lease();
-  void listen_for_calls();
-  [[nodiscard]] bool is_past(const CheckpointId& id) const;
-  void persist_on_time(const SlotView& newest);
-  void check_timer();
-  [[nodiscard]] std::optional<double> interval_s() const;
-  [[nodiscard]] Value next_persist() const;
-  void tell(protocol::Body event);
+  void keep_ring() { ring_keeper_.keep(mirror_.owes()); }
+  void announce_ring(const std::string& error = {});
+
+  void flush(const protocol::Flush& request, const Reply& reply);
+  void begin(const protocol::Begin& request, const Reply& reply);
+  void record_damage(const protocol::Damaged& request, const Reply& reply);
+  void upload(const protocol::Upload& request, const Reply& reply);
+  void close(const protocol::Close& request, const Reply& reply);
 
   const Services& services_;
   DirectoryId directory_;
-  std::string id_;
-  std::shared_ptr<Peer> owner_;
-  ProcessId trainer_;
-  protocol::AttemptKey attempt_;
-  std::uint32_t world_size_ = 1;
-  std::optional<SharedMemory> control_;
-  std::shared_ptr<RunLease> tenure_;  // used on the strand only
-  Attempt::State lease_state_ = Attempt::State::closed;
-  std::set<std::uint32_t> lease_debts_;  // the joint attempts that were owed at the last renewal
-  bool lease_is_stale_ = false;
-  std::uint64_t progress_ = 0;
-  bool crashed_ = false;
-  double renewed_at_s_ = 0;
-  double attached_at_s_ = 0;
-  double detached_at_s_ = 0;
-  double timer_start_s_ = 0;
-  std::uint64_t timer_sequence_ = 0;
-  std::optional<CheckpointId> durable_at_last_timer_;
-  Exposure exposure_;
-  KeptRing kept_;  // without its slots
-  bool recovering_ = false;
-  std::weak_ptr<Peer> absent_;  // owns a recovered run until its trainer connects or dies
-  RequestListener calls_;
+  Stage stage_ = Stage::unbound;
+  // Each part holds references only to those above it.
+  RunTarget target_;
+  TrainerLink trainer_;
+  Ring ring_;
+  Pruner pruner_;
+  Mirror mirror_;
   Scrubber scrubber_;
-  std::uint64_t scrub_faults_ = 0;
-  Strand strand_;
+  Persister persister_;
+  PersistTimer timer_;
+  LeaseKeeper lease_;
+  RingKeeper ring_keeper_;
 };
 
 }  // namespace ckptd

@@ -49,12 +49,13 @@ std::optional<protocol::Retry> RunLease::claim(double now,
   const bool overtaken = newest_elsewhere && newest_attempt(*disk_) != newest;
   if (overtaken || !start_attempt(last + 1, std::nullopt, now))
     return protocol::Retry{"another job is opening it"};
-  if (last > newest) disk_->make_directory(paths::attempt(newest + 1));  // which is what supersedes `newest`
+  // The daemons of `newest` look only for the very next number, to see that they are superseded.
+  if (last > newest) disk_->make_directory(paths::attempt(newest + 1));
   return std::nullopt;
 }
 
 std::optional<protocol::Retry> RunLease::check_free(std::uint32_t newest, double now) {
-  // This daemon writes on for that attempt, and a restore can wait for it.
+  // It is this daemon that still writes for that attempt, and a restore can wait for it.
   if (earlier_.contains(newest)) return std::nullopt;
   const auto obstacle = find_obstacle(*disk_, newest, now, request_.process);
   if (!obstacle) return std::nullopt;
@@ -93,7 +94,7 @@ bool RunLease::start_attempt(std::uint32_t number, const std::optional<Checkpoin
 
 void RunLease::begin(const protocol::Begin& request, double now) {
   const std::uint32_t number = attempt().number;
-  if (request_.rank != 0) {
+  if (!duties_.leads_job) {
     if (!request.join || request.join->number == number) return;
     retire(std::exchange(lease_, Lease::join(disk_, new_attempt(*request.join, request.parent, now))),
            Attempt::State::closed, now);
@@ -115,15 +116,15 @@ void RunLease::begin(const protocol::Begin& request, double now) {
   });
 }
 
-void RunLease::renew(Attempt::State state, const std::set<std::uint32_t>& owed_attempts,
+void RunLease::renew(Attempt::State state, const std::set<std::uint32_t>& awaited_attempts,
                      std::uint64_t progress, double now) {
-  // An attempt that ends lets go of its lock, whether or not the disk takes the news.
+  // Leases that end are moved out first, so that their locks are released even if a write below fails.
   std::optional<Lease> ending =
       state >= Attempt::State::closed ? std::exchange(lease_, std::nullopt) : std::nullopt;
   std::vector<Lease> drained;
   for (auto lease = earlier_.begin(); lease != earlier_.end();) {
     const auto current = lease++;
-    if (!owed_attempts.contains(current->first))
+    if (!awaited_attempts.contains(current->first))
       drained.push_back(std::move(earlier_.extract(current).mapped()));
   }
   if (disk_->is_deleted()) return;
@@ -156,7 +157,7 @@ protocol::AttemptKey RunLease::attempt() const {
 std::vector<std::string> RunLease::changed_settings() const {
   const Value settings = from_json(request_.settings);
   const auto run = RunFile::read(*disk_);
-  if (request_.rank != 0 || !run || settings.is(Value::Kind::none) || run->settings.is(Value::Kind::none))
+  if (!duties_.leads_job || !run || settings.is(Value::Kind::none) || run->settings.is(Value::Kind::none))
     return {};
   constexpr std::size_t kShown = 100;
   auto differences = json_differences(run->settings, settings);

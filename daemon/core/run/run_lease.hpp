@@ -1,36 +1,40 @@
 #pragma once
 
+#include <functional>
+#include <map>
 #include <memory>
 #include <optional>
-#include <variant>
-
-#include <map>
 #include <set>
+
 #include "common/ipc/protocol.hpp"
 #include "common/state/description.hpp"
+#include "daemon/core/base/run_target.hpp"
 #include "store/format/attempt.hpp"
 #include "store/format/run_file.hpp"
 
 namespace ckptd {
 
-// One rank's hold on a run's directory: its attempts, its lease and run.json. Every method blocks on the
-// disk.
+// One trainer's lease on a run's directory, through all the attempts that it begins, and its changes to
+// run.json. Every method blocks on the disk.
 class RunLease {
  public:
-  RunLease(std::shared_ptr<Disk> disk, protocol::Open request, Retention retention)
-      : disk_(std::move(disk)), request_(std::move(request)), retention_(std::move(retention)) {}
+  RunLease(std::shared_ptr<Disk> disk, protocol::Open request, Retention retention, Duties duties)
+      : disk_(std::move(disk)),
+        request_(std::move(request)),
+        retention_(std::move(retention)),
+        duties_(duties) {}
 
-  // Ends the last trainer's lease. One that other ranks watch is kept instead, until `renew` finds nothing of
-  // its attempt owed.
+  // Ends the last trainer's lease. One that other ranks watch is kept as `draining` instead, until `renew` is
+  // told that they no longer wait for this rank.
   void succeed(RunLease& previous, Attempt::State ending, double now);
-  // Empty once the run is this trainer's. Throws when a live job holds it. Once the run is found free,
-  // `newest_elsewhere` is asked for the remote's newest attempt, which a new one must follow too.
+  // Takes the run, or returns why the trainer should try again. Throws when a live job holds it. Once the run
+  // is found free, `newest_elsewhere` gives the remote's newest attempt, which a new one must follow too.
   std::optional<protocol::Retry> claim(double now,
                                        const std::function<std::uint32_t()>& newest_elsewhere = {});
   // Records what the trainer is about to do; until then, opening a run has changed nothing in run.json.
   void begin(const protocol::Begin& request, double now);
   // Throws when another job has taken the run.
-  void renew(Attempt::State state, const std::set<std::uint32_t>& owed_attempts, std::uint64_t progress,
+  void renew(Attempt::State state, const std::set<std::uint32_t>& awaited_attempts, std::uint64_t progress,
              double now);
   void finish(const CheckpointId& last);
 
@@ -50,8 +54,9 @@ class RunLease {
   std::shared_ptr<Disk> disk_;
   protocol::Open request_;
   Retention retention_;
+  Duties duties_;
   std::optional<Lease> lease_;
-  std::map<std::uint32_t, Lease> earlier_;  // by attempt
+  std::map<std::uint32_t, Lease> earlier_;  // by attempt: those that are still draining
 };
 
 [[noreturn]] void refuse_held_run(const std::string& path, const ProcessId& holder);

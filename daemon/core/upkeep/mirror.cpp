@@ -1,9 +1,12 @@
 #include "daemon/core/upkeep/mirror.hpp"
 
+#include <algorithm>
 #include <cmath>
+#include <utility>
 
+#include "common/os/assert.hpp"
 #include "daemon/core/base/log.hpp"
-#include "remote/fetch.hpp"
+#include "daemon/core/upkeep/remote_context.hpp"
 
 namespace ckptd {
 namespace {
@@ -13,128 +16,112 @@ constexpr const char* kNoRemote = "the daemon was restarted with a config that h
 constexpr const char* kGaveUp = ": gave up its upload. Opening the run, or `ckpt push`, resumes it";
 constexpr int kTriesForWaiters = 2;
 constexpr std::size_t kMostUploadWaiters = 16;
-// So that rank 0 can tell the other ranks that it is still at it.
-constexpr double kFetchAnswer_s = 1;
 
-remote::Context site_of(const Persister::Target& target, const Fd& directory, const std::string& run_id,
-                        remote::Monitor& monitor) {
-  return {target.disk, directory.get(), target.config.remote, run_id, target.config.disk.umask, monitor};
-}
-
-// From the catalog, so it needs no remote.
-remote::Backlog known_backlog(const Persister::Target& target, std::map<CheckpointId, Entry> local,
-                              const std::set<CheckpointId>& corrupt) {
-  Catalog catalog = Catalog::read(*target.disk).value_or(Catalog{});
-  catalog.retention = target.config.remote_retention();
-  auto marks = read_all_marks(*target.disk);
-  for (auto& [id, entry] : local) entry.marks = marks[id];
-  return remote::Backlog::of(std::move(local), catalog, corrupt);
+bool is_refusal(const std::exception_ptr& error) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const std::exception& thrown) {
+    return dynamic_cast<const remote::Refusal*>(&thrown) != nullptr;
+  }
 }
 
 }  // namespace
 
-void Mirror::aim(std::shared_ptr<const Fd> directory, const std::string& run_id) {
-  Persister::Target& target = persister_.target;
-  const std::string url = target.rank == 0 && !run_id.empty() ? target.config.remote.url : "";
-  if (url != url_ || run_id != run_id_) {
+Mirror::Mirror(const Services& services, const RunTarget& target, Pruner& pruner)
+    : services_(services),
+      target_(target),
+      pruner_(pruner),
+      fetcher_(services, target, [this] { wake(); }),
+      last_finder_(services) {}
+
+bool Mirror::applies_to(const Config& config, const Duties& duties, const std::string& remote_id) {
+  return duties.maintains_directory && !remote_id.empty() && !config.remote.url.empty();
+}
+
+void Mirror::enter(Stage stage) {
+  CKPTD_ASSERT(stage > stage_ || (stage == stage_ && stage == Stage::handing_over));
+  stage_ = stage;
+}
+
+void Mirror::set_due(bool due) {
+  if (is_running()) {
+    step_ = due ? Step::running_and_due : Step::running;
+  } else {
+    step_ = due ? Step::due : Step::none;
+  }
+}
+
+void Mirror::retry_at_once() {
+  tries_left_ = kTriesForWaiters;
+  retry_at_s_ = 0;
+}
+
+void Mirror::follow_target() {
+  const std::string url =
+      applies_to(target_.config, target_.duties, target_.remote_id) ? target_.config.remote.url : "";
+  if (url != url_ || target_.remote_id != remote_id_) {
+    url_ = url;
+    remote_id_ = target_.remote_id;
     monitor_->cancelled = true;
     monitor_ = std::make_shared<remote::Monitor>();
-    shared_ = std::make_shared<Shared>();
+    backlog_ = std::make_shared<UploadBacklog>();
     uploader_ = std::make_shared<remote::Uploader>();
     failure_.reset();
-    due_ = false;
+    set_due(false);
   }
-  directory_ = std::move(directory);
-  url_ = url;
-  run_id_ = run_id;
-  attempt_.reset();
+  claim_.reset();
   retry_at_s_ = 0;
-  if (!is_on()) return;
-  target.spare = [shared = shared_](auto&&... arguments) { spare(*shared, arguments...); };
+  pruner_.set_backlog(is_on() ? backlog_ : nullptr);
   wake();
 }
 
-void Mirror::spare(Shared& shared, const Persister::Target& target, const History& history,
-                   std::vector<CheckpointId>& removals) {
-  std::unique_lock lock(shared.mutex);
-  const std::set<CheckpointId> corrupt = shared.corrupt;
-  lock.unlock();  // the core must not wait for the disk
-  remote::Backlog backlog = known_backlog(target, history.entries, corrupt);
-  const std::size_t planned = removals.size();
-  lock.lock();
-  const auto lost = backlog.defer_removals(removals, target.config.remote.max_backlog, shared.under_way);
-  shared.backlog = std::move(backlog);
-  shared.spared = shared.spared || removals.size() < planned;
-  shared.lost += lost.size();
-  lock.unlock();
-  if (lost.empty()) return;
-  auto left = history.entries;
-  for (const CheckpointId& id : lost) {
-    left.erase(id);
-    log::warning(target.label, ": step ", id.step, " is removed before it reached the remote, since ",
-                 target.config.remote.max_backlog,
-                 " later ones wait too. Raise remote.max_backlog to keep more");
-  }
-  backlog = known_backlog(target, std::move(left), corrupt);
-  lock.lock();
-  shared.backlog = std::move(backlog);
-}
-
-void Mirror::begin(const protocol::AttemptKey& attempt) {
-  attempt_ = {attempt.number, attempt.nonce};
+void Mirror::claim_for(const protocol::AttemptKey& attempt) {
+  claim_ = {attempt.number, attempt.nonce};
   wake();
 }
 
 void Mirror::wake() {
-  if (is_on()) (last_ ? left_some_ : due_) = true;
+  if (!is_on()) return;
+  knows_last() ? enter(Stage::handing_over) : set_due(true);
 }
 
 void Mirror::advance() {
-  if (due_ && !uploading_ && services_.now_s() >= retry_at_s_) start_step();
-  answer_fetch();
+  if (step_ == Step::due && services_.now_s() >= retry_at_s_) start_step();
+  fetcher_.advance();
 }
 
 void Mirror::start_step() {
-  due_ = false;
-  uploading_ = true;
-  remote::Uploader::StepOptions options{.attempt = attempt_, .last = last_};
-  if (attempt_) options.retention = persister_.target.config.remote_retention();
-  options.on_plan = [shared = shared_](const remote::Backlog& backlog,
-                                       const std::optional<CheckpointId>& next) {
-    const std::lock_guard lock(shared->mutex);
-    shared->backlog = backlog;
-    shared->under_way = next;
-  };
-  options.is_restoring = [shared = shared_] {
-    const std::lock_guard lock(shared->mutex);
-    shared->mend_put_off = shared->mend_put_off || shared->fetches > 0;
-    return shared->fetches > 0;
+  CKPTD_ASSERT(step_ == Step::due && is_on());
+  step_ = Step::running;
+  remote::Uploader::StepOptions options{.attempt = claim_, .is_restoring = fetcher_.mending_must_yield()};
+  if (knows_last()) options.last = last_;
+  if (claim_) options.retention = target_.config.remote_retention();
+  options.on_plan = [backlog = backlog_](const remote::Backlog& found,
+                                         const std::optional<CheckpointId>& next) {
+    backlog->set_plan(found, next);
   };
   const auto step = std::make_shared<remote::Uploader::Step>();
   services_.background(
-      [step, options, target = persister_.target, directory = directory_, run_id = run_id_,
-       monitor = monitor_, uploader = uploader_, shared = shared_] {
+      [step, options, target = target_, monitor = monitor_, uploader = uploader_, backlog = backlog_] {
         try {
-          remote::Context context = site_of(target, *directory, run_id, *monitor);
+          remote::Context context = remote_context(target, *monitor);
           *step = uploader->step(context, options);
         } catch (const Error&) {
-          if (!monitor->cancelled)
-            options.on_plan(
-                known_backlog(target, History::read(*target.disk).entries, uploader->corrupt_ids()), {});
+          if (!monitor->cancelled) backlog->plan_from_catalog(target, uploader->corrupt_ids());
           throw;
         }
-        const std::lock_guard lock(shared->mutex);
-        shared->corrupt = uploader->corrupt_ids();
+        backlog->set_corrupt(uploader->corrupt_ids());
       },
       [this, step, monitor = monitor_, began_at_s = services_.now_s()](const std::exception_ptr& error) {
-        uploading_ = false;
+        CKPTD_ASSERT(is_running());
+        step_ = is_due() ? Step::due : Step::none;
         if (monitor->cancelled) return;
-        error ? on_failure(error) : on_step(*step, services_.now_s() - began_at_s);
+        error ? on_step_failed(error) : on_step_done(*step, services_.now_s() - began_at_s);
       });
 }
 
-void Mirror::on_step(const remote::Uploader::Step& step, double took_s) {
-  const std::string& label = persister_.target.label;
+void Mirror::on_step_done(const remote::Uploader::Step& step, double took_s) {
+  const std::string& label = target_.label;
   if (std::exchange(failures_in_a_row_, 0) > 0) log::info(label, ": the remote works again");
   failure_.reset();
   tries_left_ = kTriesForWaiters;
@@ -145,163 +132,95 @@ void Mirror::on_step(const remote::Uploader::Step& step, double took_s) {
     log::info(label, ": step ", step.uploaded->step, " is on the remote: sent ", format_bytes(step.bytes),
               " in ", format_seconds(took_s));
   }
-  if (!step.done) {
-    due_ = true;
-    return;
-  }
+  if (!step.done) return set_due(true);
   if (!step.newest_fault.empty()) failure_ = {ErrorCode::corrupt, step.newest_fault};
-  std::unique_lock lock(shared_->mutex);
-  const bool spared = std::exchange(shared_->spared, false);
-  lock.unlock();
-  if (spared && !last_) persister_.retain();
-  if (!due_) answer_waiters();
+  // What local retention kept for the upload's sake can go now.
+  if (backlog_->take_deferred() && !knows_last()) pruner_.request_retention();
+  if (!is_due()) answer_waiters();
 }
 
-void Mirror::on_failure(const std::exception_ptr& error) {
-  bool hopeless = false;
-  try {
-    std::rethrow_exception(error);
-  } catch (const std::exception& thrown) {
-    hopeless = dynamic_cast<const remote::Refusal*>(&thrown) != nullptr;
-  }
-  if (hopeless && due_) return;  // it was woken meanwhile, perhaps by a new job that fares better
+void Mirror::on_step_failed(const std::exception_ptr& error) {
+  const bool hopeless = is_refusal(error);
+  if (hopeless && is_due()) return;  // a new job may have opened the run meanwhile, and may not be refused
   const protocol::Failure failure = protocol::failure_from(error);
   ++failures_;
   // An outage is logged less and less often.
   if (++failures_in_a_row_; (failures_in_a_row_ & (failures_in_a_row_ - 1)) == 0)
-    log::error(persister_.target.label, ": ", failure.message, hopeless ? "" : ". The daemon goes on trying");
+    log::error(target_.label, ": ", failure.message, hopeless ? "" : ". The daemon goes on trying");
   failure_ = failure;
-  const bool awaited = !waiters_.empty() || last_;
-  // A stall has used up a waiter's patience by itself.
+  // A waiting trainer, or an exit, gets a quick second try. Not after a timeout, which took long enough.
+  const bool awaited = !waiters_.empty() || knows_last();
   const bool again = awaited && !hopeless && failure.code != ErrorCode::timeout && --tries_left_ > 0;
-  due_ = again || (!hopeless && !last_);
+  set_due(again || (!hopeless && !knows_last()));
   retry_at_s_ =
       services_.now_s() + (again ? 0.5 : std::min(kLongestBackOff_s, std::ldexp(0.5, failures_in_a_row_)));
   if (again) return;
-  if (last_) log::error(persister_.target.label, kGaveUp);
+  if (knows_last()) log::error(target_.label, kGaveUp);
   answer_waiters();
 }
 
 void Mirror::answer_waiters() {
-  if (left_some_) return;  // they ask the next daemon
-  for (const Persister::Outcome& outcome : std::exchange(waiters_, {})) {
-    if (failure_) {
-      outcome(failure_);
-    } else {
-      persister_.when_settled(0, Persister::Until::tidy, [outcome](const auto&) { outcome(std::nullopt); });
-    }
-  }
+  if (stage_ == Stage::handing_over) return;  // they will ask the next daemon
+  for (const OnSettled& waiter : std::exchange(waiters_, {})) waiter(failure_);
 }
 
-void Mirror::when_uploaded(Persister::Outcome outcome) {
-  if (!is_on()) return outcome(protocol::Failure{ErrorCode::invalid_argument, kNoRemote});
+void Mirror::when_uploaded(OnSettled on_settled) {
+  if (!is_on()) return on_settled(protocol::Failure{ErrorCode::invalid_argument, kNoRemote});
   if (waiters_.size() == kMostUploadWaiters) waiters_.erase(waiters_.begin());  // its trainer is long gone
-  waiters_.push_back(std::move(outcome));
-  tries_left_ = kTriesForWaiters;
-  retry_at_s_ = 0;
-  if (!is_leaving()) wake();  // pins may have changed unannounced
-}
-
-void Mirror::leave() {
-  if (has_left()) return;
-  cancel_fetch();
-  if (!is_on()) {
-    last_.emplace();
-    return;
-  }
-  // Any rank may have made the last commit, without this one's hearing of it.
-  struct Newest {
-    CheckpointId id;
-    bool waits = false;
-  };
-  const auto newest = std::make_shared<Newest>();
-  finding_last_ = true;
-  services_.background(
-      [newest, disk = persister_.target.disk] {
-        if (const auto record = newest_record(*disk))
-          *newest = {record->id, !Catalog::read(*disk).value_or(Catalog{}).whole.contains(record->id)};
-      },
-      [this, newest](const std::exception_ptr&) {
-        finding_last_ = false;
-        if (last_) return;  // it was abandoned meanwhile
-        last_ = std::max(newest->id, persister_.durable ? persister_.durable->id : CheckpointId{});
-        due_ = due_ || newest->waits;
-        tries_left_ = kTriesForWaiters;
-        retry_at_s_ = 0;
-      });
-}
-
-void Mirror::abandon() {
-  if ((due_ || uploading_) && !monitor_->cancelled) log::error(persister_.target.label, kGaveUp);
-  if (!last_) last_.emplace();
-  cancel_fetch();
-  left_some_ = true;
-  due_ = false;
-  monitor_->cancelled = true;
+  waiters_.push_back(std::move(on_settled));
+  retry_at_once();
+  if (!is_finishing()) wake();  // `ckpt pin` changes the directory without telling the daemon
 }
 
 void Mirror::fetch(const protocol::Fetch& request, const Reply& reply) {
   if (!is_on()) fail(ErrorCode::invalid_argument, kNoRemote);
-  if (!has_left() && (!fetch_ || fetch_->token != request.token)) start_fetch(request);
-  fetch_reply_ = reply;
-  fetch_asked_at_s_ = services_.now_s();
+  if (is_serving()) fetcher_.start(request);
+  fetcher_.await(reply);
 }
 
-void Mirror::start_fetch(const protocol::Fetch& request) {
-  cancel_fetch();
-  const auto job = std::make_shared<Fetch>();
-  const auto fetched = std::make_shared<remote::Fetched>();
-  job->token = request.token;
-  fetch_ = job;
-  {
-    const std::lock_guard lock(shared_->mutex);
-    ++shared_->fetches;
-  }
-  fetches_.push(
-      [job, fetched, id = request.id, target = persister_.target, directory = directory_, run_id = run_id_] {
-        remote::Context context = site_of(target, *directory, run_id, job->monitor);
-        *fetched = remote::fetch(context, remote::survey(context), id);
+void Mirror::finish(std::function<CheckpointId()> newest_durable) {
+  CKPTD_ASSERT(is_serving());
+  fetcher_.cancel();
+  if (!is_on()) return enter(Stage::finishing);
+  enter(Stage::finding_last);
+  // Another rank may have made the last commit without this one's hearing of it, so the disk is asked.
+  struct Newest {
+    CheckpointId id;
+    bool needs_upload = false;
+  };
+  const auto newest = std::make_shared<Newest>();
+  last_finder_.push(
+      [newest, disk = target_.disk] {
+        if (const auto record = newest_record(*disk))
+          *newest = {record->id, !Catalog::read(*disk).value_or(Catalog{}).whole.contains(record->id)};
       },
-      [this, job, fetched, id = request.id, shared = shared_](const std::exception_ptr& error) {
-        {
-          const std::lock_guard lock(shared->mutex);
-          if (--shared->fetches == 0 && std::exchange(shared->mend_put_off, false)) wake();
-        }
-        if (error) {
-          job->answer = protocol::failure_from(error);
-          return;
-        }
-        job->answer = protocol::Fetched{fetched->is_new, fetched->files > 0};
-        log::info(persister_.target.label, ": fetched ", format_bytes(fetched->bytes), " of step ", id.step,
-                  " from the remote");
+      [this, newest, newest_durable = std::move(newest_durable)](const std::exception_ptr&) {
+        if (stage_ != Stage::finding_last) return;  // it was abandoned meanwhile
+        enter(Stage::finishing);
+        last_ = std::max(newest->id, newest_durable());
+        if (newest->needs_upload && is_on()) set_due(true);
+        retry_at_once();
       });
 }
 
-void Mirror::answer_fetch() {
-  if (!fetch_reply_) return;
-  const bool over = fetch_ && fetch_->answer;
-  if (!over && services_.now_s() - fetch_asked_at_s_ < kFetchAnswer_s) return;
-  const Reply reply = *std::exchange(fetch_reply_, std::nullopt);
-  reply(over ? *fetch_->answer : protocol::Retry{"it is being fetched"});
+void Mirror::abandon() {
+  if (step_ != Step::none && !monitor_->cancelled) log::error(target_.label, kGaveUp);
+  enter(Stage::handing_over);
+  fetcher_.cancel();
+  set_due(false);
+  monitor_->cancelled = true;
 }
 
-void Mirror::cancel_fetch() {
-  if (const auto job = std::exchange(fetch_, nullptr)) job->monitor.cancelled = true;
-}
-
-std::uint64_t Mirror::progress() const {
-  return monitor_->progress + (fetch_ ? fetch_->monitor.progress.load() : 0);
-}
+bool Mirror::is_working() const { return is_running() || last_finder_.is_working() || fetcher_.is_working(); }
 
 std::uint64_t Mirror::heartbeat() const {
-  return (waiters_.empty() ? 0 : monitor_->beats.load()) + (fetch_ ? fetch_->monitor.beats.load() : 0);
+  return (waiters_.empty() ? 0 : monitor_->beats.load()) + fetcher_.beats();
 }
 
 Value Mirror::status() const {
   if (!is_on()) return {};
-  const std::lock_guard lock(shared_->mutex);
-  const remote::Backlog& backlog = shared_->backlog;
-  return Dict{{"url", remote::shown_url(remote::run_url(url_, run_id_))},
+  const auto [backlog, dropped] = backlog_->summary();
+  return Dict{{"url", remote::shown_url(remote::run_url(url_, remote_id_))},
               {"step", backlog.newest_there ? Value(backlog.newest_there->step) : Value()},
               {"busy", owes()},
               {"backlog", backlog.waiting.size()},
@@ -311,27 +230,8 @@ Value Mirror::status() const {
               {"uploads", uploads_},
               {"uploaded_bytes", monitor_->sent_bytes.load()},
               {"failures", failures_},
-              {"dropped", shared_->lost},
+              {"dropped", dropped},
               {"error", failure_ ? Value(failure_->message) : Value()}};
-}
-
-std::shared_ptr<remote::Monitor> Greeter::watch(std::shared_ptr<Peer> peer) {
-  auto monitor = std::make_shared<remote::Monitor>();
-  guests_.push_back({std::move(peer), monitor});
-  return monitor;
-}
-
-void Greeter::advance(double now_s, bool cancel) {
-  if (guests_.empty() || (!cancel && now_s - greeted_at_s_ < 0.5)) return;
-  greeted_at_s_ = now_s;
-  std::erase_if(guests_, [](const Guest& guest) { return guest.monitor.expired(); });
-  for (Guest& guest : guests_) {
-    const auto monitor = guest.monitor.lock();
-    if (!monitor) continue;
-    if (cancel || guest.peer->is_gone()) monitor->cancelled = true;
-    if (const std::uint64_t beats = monitor->beats; std::exchange(guest.beats, beats) != beats)
-      guest.peer->send({0, protocol::Wake{}});
-  }
 }
 
 }  // namespace ckptd

@@ -1,118 +1,115 @@
 #pragma once
 
-#include <mutex>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
 
-#include "daemon/core/commit/persister.hpp"
+#include "daemon/core/base/run_target.hpp"
+#include "daemon/core/base/strand.hpp"
+#include "daemon/core/upkeep/pruner.hpp"
+#include "daemon/core/upkeep/remote_fetcher.hpp"
+#include "daemon/core/upkeep/upload_backlog.hpp"
 #include "remote/upload.hpp"
 
 namespace ckptd {
 
-// Keeps a run's remote up to date from rank 0's daemon, and fetches from it for the trainer. No write waits
-// for it: all that the two share is what local retention spares.
+// Keeps a run's remote up to date, one step of remote::Uploader at a time, and retries after failures. It is
+// off unless the run has a remote and this rank maintains the directory.
 class Mirror {
  public:
-  Mirror(const Services& services, Persister& persister)
-      : services_(services), persister_(persister), fetches_(services) {}
+  Mirror(const Services& services, const RunTarget& target, Pruner& pruner);
 
-  // Follows each change of the persister's target.
-  void aim(std::shared_ptr<const Fd> directory, const std::string& run_id);
+  // Whether a run with these settings is mirrored from this rank's daemon.
+  static bool applies_to(const Config& config, const Duties& duties, const std::string& remote_id);
+
+  // To be called each time that the target is set.
+  void follow_target();
   // From now on this attempt claims the remote, and applies its retention there.
-  void begin(const protocol::AttemptKey& attempt);
-  // The directory has changed.
+  void claim_for(const protocol::AttemptKey& attempt);
+  // Says that the directory has changed.
   void wake();
   void advance();
 
   // Calls back once the remote has all that it should, or when it keeps failing.
-  void when_uploaded(Persister::Outcome outcome);
+  void when_uploaded(OnSettled on_settled);
   void fetch(const protocol::Fetch& request, const Reply& reply);
-  void cancel_fetch();
+  void cancel_fetch() { fetcher_.cancel(); }
 
-  // The daemon is to exit, and its ranks have written what they owed. What is committed by now is still
-  // uploaded.
-  void leave();
+  // For a daemon that is to exit: uploads what is committed by now, and nothing later. `newest_durable` gives
+  // the newest checkpoint that this rank has heard of.
+  void finish(std::function<CheckpointId()> newest_durable);
+  // Cancels all work with the remote, for good.
   void abandon();
 
   [[nodiscard]] bool is_on() const { return !url_.empty(); }
-  [[nodiscard]] bool owes() const { return due_ || uploading_ || finding_last_; }
-  [[nodiscard]] bool has_left() const { return last_.has_value() || finding_last_; }
-  [[nodiscard]] bool is_leaving() const { return last_.has_value() && owes(); }
-  [[nodiscard]] bool is_working() const { return uploading_ || finding_last_ || fetches_.size() > 0; }
-  [[nodiscard]] std::uint64_t progress() const;
+  // Whether the remote may lack something that this daemon is to upload.
+  [[nodiscard]] bool owes() const { return step_ != Step::none || last_finder_.is_working(); }
+  // Whether neither `finish` nor `abandon` has been called.
+  [[nodiscard]] bool is_serving() const { return stage_ == Stage::serving; }
+  // Whether the daemon's exit waits for its last uploads.
+  [[nodiscard]] bool is_finishing() const { return knows_last() && owes(); }
+  [[nodiscard]] bool is_working() const;
+  [[nodiscard]] std::uint64_t progress() const { return monitor_->progress + fetcher_.progress(); }
   // Counts up while the trainer waits for work that has a deadline of its own.
   [[nodiscard]] std::uint64_t heartbeat() const;
   [[nodiscard]] Value status() const;
 
  private:
-  // Between the core, the uploader's thread and the persister's.
-  struct Shared {
-    std::mutex mutex;
-    remote::Backlog backlog;
-    std::optional<CheckpointId> under_way;
-    std::set<CheckpointId> corrupt;
-    bool spared = false;
-    std::uint64_t lost = 0;
-    int fetches = 0;
-    bool mend_put_off = false;  // for one of them
+  // How far the daemon is on its way to exit. It may skip stages, and never goes back.
+  enum class Stage : std::uint8_t {
+    serving,
+    finding_last,  // it looks on disk for the last checkpoint to upload
+    finishing,     // it uploads up to that one
+    handing_over,  // as `finishing`, but there is work that it leaves to the next daemon
   };
-  struct Fetch {
-    std::uint64_t token = 0;
-    remote::Monitor monitor;
-    std::optional<protocol::Body> answer;
+  // The uploader's next or current step.
+  enum class Step : std::uint8_t {
+    none,
+    due,
+    running,
+    running_and_due,  // the directory changed after the step began, so another follows
   };
 
-  static void spare(Shared& shared, const Persister::Target& target, const History& history,
-                    std::vector<CheckpointId>& removals);
+  void enter(Stage stage);
+  void set_due(bool due);
+  [[nodiscard]] bool is_due() const { return step_ == Step::due || step_ == Step::running_and_due; }
+  [[nodiscard]] bool is_running() const { return step_ == Step::running || step_ == Step::running_and_due; }
+  [[nodiscard]] bool knows_last() const { return stage_ >= Stage::finishing; }
+  void retry_at_once();
+
   void start_step();
-  void on_step(const remote::Uploader::Step& step, double took_s);
-  void on_failure(const std::exception_ptr& error);
+  void on_step_done(const remote::Uploader::Step& step, double took_s);
+  void on_step_failed(const std::exception_ptr& error);
   void answer_waiters();
-  void start_fetch(const protocol::Fetch& request);
-  void answer_fetch();
 
   const Services& services_;
-  Persister& persister_;
-  std::shared_ptr<const Fd> directory_;
-  std::string url_;
-  std::string run_id_;
-  std::optional<remote::Claim> attempt_;
-  std::shared_ptr<Shared> shared_ = std::make_shared<Shared>();
-  std::shared_ptr<remote::Uploader> uploader_;
+  const RunTarget& target_;
+  Pruner& pruner_;
+
+  // These are replaced together when the run gets another remote.
+  std::string url_;  // empty: off
+  std::string remote_id_;
+  std::shared_ptr<UploadBacklog> backlog_ = std::make_shared<UploadBacklog>();
+  std::shared_ptr<remote::Uploader> uploader_;  // used by the running step only
   std::shared_ptr<remote::Monitor> monitor_ = std::make_shared<remote::Monitor>();
 
-  bool due_ = false;
-  bool uploading_ = false;
-  bool finding_last_ = false;
-  std::optional<CheckpointId> last_;  // once it is leaving
-  bool left_some_ = false;            // for the next daemon
+  Stage stage_ = Stage::serving;
+  Step step_ = Step::none;
+  std::optional<remote::Claim> claim_;
+  CheckpointId last_;  // valid from Stage::finishing on
+
   std::optional<protocol::Failure> failure_;
   int failures_in_a_row_ = 0;
-  int tries_left_ = 0;  // for those who wait
+  int tries_left_ = 0;  // before those who wait are told of the failure
   double retry_at_s_ = 0;
   std::uint64_t uploads_ = 0;
   std::uint64_t failures_ = 0;
-  std::vector<Persister::Outcome> waiters_;
+  std::vector<OnSettled> waiters_;
 
-  std::shared_ptr<Fetch> fetch_;
-  std::optional<Reply> fetch_reply_;
-  double fetch_asked_at_s_ = 0;
-  Strand fetches_;
-};
-
-// Tells trainers that wait for their run to open that its remote is still being read.
-class Greeter {
- public:
-  // It is forgotten with its last owner.
-  std::shared_ptr<remote::Monitor> watch(std::shared_ptr<Peer> peer);
-  void advance(double now_s, bool cancel);
-
- private:
-  struct Guest {
-    std::shared_ptr<Peer> peer;
-    std::weak_ptr<remote::Monitor> monitor;
-    std::uint64_t beats = 0;
-  };
-  std::vector<Guest> guests_;
-  double greeted_at_s_ = 0;
+  RemoteFetcher fetcher_;
+  Strand last_finder_;
 };
 
 }  // namespace ckptd

@@ -1,0 +1,61 @@
+#include "daemon/core/base/trainer_link.hpp"
+
+#include "common/os/assert.hpp"
+
+namespace ckptd {
+
+void TrainerLink::recover(Stage stage, const ProcessId& process, std::shared_ptr<Peer> stand_in) {
+  CKPTD_ASSERT(stage_ == Stage::closed && stage != Stage::opening && stage != Stage::open);
+  CKPTD_ASSERT((stage == Stage::awaited) == (stand_in != nullptr));
+  stage_ = stage;
+  peer_ = std::move(stand_in);
+  process_ = process;
+  opened_at_s_ = changed_at_s_ = services_.now_s();
+}
+
+void TrainerLink::begin_opening(std::shared_ptr<Peer> peer, const ProcessId& process) {
+  // Only a process that connects again replaces a trainer that is present.
+  CKPTD_ASSERT(!is_present() || process.fields() == process_.fields());
+  stage_ = Stage::opening;
+  peer_ = std::move(peer);
+  control_.reset();
+  process_ = process;
+  changed_at_s_ = services_.now_s();
+}
+
+Fd TrainerLink::finish_opening() {
+  // It is open already if the same connection had two requests for the run under way.
+  CKPTD_ASSERT(stage_ == Stage::opening || stage_ == Stage::open);
+  opened_at_s_ = services_.now_s();
+  auto control = SharedMemory::create("ckptd-control", kBlockBytes);
+  control.commit_pages(0, kBlockBytes);
+  Fd descriptor = duplicate(control.fd());
+  control_.emplace(std::move(control));
+  stage_ = Stage::open;
+  return descriptor;
+}
+
+void TrainerLink::turn_away() {
+  CKPTD_ASSERT(stage_ == Stage::opening);
+  stage_ = Stage::closed;
+  peer_.reset();
+}
+
+void TrainerLink::end(bool crashed) {
+  CKPTD_ASSERT(is_present());
+  stage_ = crashed ? Stage::crashed : Stage::closed;
+  peer_.reset();
+  control_.reset();
+  changed_at_s_ = services_.now_s();
+}
+
+void TrainerLink::tell(protocol::Body event, std::vector<Fd> fds) const {
+  if (is_open()) peer_->send({0, std::move(event), std::move(fds)});
+}
+
+ControlPage& TrainerLink::control() const {
+  CKPTD_ASSERT(is_open());
+  return control_page(*control_);
+}
+
+}  // namespace ckptd

@@ -1,0 +1,56 @@
+#include "daemon/core/commit/write_job.hpp"
+
+#include "store/format/attempt.hpp"
+#include "store/format/files.hpp"
+
+namespace ckptd {
+namespace {
+
+// A directory that was emptied may hold a new run by now, in which this snapshot must not land.
+bool knows_attempt_of(Disk& disk, const SnapshotHeader& header) {
+  const auto attempt = Attempt::read(disk, header.id.attempt);
+  return attempt ? attempt->nonce == header.nonce : disk.exists(paths::attempt(header.id.attempt));
+}
+
+Snapshot validated_snapshot(WriteJob& job) {
+  Snapshot snapshot;
+  try {
+    snapshot = job.slot->snapshot();
+  } catch (const CorruptCheckpoint&) {
+    job.fault = WriteJob::Fault::unreadable;
+    throw;
+  }
+  job.header = snapshot.header;
+  if (!knows_attempt_of(*job.target.disk, snapshot.header)) {
+    job.fault = WriteJob::Fault::lasting;
+    fail(ErrorCode::not_found, "the run in ", in_quotes(job.target.disk->root()), " was deleted");
+  }
+  if (snapshot.header.world_size != job.world_size) {
+    job.fault = WriteJob::Fault::lasting;
+    fail(ErrorCode::corrupt, "a snapshot in shared memory was overwritten");
+  }
+  return snapshot;
+}
+
+std::uint32_t attempt_of_newest_record(Disk& disk) {
+  try {
+    const auto record = newest_record(disk);
+    return record ? record->id.attempt : 0;
+  } catch (const Error&) {
+    return 0;
+  }
+}
+
+}  // namespace
+
+void WriteJob::run(Pacer& pacer) {
+  try {
+    const Snapshot validated = validated_snapshot(*this);
+    result = work({SlotChunks(validated), target, deleter, pacer});
+  } catch (const Error&) {
+    newest_committed_attempt = attempt_of_newest_record(*target.disk);
+    throw;
+  }
+}
+
+}  // namespace ckptd
