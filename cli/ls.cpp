@@ -37,7 +37,7 @@ void print_losses(const History& history) {
   if (losses.size() < 2) return;
   std::string line;
   const std::size_t width = std::min(losses.size(), kWidth);
-  const double range = high / 2 - low / 2;  // halves cannot overflow
+  const double range = high / 2 - low / 2;  // halved, so that the difference cannot overflow
   for (std::size_t i = 0; i < width; ++i) {
     const double loss = losses[i * (losses.size() - 1) / (width - 1)];
     const double height = range > 0 ? (loss / 2 - low / 2) / range : 0;

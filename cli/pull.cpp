@@ -17,7 +17,7 @@ std::set<CheckpointId> chosen_checkpoints(Disk& disk, const Catalog& catalog, co
     ids.insert(find_checkpoint(disk, name, Search::newest_anywhere));
   if (!ids.empty()) return ids;
   for (const auto& [id, entry] : catalog.whole) ids.insert(id);
-  // A damaged one is not passed over in silence.
+  // Damaged ones are included, so that fetching them reports the damage.
   for (const auto& [id, fault] : catalog.damaged) ids.insert(id);
   if (!arguments.all && !ids.empty()) ids.erase(ids.begin(), std::prev(ids.end()));
   return ids;

@@ -17,7 +17,7 @@ int rm(const Arguments& arguments) {
       fail(ErrorCode::invalid_argument, id.name(), " is pinned, so nothing was removed. Unpin it first");
     ids.insert(id);
   }
-  // Otherwise a restore would fetch them again.
+  // They must leave the remote too, or a restore would fetch them again.
   const bool mirrored = disk->exists(paths::kCatalog);
   for (const CheckpointId& id : mirrored ? ids : std::set<CheckpointId>())
     set_note(*disk, id.name(), kDroppedNote, true);

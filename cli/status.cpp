@@ -74,7 +74,7 @@ Value ask_daemon() {
   return std::move(*daemon);
 }
 
-// Goes on while a daemon comes and goes.
+// Shows the status every second, also while no daemon runs.
 void watch(bool json) {
   const bool redraws = !json && ::isatty(STDOUT_FILENO) == 1;
   for (; std::cout.flush(); ::sleep(1)) {

@@ -103,7 +103,8 @@ std::string arrange(Source& source, const ImportOptions& options) {
   return under;
 }
 
-// Holds a run for one import, as a job would. Unless told to keep it, it takes away a run that it made.
+// Holds a run's lease for one import, as a job would. If it made the run, it removes that again unless `keep`
+// is called.
 class ImportLease {
  public:
   ImportLease(const fs::path& path, const ImportHost& host) : host_(host), disk_(host.disk) {

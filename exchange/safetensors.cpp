@@ -20,7 +20,7 @@ constexpr std::size_t kLengthBytes = 8;
 constexpr std::uint64_t kMostHeaderBytes = 100'000'000;  // the reference reader's limit
 constexpr std::string_view kMetadata = "__metadata__";
 
-// By DType.
+// The format's name for each DType, in that enum's order.
 constexpr std::array<std::string_view, kDTypeCount> kNames{
     "BOOL", "U8",  "I8", "U16", "I16", "U32",     "I32",         "U64",     "I64",         "F16",     "BF16",
     "F32",  "F64", "",   "C64", "",    "F8_E4M3", "F8_E4M3FNUZ", "F8_E5M2", "F8_E5M2FNUZ", "F8_E8M0", "F4"};

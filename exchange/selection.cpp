@@ -126,7 +126,7 @@ class Selector {
       visit(child, above_names ? value_text(key) : cat(name, separator_, value_text(key)),
             above_names && holds_all);
     });
-    // One line for a whole scheduler, not one for each of its numbers.
+    // A subtree without tensors, such as a scheduler, is reported once, and not for each of its values.
     if (inside && out_.tensors.size() == tensors && out_.left_out.size() > left_out + 1) {
       out_.left_out.resize(left_out);
       out_.left_out.push_back({path_, what_is(node)});

@@ -94,7 +94,7 @@ class Fetcher {
       if (!survey_.catalog.holds(id)) fail(ErrorCode::corrupt, context_.rclone.label(), " has no copy of it");
     }
     if (!survey_.catalog.holds(id)) refuse_gone(id);
-    // A checkpoint that lacks a pack there is of use if that pack is here.
+    // A checkpoint that lacks a pack on the remote can still be fetched if the directory has that pack.
     const auto& entries = survey_.broken.contains(id) ? survey_.broken : survey_.catalog.whole;
     if (!entries.contains(id)) throw CorruptCheckpoint(survey_.catalog.damaged.at(id));
     const Entry& entry = entries.at(id);

@@ -28,9 +28,9 @@ constexpr int kDirectoryNotFound = 3;
 constexpr std::size_t kLongestListing = 256 * kMiB;
 constexpr std::size_t kLongestLine = 64 * kKiB;
 constexpr std::size_t kLongestComplaint = 600;
-// Less than this, between two deadlines, may be nothing but retries.
+// Less traffic than this within a timeout may be nothing but retries, and does not count as progress.
 constexpr std::uint64_t kLeastTraffic = 256 * kKiB;
-// In which rclone can abort a multipart upload.
+// How long rclone gets to exit by itself, so that it can abort a multipart upload.
 constexpr double kExitGrace_s = 1;
 
 // rclone takes any flag from the environment. These would hide files, skip work, or divert its reports.
@@ -72,7 +72,7 @@ struct Pipe {
     in.reset(ends[1]);
   }
 
-  // For when it is readable.
+  // Reads once. To be called only when the pipe is readable.
   void take() {
     std::array<char, 64 * kKiB> buffer;
     const ssize_t count = ::read(out.get(), buffer.data(), buffer.size());
@@ -171,7 +171,7 @@ class Child {
   bool ended_ = false;
 };
 
-// Returns whether either had anything.
+// Waits for either pipe, and reads what has come. Returns whether anything had.
 bool take_from(Pipe& output, Pipe& errors, int timeout_ms) {
   std::array<pollfd, 2> watched{{{output.out.get(), POLLIN, 0}, {errors.out.get(), POLLIN, 0}}};
   if (::poll(watched.data(), watched.size(), timeout_ms) <= 0) return false;
@@ -337,7 +337,7 @@ void Rclone::try_writing() {
 
 Listing Rclone::list() {
   const Result result = run("reach", {"lsf", "--recursive", "--format=sp"}, {std::string(kAlias)}, {}, true);
-  // rclone says the same of a path that is not mounted, and of any server's 404.
+  // A missing run may also mean a path that is not mounted, or any server's 404, so its parent is checked.
   if (result.missing && !exists()) {
     fail(ErrorCode::io, "cannot reach ", label(), ": rclone does not find ",
          in_quotes(shown_url(options_.url)),

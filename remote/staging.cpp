@@ -5,7 +5,7 @@
 namespace ckptd::remote {
 namespace {
 
-// It follows no link, since it descends only into what cannot be unlinked.
+// It never follows a symbolic link: it tries to unlink each path, and descends only where that fails.
 void remove_tree(Disk& disk, const std::string& path) {
   try {
     return disk.remove(path);
@@ -27,7 +27,7 @@ Staging::~Staging() {
   try {
     remove_tree(disk_, path_);
   } catch (const Error&) {
-    return;  // the next to come here clears it
+    return;  // the next Staging at this path clears it
   }
 }
 

@@ -248,7 +248,7 @@ class Surveyor {
     try {
       return RunFile::parse(found_.catalog.run_file, label_of(paths::kRun));
     } catch (const CorruptCheckpoint& error) {
-      if (!claims_.empty()) return std::nullopt;  // they say whose it is, and the next upload replaces it
+      if (!claims_.empty()) return std::nullopt;  // the claims identify the run, and an upload mends it
       throw Refusal(ErrorCode::invalid_argument,
                     cat(error.what(), ", and may be another program's. Choose another run_id"));
     }
@@ -342,7 +342,7 @@ HeartbeatLock::HeartbeatLock(Disk& disk, const char* path, double timeout_s, Mon
     }
   }
   shown_at_s_ = monotonic_seconds();
-  // The waiter's timeout may be shorter than this one.
+  // It signals at least once a second, since a waiter's timeout may be shorter than this one.
   listener_.emplace(monitor, [this, &disk, sign, period_s = std::min(1.0, timeout_s / 2)] {
     if (monotonic_seconds() - shown_at_s_ < period_s) return;
     shown_at_s_ = monotonic_seconds();

@@ -10,7 +10,7 @@
 
 namespace ckptd::remote {
 
-// One step.
+// Does one step, under the upload lock.
 class Uploader::StepRunner {
  public:
   StepRunner(Uploader& uploader, Context& context, const StepOptions& options)

@@ -75,7 +75,7 @@ std::string slurm_job() {
 std::string daemon_socket_path() {
   if (std::string chosen = environment("CKPTD_SOCKET"); !chosen.empty()) return chosen;
   if (std::string managed = systemd_socket(); !managed.empty()) return managed;
-  // Such a daemon dies with its container or job, so no other may come to rely on it.
+  // A daemon that starts on demand dies with its container or job, so each of those gets its own socket.
   const std::string job = slurm_job();
   const char* scratch =
       ::access("/tmp", W_OK | X_OK) == 0 ? "/tmp" : "/dev/shm";  // the root may be read-only

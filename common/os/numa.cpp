@@ -19,7 +19,7 @@ namespace {
 
 constexpr std::uint32_t kMostNodes = 1024;
 using Mask = std::array<std::uint64_t, kMostNodes / 64>;
-constexpr unsigned long kMaskBits = kMostNodes + 1;  // the kernel takes one off
+constexpr unsigned long kMaskBits = kMostNodes + 1;  // the kernel reads one bit fewer than it is told
 
 // From a file such as "0-3,8".
 std::set<unsigned> read_list(const std::string& path) {

@@ -74,8 +74,8 @@ std::string prometheus_text(const Value& status, double wall_s) {
   std::string text;
   for (const Series& metric : kOfDaemon) text += heading(metric) + sample(metric, "", status);
 
-  // A run that was deleted and begun again has the labels of its lingering ring, and a series may appear
-  // once.
+  // A run that was deleted and begun again has the same labels as the ring that is left of the old one.
+  // Prometheus allows each series only once, so one of them is chosen.
   std::map<std::string, Value> runs;
   for (const Value& run : status.at("runs").as_list()) {
     Value& shown =

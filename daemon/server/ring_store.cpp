@@ -94,7 +94,8 @@ void RingStore::keep(const KeptRing& ring) {
     return name;
   };
   try {
-    // Each is named for what it refers to, since systemd keeps only one descriptor of a kind.
+    // systemd drops a second descriptor of the same file, so each is named after its file, and rings share
+    // it.
     Inventory inventory{ring.note, add(cat("dir-", ring.note.device, '-', ring.note.inode), *ring.directory)};
     const ProcessId& trainer = ring.note.request.process;
     if (ring.pidfd)

@@ -17,7 +17,7 @@ Parent::Parent(Disk& disk, Manifest manifest) : manifest_(std::move(manifest)) {
     });
   }
   if (!manifest_.live_bytes.empty()) live_bytes = manifest_.live_bytes;
-  // A restore stops at the first fault, so damage in one pack leaves the others in doubt.
+  // A restore stops at the first fault, so when one pack is marked damaged the others may be unchecked.
   const auto damaged = damaged_packs(disk);
   const bool suspect = std::any_of(manifest_.packs.begin(), manifest_.packs.end(), [&](const Pack& pack) {
     return damaged.contains(pack.name) || disk.size_of(paths::pack(pack.name)) != pack.size_bytes;

@@ -98,8 +98,8 @@ class Worker {
   bool has_time_to_code() {
     if (job_.options.compression != Compression::automatic)
       return job_.options.compression == Compression::max;
-    // A cap on writes leaves time for coding too, but says nothing of reads, so it does not count towards
-    // differences.
+    // A rate cap also leaves time for coding. It does not count towards the streak that allows differences,
+    // since those need reads, and a cap says nothing of how fast these are.
     const bool behind = has_spare_core_ && out_.disk_is_behind();
     streak_ = behind ? std::min(streak_ + 1, kAutoStreak) : 0;
     return behind || job_.pacer.would_wait();

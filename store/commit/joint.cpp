@@ -16,8 +16,8 @@ namespace {
 constexpr std::string_view kOfferMagic = "ckptdoff";
 constexpr std::string_view kAssignmentMagic = "ckptdasg";
 constexpr std::string_view kPersistRequestsMagic = "ckptdcal";
-// Every rank that reads a replica opens a pack of each lender, so more of them would cost more than they
-// gain.
+// A chunk that many ranks hold is stored by one of at most this many. A rank that restores opens a pack of
+// each of them, so more would cost more than they gain.
 constexpr std::size_t kMostLenders = 64;
 constexpr std::size_t kMostPersistRequests = 2 * limits::kSlots;
 

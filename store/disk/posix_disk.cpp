@@ -112,7 +112,7 @@ class PosixLock final : public FileLock {
   std::uint64_t swap_note(std::uint64_t note) override {
     std::uint64_t last = 0;
     if (::pread(fd_.get(), &last, sizeof last, 0) != sizeof last) last = 0;
-    // On a full disk an empty file will do, since it matches nobody's note.
+    // On a full disk it empties the file instead, which also tells the next holder that its view is stale.
     if (::pwrite(fd_.get(), &note, sizeof note, 0) != sizeof note && ::ftruncate(fd_.get(), 0) != 0) {
       fail_errno("cannot write to the run's lock file");
     }
@@ -213,7 +213,7 @@ class PosixDisk final : public Disk {
     const int number = errno;
     struct stat info {};
     if (::fstatat(directory_.get(), from.c_str(), &info, 0) == 0 && info.st_nlink > 1)
-      return true;  // NFS again
+      return true;  // NFS may report a failure after making the link
     if (number == EEXIST) return false;
     if (number != EPERM && number != EOPNOTSUPP && number != ENOSYS)
       throw SystemError(number, cat("cannot create ", label(to)));

@@ -118,7 +118,7 @@ constexpr std::array kOperations{
 
 FileSystem probe_file_system(int directory, const std::string& root) {
   FileSystem found{mount_type(directory)};
-  // No operation shows this one.
+  // No probe can detect this fault, so it is recognised by the file system's type.
   if (found.type == "fuse.rclone") {
     found.lack = "sync a file to its storage: rclone reports an fsync as done, and uploads the file later";
     return found;

@@ -68,7 +68,7 @@ bool daemon_lives(Disk& disk, const Attempt& attempt, bool renewed_lately) {
     const auto lock = disk.try_lock(path);
     return !lock || (!lock->enforced() && renewed_lately);
   } catch (const SystemError&) {
-    return renewed_lately;  // a reader may not write here
+    return renewed_lately;  // without write access to the run, the lock cannot be tested
   }
 }
 
@@ -136,7 +136,7 @@ Holder holder_of(Disk& disk, const Attempt& attempt, double now, Lapse lapse, co
   const auto alive = attempt.trainer.fields() == asker.fields() ? false : attempt.trainer.alive();
   if (daemon_lives(disk, attempt, now - attempt.renewed < lapse_s(attempt, lapse)))
     return draining || alive == false ? Holder::daemon : Holder::trainer;
-  // A trainer between two daemons keeps its run, but not a copy of it.
+  // A live trainer whose daemon is restarting still holds its run, but not a copy of the run's directory.
   const bool original = attempt.directory_inode == disk.identity().inode;
   return alive == true && !draining && original ? Holder::trainer : Holder::nobody;
 }
@@ -236,7 +236,7 @@ std::optional<Lease> Lease::begin(std::shared_ptr<Disk> disk, const Attempt& att
 
 Lease Lease::join(std::shared_ptr<Disk> disk, const Attempt& attempt) {
   auto first = Attempt::read(*disk, attempt.number);
-  // Only a rank that has been in this run can have looked for the name before it was there.
+  // This node may have cached that the name is missing, but only if this rank was in the attempt before.
   for (int tries = 0; !first && tries < kJoinTries && Attempt::read(*disk, attempt.number - 1, attempt.rank);
        ++tries) {
     std::this_thread::sleep_for(kJoinPause);

@@ -56,7 +56,7 @@ class ClaimedLock final : public FileLock {
     try {
       touch_file(disk_, next);
     } catch (const SystemError& error) {
-      // Freeing a full disk takes this lock too.
+      // On a full disk it goes on without a claim, since freeing space needs this lock too.
       if (error.number() != ENOSPC && error.number() != EDQUOT) throw;
       claim_is_missing_ = true;
       return;
@@ -91,7 +91,7 @@ class ClaimedLock final : public FileLock {
       try {
         renew();
       } catch (const Error&) {
-        continue;  // there are several tries before it lapses
+        continue;  // the claim outlasts several failed renewals
       }
     }
   }
