@@ -65,13 +65,13 @@ void RingKeeper::keep(bool owes_uploads) {
 }
 
 void recover_trainer(TrainerLink& trainer, const KeptRing& kept, const Services& services) {
-  using Stage = TrainerLink::Stage;
   const ProcessId& process = kept.note.request.process;
   if (kept.note.trainer == KeptRing::Trainer::attached) {
-    trainer.recover(Stage::awaited, process, std::make_shared<AbsentTrainer>(services, process, kept.pidfd));
+    trainer.recover(TrainerLink::Stage::awaited, process,
+                    std::make_shared<AbsentTrainer>(services, process, kept.pidfd));
   } else {
     const bool crashed = kept.note.trainer == KeptRing::Trainer::crashed;
-    trainer.recover(crashed ? Stage::crashed : Stage::closed, process, nullptr);
+    trainer.recover(crashed ? TrainerLink::Stage::crashed : TrainerLink::Stage::closed, process, nullptr);
   }
 }
 
