@@ -1,7 +1,6 @@
 #include <iostream>
 
 #include "cli/remote_access.hpp"
-#include "libclient/restore/restore.hpp"
 #include "libclient/session/opening.hpp"
 #include "remote/fetch.hpp"
 #include "store/disk/probe.hpp"

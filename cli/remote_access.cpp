@@ -3,7 +3,7 @@
 #include <sys/stat.h>
 
 #include "common/os/system.hpp"
-#include "libclient/restore/restore.hpp"
+#include "libclient/session/opening.hpp"
 
 namespace ckptd::cli {
 namespace {

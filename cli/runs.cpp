@@ -4,7 +4,7 @@
 
 #include "cli/cli.hpp"
 #include "common/os/system.hpp"
-#include "libclient/restore/restore.hpp"
+#include "libclient/session/opening.hpp"
 #include "store/format/attempt.hpp"
 #include "store/format/files.hpp"
 #include "store/format/run_file.hpp"

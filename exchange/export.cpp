@@ -11,7 +11,7 @@
 #include "exchange/layouts.hpp"
 #include "exchange/safetensors.hpp"
 #include "exchange/staging.hpp"
-#include "libclient/restore/restore.hpp"
+#include "libclient/session/opening.hpp"
 
 namespace ckptd::exchange {
 namespace {

@@ -11,7 +11,6 @@
 #include "common/state/tree.hpp"
 #include "common/state/tree_codec.hpp"
 #include "libclient/api/paths.hpp"
-#include "libclient/restore/restore.hpp"
 #include "libclient/session/opening.hpp"
 #include "store/disk/probe.hpp"
 #include "store/format/attempt.hpp"

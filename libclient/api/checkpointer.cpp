@@ -2,8 +2,10 @@
 
 #include "common/state/boxes.hpp"
 #include "common/state/tree.hpp"
-#include "libclient/api/client.hpp"
+#include "libclient/api/open.hpp"
 #include "libclient/restore/plan.hpp"
+#include "libclient/restore/run_history.hpp"
+#include "libclient/session/opening.hpp"
 
 namespace ckptd {
 namespace {
@@ -79,12 +81,10 @@ Save Loan::publish(std::int64_t step, const Value& state, const SaveOptions& opt
 }
 
 Checkpointer::Checkpointer(const std::filesystem::path& directory, Options options)
-    : client_(Client::open(directory, std::move(options))) {}
+    : client_(open_client(directory, std::move(options))) {}
 
 Checkpointer::~Checkpointer() {
-  if (client_)
-    client_->close_quietly(std::uncaught_exceptions() > 0 ? Client::Closing::abandon
-                                                          : Client::Closing::together);
+  if (client_) client_->close_quietly(std::uncaught_exceptions() > 0 ? Closing::abandon : Closing::together);
 }
 
 Client& Checkpointer::client() const {

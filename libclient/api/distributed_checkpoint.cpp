@@ -1,5 +1,5 @@
 #include "ckptd/shards.hpp"
-#include "libclient/restore/restore.hpp"
+#include "libclient/session/opening.hpp"
 #include "store/format/files.hpp"
 #include "store/format/history.hpp"
 #include "store/format/layout.hpp"

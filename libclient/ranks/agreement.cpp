@@ -29,7 +29,7 @@ void confirm(const SlotView& view) {
 Agreement::Agreement(const Group& group, Session& session) : group_(group), session_(session) {
   std::vector<SlotView> views;
   std::vector<CheckpointId> held;
-  for (const SlotView& view : ready_slots(session.ring().slots)) {
+  for (const SlotView& view : session.snapshots()) {
     const auto header = view.slot->header(view.state.sequence);
     if (!header || header->world_size != group.size()) continue;
     views.push_back(view);
@@ -48,19 +48,12 @@ Agreement::Agreement(const Group& group, Session& session) : group_(group), sess
   }
 }
 
-std::optional<SlotView> Agreement::find(std::uint64_t sequence) const {
-  for (const auto& slot : session_.ring().slots) {
-    if (const SlotState state = slot->state(); state.holds(sequence)) return SlotView{slot, state};
-  }
-  return std::nullopt;
-}
-
 void Agreement::propose(const CheckpointId& id, std::uint64_t sequence) {
   std::vector<std::uint64_t> sequences{sequence};
   sequences.insert(sequences.end(), whole_.begin(), whole_.end());
   Group::Values values{id.step, -id.step, id.repeat, -std::int64_t{id.repeat}};
   for (const std::uint64_t tracked : sequences) {
-    const auto view = find(tracked);
+    const auto view = session_.find_snapshot(tracked);
     values.insert(values.end(),
                   {view ? 0 : 1, view ? demand_of(view->state) : 0, view && view->state.protect ? 1 : 0});
   }
@@ -73,7 +66,7 @@ std::optional<std::int64_t> Agreement::proposed_step() const {
   return proposal_ ? std::optional(proposal_->step) : std::nullopt;
 }
 
-std::optional<Agreement::Verdict> Agreement::settle() {
+std::optional<Agreement::Result> Agreement::finish_proposal() {
   if (!proposal_) return std::nullopt;
   const Group::Values values = group_.finish(proposal_->round);
   // The proposal stays open, since such ranks must save no more.
@@ -92,7 +85,7 @@ std::optional<Agreement::Verdict> Agreement::settle() {
   };
   bool news = false;
   for (std::size_t i = proposal.sequences.size(); i-- > 0;) {
-    const auto view = find(proposal.sequences[i]);
+    const auto view = session_.find_snapshot(proposal.sequences[i]);
     if (!view || field(i, kLacks) != 0 || cause(i) == Cause::none) continue;
     view->slot->owe(view->state.sequence, cause(i), field(i, kProtect) != 0);
     news = news || (!view->state.owed && view->slot->state().owed);
@@ -100,13 +93,13 @@ std::optional<Agreement::Verdict> Agreement::settle() {
   if (news) session_.notify(protocol::Wake{});
 
   const bool whole = field(0, kLacks) == 0;
-  const auto newest = find(proposal.sequences[0]);
+  const auto newest = session_.find_snapshot(proposal.sequences[0]);
   if (newest && whole) confirm(*newest);
   if (newest && !whole && !newest->state.busy())
     newest->slot->exchange(newest->state, {.phase = Phase::empty});
   if (whole) whole_.push_front(proposal.sequences[0]);
   if (whole_.size() > kTracked) whole_.pop_back();
-  return Verdict{proposal.step, whole, cause(0)};
+  return Result{proposal.step, whole, cause(0)};
 }
 
 bool Agreement::wants_snapshot(std::int64_t step, bool needed, bool affordable, bool affordable_again) {

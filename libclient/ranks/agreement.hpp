@@ -12,7 +12,7 @@ namespace ckptd {
 // training has long brought every rank past that save. So nothing blocks, and all ranks decide alike.
 class Agreement {
  public:
-  struct Verdict {
+  struct Result {
     std::int64_t step;
     bool whole;  // every rank captured it, and it is now the floor
     Cause cause;
@@ -25,10 +25,10 @@ class Agreement {
   // After a save. `sequence` is 0 when it captured nothing.
   void propose(const CheckpointId& id, std::uint64_t sequence);
   [[nodiscard]] std::optional<std::int64_t> proposed_step() const;
-  bool settles_soon() { return !proposal_ || Group::ends_soon(proposal_->round); }
+  bool finishes_soon() { return !proposal_ || Group::ends_soon(proposal_->round); }
   // Waits for the last proposal, if that is still open. What any rank owes, and all still hold, is then owed
   // here too. Throws when the ranks saved different steps.
-  std::optional<Verdict> settle();
+  std::optional<Result> finish_proposal();
 
   // Whether, when they were last asked, any rank needed a snapshot or all could afford one. Since the answer
   // comes a step late, each says what it can afford then: without a save in between, and with one.
@@ -40,8 +40,6 @@ class Agreement {
     std::vector<std::uint64_t> sequences;  // the new snapshot's, then those of `whole_`
     Group::Round round;
   };
-
-  [[nodiscard]] std::optional<SlotView> find(std::uint64_t sequence) const;
 
   const Group& group_;
   Session& session_;

@@ -7,6 +7,7 @@
 
 #include "common/ipc/protocol.hpp"
 #include "common/os/limits.hpp"
+#include "common/os/mutex.hpp"
 #include "common/os/system.hpp"
 #include "common/state/boxes.hpp"
 #include "libclient/session/deadline.hpp"
@@ -24,8 +25,12 @@ Group::Round::Round(const AllReduceMax& start, Values values)
     : values_(std::make_unique<Values>(std::move(values))), is_done_(start ? start(*values_) : nullptr) {}
 
 Group::Round::~Round() {
-  // The caller's library may still write there.
-  if (is_done_) static_cast<void>(values_.release());  // NOLINT(bugprone-unused-return-value)
+  if (!is_done_ || !values_) return;
+  // The caller's library may still write there, for as long as the process lives.
+  static Mutex mutex;
+  static auto& abandoned = *new std::vector<std::unique_ptr<Values>>;
+  const Lock lock(mutex);
+  abandoned.push_back(std::move(values_));
 }
 
 Group::Group(std::uint32_t rank, std::uint32_t size, AllReduceMax all_reduce_max,

@@ -137,7 +137,7 @@ class Planner {
       }
     }
     for (const Wanted& wanted : wanted_) {
-      if (wanted.target == nullptr) plan_.homeless.push_back(wanted.node);
+      if (wanted.target == nullptr) plan_.new_tensors.push_back(wanted.node);
     }
   }
 
@@ -365,7 +365,7 @@ std::unique_ptr<Plan> plan_restore(Assembly& saved, const Value* into, const Res
 void use_own_devices(Plan& plan, bool or_current) {
   std::set<std::string> own;
   for (const Fill& fill : plan.fills) own.insert(fill.target.device);
-  for (Value* node : plan.homeless) {
+  for (Value* node : plan.new_tensors) {
     Tensor tensor = node->as_tensor();
     std::string& device = tensor.device;
     const std::size_t colon = device.find(':');
@@ -381,10 +381,10 @@ void use_own_devices(Plan& plan, bool or_current) {
   }
 }
 
-void allocate_homeless(Plan& plan, const RestoreOptions& options) {
+void allocate_new_tensors(Plan& plan, const RestoreOptions& options) {
   std::map<std::tuple<std::size_t, Box, std::string>, Tensor> allocated;
-  for (Value* homeless : std::exchange(plan.homeless, {})) {
-    Value& node = *homeless;
+  for (Value* place : std::exchange(plan.new_tensors, {})) {
+    Value& node = *place;
     const Tensor& saved = node.as_tensor();
     const auto [array, is_bytes] = placeholder_of(saved);
     if (is_bytes) {

@@ -14,7 +14,7 @@ struct Plan {
   Value state;
   std::vector<Fill> fills;
   std::vector<std::string> differences;
-  std::vector<Value*> homeless;        // the tensors of `state` that have no memory yet
+  std::vector<Value*> new_tensors;     // the tensors of `state` that have no memory yet
   std::vector<std::string> unclaimed;  // see `among_ranks`
   bool drops_tensors = false;          // some of `into` that may be replaced have no counterpart
 };
@@ -33,7 +33,7 @@ std::unique_ptr<Plan> plan_restore(Assembly& saved, const Value* into, const Res
 // So tensors that have no memory yet take a device on which this rank has others. Failing that, and with
 // `or_current`, they lose their index, which stands for the current device.
 void use_own_devices(Plan& plan, bool or_current);
-void allocate_homeless(Plan& plan, const RestoreOptions& options);
+void allocate_new_tensors(Plan& plan, const RestoreOptions& options);
 
 // Whether `keys` ask for the value at this path, or for a part of it.
 bool is_selected(const std::vector<std::string>& keys, const std::string& path);

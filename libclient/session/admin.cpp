@@ -6,6 +6,7 @@
 #include "common/os/system.hpp"
 #include "common/state/json.hpp"
 #include "libclient/session/link.hpp"
+#include "libclient/session/session.hpp"
 #include "store/disk/disk.hpp"
 
 namespace ckptd::admin {

@@ -37,14 +37,4 @@ class Link {
   std::uint64_t events_ = 0;
 };
 
-// The body of an answer. Throws a Failure as an Error.
-template <class Expected>
-Expected& answer_of(protocol::Message& message) {
-  if (const auto* failure = std::get_if<protocol::Failure>(&message.body))
-    throw_error(failure->code, failure->message);
-  auto* answer = std::get_if<Expected>(&message.body);
-  if (answer == nullptr) fail(ErrorCode::daemon, "the daemon sent an answer that does not fit the request");
-  return *answer;
-}
-
 }  // namespace ckptd

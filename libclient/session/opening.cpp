@@ -66,6 +66,20 @@ protocol::Open open_request(const std::string& path, const Options& options) {
           .process = ProcessId::self()};
 }
 
+std::string absolute_path(const std::filesystem::path& directory) {
+  if (directory.empty() || directory.native().find('\0') != std::string::npos) {
+    fail(ErrorCode::invalid_argument, in_quotes(directory.native()), " is not the name of a directory");
+  }
+  std::error_code error;
+  const auto absolute = std::filesystem::absolute(directory, error);
+  if (error) throw SystemError(error.value(), "cannot find the working directory");
+  std::filesystem::path tidy;
+  for (const auto& part : absolute) {
+    if (!part.empty() && part != ".") tidy /= part;
+  }
+  return tidy;
+}
+
 Fd make_run_directory(const std::string& path) {
   std::vector<std::filesystem::path> missing;
   std::error_code error;

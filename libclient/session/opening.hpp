@@ -17,4 +17,7 @@ protocol::Open open_request(const std::string& path, const Options& options);
 // Creates the run's directory and its parents, if need be, and opens it.
 Fd make_run_directory(const std::string& path);
 
+// Absolute, and without a slash at the end.
+std::string absolute_path(const std::filesystem::path& directory);
+
 }  // namespace ckptd

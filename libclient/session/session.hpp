@@ -1,18 +1,16 @@
 #pragma once
 
-#include <condition_variable>
 #include <map>
 #include <memory>
-#include <mutex>
-#include <thread>
 
+#include "common/ipc/protocol.hpp"
 #include "common/ipc/slot.hpp"
-#include "common/os/numa.hpp"
-#include "libclient/session/link.hpp"
+#include "common/os/mutex.hpp"
+#include "libclient/session/deadline.hpp"
 
 namespace ckptd {
 
-// What becomes of one captured snapshot.
+// What becomes of one snapshot. The caller's `Save` shares it.
 struct Ticket {
   std::uint64_t sequence = 0;
   CheckpointId id;
@@ -27,40 +25,46 @@ struct RingView {
   std::uint64_t slot_bytes = 0;
 };
 
-// A trainer's connection to its daemon. A thread of its own takes in events, maps and pins new slots ahead of
-// need and, when the daemon dies, hands the ring to the next one.
+// A trainer's hold on its run: what the daemon has told it, and the way to ask for more. It outlives any one
+// daemon, and hands the ring to the next. A subclass carries the messages: SocketSession, or the
+// simulation's. Threads may share it.
 class Session {
  public:
-  Session(Fd directory, protocol::Open request, std::string program, std::function<void()> on_wait);
   Session(const Session&) = delete;
   Session& operator=(const Session&) = delete;
-  ~Session() { shut(); }
+  virtual ~Session() = default;
 
   // See Deadline::Limits. It is set before the session is shared.
   std::function<std::string()> explain_stall;
 
-  // As the first daemon gave them.
+  // As the first daemon gave it.
   [[nodiscard]] const protocol::Opened& opened() const { return opened_; }
   [[nodiscard]] protocol::AttemptKey attempt() const;
   [[nodiscard]] RingView ring() const;
-  [[nodiscard]] std::shared_ptr<SharedMemory> control() const;
+  // Oldest first.
+  [[nodiscard]] std::vector<SlotView> snapshots() const { return ready_slots(ring().slots); }
+  [[nodiscard]] std::optional<SlotView> find_snapshot(std::uint64_t sequence) const;
+  // As Slot::owe, on whichever slot holds it.
+  bool owe(std::uint64_t sequence, Cause cause, bool protect = false);
+  [[nodiscard]] std::shared_ptr<ControlPage> control() const;
 
-  // Says that the state is on this GPU. Slots are then pinned, and new ones lie on its NUMA node.
-  void use_device(int device);
-  [[nodiscard]] protocol::Reserve reservation(std::uint64_t slot_bytes) const;
-
-  // Waits for the answer. If the daemon dies first, the next one is asked.
+  // Waits for the answer, and throws it if it is a Failure. If the daemon dies first, the next one is asked.
   protocol::Message request(const protocol::Body& body, std::string_view what,
                             std::optional<double> timeout_s = {});
   // Sends it if it can, and ignores the answer.
-  void notify(protocol::Body body);
+  virtual void notify(protocol::Body body) = 0;
   // Returns once a daemon holds the ring.
-  void wait_connected();
-
+  virtual void wait_connected() = 0;
   [[nodiscard]] Deadline deadline(std::optional<double> timeout_s = {}) const;
   // Sleeps a moment.
-  void pause(Deadline& deadline, std::string_view what);
+  virtual void pause(Deadline& deadline, std::string_view what) = 0;
 
+  // Says that the state is on this GPU. Slots are then pinned, and new ones lie on its NUMA node.
+  virtual void use_device(int device) = 0;
+  [[nodiscard]] virtual protocol::Reserve reservation(std::uint64_t slot_bytes) const = 0;
+  [[nodiscard]] virtual double wall_s() const = 0;
+
+  // Has the ticket told of its snapshot's commit.
   void track(const std::shared_ptr<Ticket>& ticket);
   [[nodiscard]] std::optional<protocol::Committed> committed(const Ticket& ticket) const;
   // Each of these throws a failure once.
@@ -72,52 +76,51 @@ class Session {
   // Disconnects and unmaps the ring. Calls that wait on other threads then throw.
   void shut();
 
+ protected:
+  Session(protocol::Open request, std::function<void()> on_wait)
+      : on_wait_(std::move(on_wait)), open_(std::move(request)) {}
+
+  virtual protocol::Message exchange(const protocol::Body& body, Deadline& deadline,
+                                     std::string_view what) = 0;
+  virtual void disconnect() = 0;
+  virtual void on_new_slot(const std::shared_ptr<Slot>& slot) = 0;
+
+  // What to send a new daemon. The caller puts its own descriptors before those of the slots.
+  [[nodiscard]] std::pair<protocol::Open, std::vector<Fd>> opening() const;
+  // Takes the answer to that. Throws unless it is Opened.
+  void on_opened(protocol::Message& answer);
+  // Takes note of any other message, be it an event or an answer.
+  void on_message(protocol::Message& message);
+  // For a failed attempt to connect again. Some failures end the session.
+  void on_reconnect_failed(const protocol::Failure& failure);
+  void end(const protocol::Failure& failure);
+  [[nodiscard]] bool has_ended() const;
+
  private:
-  struct Pending {
-    const protocol::Body* body;
-    std::optional<protocol::Message> answer;
-  };
+  std::vector<std::shared_ptr<Slot>> set_slots(std::vector<Fd> fds) CKPTD_REQUIRES(mutex_);
 
-  protocol::Opened handshake(const std::function<void()>& on_wait);
-  void serve();
-  void exchange_messages();
-  void reconnect();
-  void handle(protocol::Message message);
-  void set_slots(std::vector<Fd> fds);
-  void map_ahead();
-  void pin_ahead();
-  void send_locked(std::uint64_t number, protocol::Body body);
-  void wait_locked(std::unique_lock<std::mutex>& lock, Deadline& deadline, std::string_view what,
-                   int period_ms, const std::function<bool()>& done);
-  void nudge() const;
-
-  const Fd directory_;
-  const std::string socket_path_;
-  const std::string program_;
   const std::function<void()> on_wait_;
-  const Fd doorbell_;
-  protocol::Opened opened_;
+  protocol::Opened opened_;  // set once, before the session is shared
 
-  mutable std::mutex mutex_;
-  std::condition_variable changed_;
-  protocol::Open open_;
-  std::optional<Link> link_;
-  RingView ring_;
-  std::shared_ptr<SharedMemory> control_;
-  std::vector<std::pair<std::weak_ptr<Slot>, std::uint64_t>> unmapped_;  // with the bytes done so far
-  std::optional<int> device_;
-  numa::Node node_ = numa::node_of_cpus(numa::own_cpus());
-  bool pinning_ = false;  // some slot may still need it
-  std::map<std::uint64_t, Pending> pending_;
-  std::uint64_t requests_ = 0;
-  std::map<std::uint64_t, std::weak_ptr<Ticket>> tickets_;
-  std::size_t prune_tickets_at_ = 0;
-  std::optional<protocol::WriteFailed> write_failure_;
-  std::string ring_failure_;
-  std::string reconnect_failure_;
-  std::optional<protocol::Failure> ended_;
-  double reconnect_at_s_ = 0;
-  std::thread thread_;
+  mutable Mutex mutex_;
+  protocol::Open open_ CKPTD_GUARDED_BY(mutex_);
+  RingView ring_ CKPTD_GUARDED_BY(mutex_);
+  std::shared_ptr<SharedMemory> control_ CKPTD_GUARDED_BY(mutex_);
+  std::map<std::uint64_t, std::weak_ptr<Ticket>> tickets_ CKPTD_GUARDED_BY(mutex_);  // by sequence
+  std::size_t prune_tickets_at_ CKPTD_GUARDED_BY(mutex_) = 0;
+  std::optional<protocol::WriteFailed> write_failure_ CKPTD_GUARDED_BY(mutex_);
+  std::string ring_failure_ CKPTD_GUARDED_BY(mutex_);
+  std::optional<protocol::Failure> ended_ CKPTD_GUARDED_BY(mutex_);
 };
+
+// The body of an answer. Throws a Failure as an Error.
+template <class Expected>
+Expected& answer_of(protocol::Message& message) {
+  if (const auto* failure = std::get_if<protocol::Failure>(&message.body))
+    throw_error(failure->code, failure->message);
+  auto* answer = std::get_if<Expected>(&message.body);
+  if (answer == nullptr) fail(ErrorCode::daemon, "the daemon sent an answer that does not fit the request");
+  return *answer;
+}
 
 }  // namespace ckptd

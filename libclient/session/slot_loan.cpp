@@ -3,16 +3,15 @@
 #include <algorithm>
 
 namespace ckptd {
-namespace {
 
-// Takes an empty slot, or else the oldest snapshot that nobody needs. Counts the slots that cannot be had.
-std::shared_ptr<Slot> try_take(const RingView& ring, std::uint64_t size_bytes, std::size_t& taken) {
+std::unique_ptr<SlotLoan> SlotLoan::try_acquire(const RingView& ring, std::uint64_t size_bytes,
+                                                std::size_t& taken) {
   while (true) {
     std::vector<SlotView> views;
     std::uint64_t floor = 0;
     for (const auto& slot : ring.slots) {
-      // The ranks have settled by now, so what is still tentative is of no use, and would keep the ring from
-      // resizing.
+      // The ranks have agreed on their last save by now, so what is still tentative is of no use, and would
+      // keep the ring from resizing.
       if (const SlotState state = slot->state(); state.ready() && state.tentative && !state.busy())
         slot->exchange(state, {.phase = Phase::empty});
       views.push_back({slot, slot->state()});
@@ -28,11 +27,10 @@ std::shared_ptr<Slot> try_take(const RingView& ring, std::uint64_t size_bytes, s
     const auto oldest = std::min_element(views.begin(), views.end(), [](const auto& a, const auto& b) {
       return a.state.sequence < b.state.sequence;
     });
-    if (oldest->slot->exchange(oldest->state, {.phase = Phase::writing})) return oldest->slot;
+    if (oldest->slot->exchange(oldest->state, {.phase = Phase::writing}))
+      return std::make_unique<SlotLoan>(oldest->slot);
   }
 }
-
-}  // namespace
 
 std::unique_ptr<SlotLoan> SlotLoan::acquire(Session& session, std::uint64_t size_bytes, bool wait) {
   Deadline deadline = session.deadline();
@@ -44,11 +42,12 @@ std::unique_ptr<SlotLoan> SlotLoan::acquire(Session& session, std::uint64_t size
       continue;
     }
     std::size_t taken = 0;
-    if (auto slot = try_take(ring, size_bytes, taken)) return std::make_unique<SlotLoan>(std::move(slot));
+    if (auto loan = try_acquire(ring, size_bytes, taken)) return loan;
     const bool all_taken = taken >= ring.granted_slots;
     if (all_taken && !wait) return nullptr;
     if (all_taken) {
-      // The oldest debt frees a slot soonest. Asking for it also brings the news if the disk fails.
+      // The oldest snapshot that is owed frees its slot soonest. Asking for it also brings the news if the
+      // disk fails.
       const auto snapshots = ready_slots(ring.slots);
       const auto owed = std::find_if(snapshots.begin(), snapshots.end(),
                                      [](const SlotView& view) { return view.state.owed; });

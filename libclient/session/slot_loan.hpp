@@ -14,6 +14,10 @@ class SlotLoan {
  public:
   // Null when no slot is free, unless `wait` is set. Either way it waits for slots that are still being made.
   static std::unique_ptr<SlotLoan> acquire(Session& session, std::uint64_t size_bytes, bool wait);
+  // Takes an empty slot, or else the oldest snapshot that nobody needs. `taken` counts the slots that cannot
+  // be had.
+  static std::unique_ptr<SlotLoan> try_acquire(const RingView& ring, std::uint64_t size_bytes,
+                                               std::size_t& taken);
 
   explicit SlotLoan(std::shared_ptr<Slot> slot)
       : slot_(std::static_pointer_cast<ClientSlot>(std::move(slot))) {}

@@ -1,10 +1,12 @@
 """Checkpoints for machine-learning training: a snapshot at every step, in shared memory."""
 
+import sys as _sys
+
 from ckptd._checkpointer import Checkpointer, Save
 from ckptd._collection import Collection, Suite
+from ckptd._core.errors import CorruptCheckpoint, Error, StateMismatch
 from ckptd._core.history import CheckpointInfo, RunHistory
 from ckptd._core.shards import DeviceMesh, DistributedCheckpoint, PerRank, Shard, even_split
-from ckptd._errors import CorruptCheckpoint, Error, StateMismatch
 from ckptd._exchange.commands import export_checkpoint, import_checkpoint
 from ckptd._handlers.kinds.global_rng import Rng
 from ckptd._handlers.kinds.graphs import Graph
@@ -15,6 +17,17 @@ from ckptd._output import RunOutput
 from ckptd._restore import Restored, load
 
 __version__: str = VERSION
+
+# Checkpoints and pickles name a class by its module, and those of release 0.1 must still find theirs.
+for _stored_name, _class in {
+    "_errors": Error,
+    "_graph": Graph,
+    "_history": CheckpointInfo,
+    "_rng": Rng,
+    "_shards": Shard,
+    "_torch": Trainable,
+}.items():
+    _sys.modules[f"{__name__}.{_stored_name}"] = _sys.modules[_class.__module__]
 
 __all__ = [
     "CheckpointInfo",

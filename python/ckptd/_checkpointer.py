@@ -12,13 +12,13 @@ from typing import Any
 
 from ckptd import _native, _overlap
 from ckptd._core.arguments import to_json, to_toml, whole_number
+from ckptd._core.errors import Error, with_warnings
 from ckptd._core.frameworks import imported
 from ckptd._core.group import join
 from ckptd._core.history import CheckpointInfo, PathLike, RunHistory, Step, info_from
 from ckptd._core.metrics import Reading
 from ckptd._core.programs import daemon_program
 from ckptd._core.shards import DeviceMesh
-from ckptd._errors import Error, with_warnings
 from ckptd._handlers.pack import Packer
 from ckptd._output import RunOutput
 from ckptd._restore import Request, Restored

@@ -9,8 +9,8 @@ from typing import Any
 
 from ckptd import _native
 from ckptd._core.arguments import to_json
+from ckptd._core.errors import Error
 from ckptd._core.history import PathLike
-from ckptd._errors import Error
 from ckptd._output import RunOutput
 
 

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from ckptd import _native
+from ckptd._core.errors import Error
 from ckptd._core.history import RunHistory
 from ckptd._core.shards import DeviceMesh, PerRank, Shard
-from ckptd._errors import Error
 from ckptd._handlers import registry
 from ckptd._handlers.base import ArrayHandler
 from ckptd._handlers.kinds.stateful import StatefulHandler

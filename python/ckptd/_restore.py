@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 from ckptd import _native
 from ckptd._core.arguments import whole_number
+from ckptd._core.errors import Error, with_warnings
 from ckptd._core.group import Place, place_of_reader
 from ckptd._core.history import CheckpointInfo, PathLike, Step, info_from
-from ckptd._errors import Error, with_warnings
 from ckptd._handlers.pack import Packer
 from ckptd._handlers.unpack import Unpacker
 

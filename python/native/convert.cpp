@@ -140,7 +140,7 @@ std::shared_ptr<nb::object> share(nb::object object) {
 
 Importer::Importer(nb::object translate)
     : translate_(std::move(translate)),
-      support_(nb::module_::import_("ckptd._nodes")),
+      support_(nb::module_::import_("ckptd._core.nodes")),
       node_type_(support_.attr("Node")),
       staged_type_(support_.attr("Staged")),
       dtype_number_(support_.attr("dtype_number")),
@@ -379,7 +379,7 @@ bool Importer::read_numpy(nb::handle object, Tensor& tensor) {
 }
 
 nb::object export_tree(const Value& root) {
-  const auto support = nb::module_::import_("ckptd._nodes");
+  const auto support = nb::module_::import_("ckptd._core.nodes");
   return export_node(root, nb::object(support.attr("Node")), nb::object(support.attr("Loaded")));
 }
 

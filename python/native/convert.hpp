@@ -1,6 +1,6 @@
 #pragma once
 
-// Between Python objects and Values. Only the commonest types are known here, for speed; ckptd/_pack.py
+// Between Python objects and Values. Only the commonest types are known here, for speed; ckptd/_handlers
 // translates every other into these.
 
 #include <nanobind/nanobind.h>

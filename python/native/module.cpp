@@ -16,8 +16,9 @@
 #include "common/state/dtype.hpp"
 #include "common/state/json.hpp"
 #include "common/state/tree.hpp"
-#include "libclient/api/client.hpp"
+#include "libclient/api/open.hpp"
 #include "libclient/api/sweep.hpp"
+#include "libclient/session/opening.hpp"
 #include "python/native/convert.hpp"
 #include "python/native/ranks.hpp"
 #include "store/format/attempt.hpp"
@@ -147,13 +148,13 @@ std::shared_ptr<Client> open(const nb::bytes& directory, const nb::bytes& config
                         run_signal_handlers,
                         reducer_of(reduce)};
   return without_gil([&, path = text_of(directory), daemon = text_of(program)] {
-    return Client::open(path, options, {daemon, job_timeout_s});
+    return open_client(path, options, {daemon, job_timeout_s});
   });
 }
 
 Save save(Client& client, std::int64_t step, nb::handle state, const nb::object& packer, Metrics metrics,
           const nb::object& late_metrics, const std::string& metadata, bool persist, bool is_final) {
-  Client::Extras extras{.began_at_s = monotonic_seconds(), .is_final = is_final};
+  SaveExtras extras{.began_at_s = monotonic_seconds(), .is_final = is_final};
   if (!late_metrics.is_none()) {
     extras.late_metrics = [read = share(late_metrics)] {
       const nb::gil_scoped_acquire gil;
@@ -175,7 +176,7 @@ Save save(Client& client, std::int64_t step, nb::handle state, const nb::object&
       return to_utf8(kept->attr("find_change")());
     };
   }
-  return without_gil([&] { return client.save(step, tree, options, extras); });
+  return without_gil([&] { return client.save(step, tree, options, std::move(extras)); });
 }
 
 void remove_named(Client& client, const std::vector<std::string>& names) {
@@ -204,7 +205,7 @@ void translate_error(const std::exception_ptr& thrown, void* /*payload*/) {
       for (const std::string& line : mismatch->differences()) differences.append(from_utf8(line));
     }
     const nb::object raised =
-        nb::module_::import_("ckptd._errors")
+        nb::module_::import_("ckptd._core.errors")
             .attr("from_native")(static_cast<int>(error.code()), from_utf8(error.what()), differences);
     PyErr_SetObject(raised.type().ptr(), raised.ptr());
   }
@@ -270,7 +271,6 @@ void bind_client(nb::module_& module) {
       .def(
           "close",
           [](Client& self, bool abandon, bool alone) {
-            using Closing = Client::Closing;
             self.close(abandon ? Closing::abandon : alone ? Closing::alone : Closing::together);
           },
           "abandon"_a, "alone"_a = false, Released())

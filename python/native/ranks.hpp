@@ -7,7 +7,7 @@
 
 namespace ckptd::python {
 
-// `reduce` is a ckptd._group.Reduce, or None. The result takes the GIL by itself.
+// `reduce` is a ckptd._core.group.Reduce, or None. The result takes the GIL by itself.
 AllReduceMax reducer_of(const nb::object& reduce);
 
 // `mesh` is a ckptd.DeviceMesh, or None.

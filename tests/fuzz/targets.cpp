@@ -88,7 +88,7 @@ void parse_manifests(std::string_view input) {
   static const auto nowhere = open_disk(CKPTD_FIXTURE "/checkpoints");
   Assembly assembly(*nowhere, std::move(parts), {});
   const auto plan = plan_restore(assembly, nullptr, {}, false);
-  for (const Value* node : plan->homeless)
+  for (const Value* node : plan->new_tensors)
     assembly.check(placeholder_of(node->as_tensor()).array, box_of(node->as_tensor()));
 }
 

@@ -5,7 +5,7 @@
 #include "ckptd/checkpointer.hpp"
 #include "common/os/system.hpp"
 #include "common/state/tree.hpp"
-#include "libclient/api/client.hpp"
+#include "libclient/api/open.hpp"
 #include "libclient/cuda/release.hpp"
 #include "tests/support/fake_cuda.hpp"
 #include "tests/support/support.hpp"
@@ -205,7 +205,7 @@ TEST_CASE_METHOD(Gpu, "A demanded snapshot reaches the disk without another call
   CHECK((host_bytes(load(run).state) == Bytes(1000, std::byte{1})));
 }
 
-TEST_CASE_METHOD(Gpu, "Every call that needs the snapshot in flight waits for it", "[cuda]") {
+TEST_CASE_METHOD(Gpu, "Every call that needs the pending snapshot waits for it", "[cuda]") {
   const std::string mode = GENERATE("overlap", "device");
   const Tensor weights = on_device(0, Bytes(1000));
   Checkpointer checkpointer(run, capturing(mode));
@@ -296,7 +296,7 @@ TEST_CASE_METHOD(Gpu, "A save behind a collective that hangs times out, and its 
   const std::string mode = GENERATE("blocking", "overlap", "device");
   const Tensor weights = on_stream(0, Bytes(1000, std::byte{1}));
   const Tensor buffer = on_stream(0, Bytes(10, std::byte{1}));
-  const auto client = Client::open(run, capturing(mode), {.job_timeout_s = 0.5});
+  const auto client = open_client(run, capturing(mode), {.job_timeout_s = 0.5});
   const auto save = [&](int step, const Value& state) {
     client->save(step, state, {.guarded = {weights}}, {});
     client->fence();
@@ -332,13 +332,13 @@ TEST_CASE_METHOD(Gpu, "A rank that fails while its GPU hangs closes without a ca
     const bool has_gpu = options.rank == 0U;
     if (has_gpu) fake_cuda::reset();
     options.config = "ring.capture = 'device'";
-    const auto client = Client::open(run, options);
+    const auto client = open_client(run, options);
     for (const int step : {1, 2}) {
       if (has_gpu && step == 2) fake_cuda::launch_collective(0, true);
       client->save(step, has_gpu ? Value(weights) : Value(0), {}, {});
       if (step == 1) client->fence();
     }
-    client->close_quietly(Client::Closing::abandon);
+    client->close_quietly(Closing::abandon);
   });
   CHECK(fake_cuda::counts().deadlocks == 0);
   CHECK(load(run, {.rank = 0}).step == 1);

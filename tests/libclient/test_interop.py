@@ -1,4 +1,4 @@
-"""What either language writes, the other reads. The C++ side is tests/cpp/interop.cpp."""
+"""What either language writes, the other reads. The C++ side is tests/support/interop.cpp."""
 
 import random
 import subprocess

@@ -8,11 +8,10 @@ import ckptd
 PACKAGE = Path(ckptd.__file__).parent
 # Each may import from itself and from those after it. "" is the modules of the public classes.
 LAYERS = ["integrations", "_exchange", "", "_handlers", "_core"]
-IN_CORE = ("_errors", "_native", "_nodes")
 
 
 def layer_of(name):
-    return LAYERS.index("_core" if name in IN_CORE else name if name in LAYERS else "")
+    return LAYERS.index("_core" if name == "_native" else name if name in LAYERS else "")
 
 
 def imports_of(path):

@@ -1,4 +1,4 @@
-// The parts of the remote tier that need no server. tests/python/test_remote*.py has the rest.
+// The parts of the remote tier that need no server. The test_*.py files beside this have the rest.
 
 #include "remote/address.hpp"
 #include "remote/backlog.hpp"

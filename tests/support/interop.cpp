@@ -1,4 +1,4 @@
-// The C++ side of tests/python/test_interop.py. It uses the shared library's public API alone.
+// The C++ side of tests/libclient/test_interop.py. It uses the shared library's public API alone.
 
 #include <algorithm>
 #include <iostream>

@@ -11,7 +11,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from ckptd._errors import Error
+from ckptd._core.errors import Error
 
 
 def whole_number(value: Any, name: str, limit: int = 2**63) -> int:

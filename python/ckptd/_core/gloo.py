@@ -11,9 +11,9 @@ from datetime import timedelta
 from typing import Any
 
 from ckptd._core import network
+from ckptd._core.errors import Error
 from ckptd._core.frameworks import imported
 from ckptd._core.rendezvous import Rendezvous
-from ckptd._errors import Error
 
 # A group that closed at once could cut off the last answer to a slower rank.
 _recent_groups: deque[Any] = deque(maxlen=2)

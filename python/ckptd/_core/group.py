@@ -6,9 +6,9 @@ from typing import Any
 
 from ckptd._core import gloo
 from ckptd._core.arguments import whole_number
+from ckptd._core.errors import Error
 from ckptd._core.frameworks import imported
 from ckptd._core.jax_coordinator import JaxReduce
-from ckptd._errors import Error
 
 # Starts to find each int64's maximum over all ranks. What it returns gives None until that is done.
 Reduce = Callable[[bytes], Callable[[], bytes | None]]

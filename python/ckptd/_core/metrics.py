@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from ckptd._core.errors import Error
 from ckptd._core.frameworks import imported, is_dtensor, is_jax_array, is_torch
-from ckptd._errors import Error
 
 Metrics = dict[str, float | list[float]]
 

@@ -12,8 +12,8 @@ import socket
 from collections.abc import Iterator
 from pathlib import Path
 
+from ckptd._core.errors import Error
 from ckptd._core.rendezvous import Rendezvous
-from ckptd._errors import Error
 
 INTERFACE_VARIABLE = "GLOO_SOCKET_IFNAME"
 ADVICE = f"Set {INTERFACE_VARIABLE} on every node to the network interface that joins them, such as eth0"

@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from ckptd._errors import Error
+from ckptd._core.errors import Error
 
 _TOKENS = "ckptd/tokens"
 _SHOWN_RANKS = 8

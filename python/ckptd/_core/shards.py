@@ -8,8 +8,8 @@ from typing import Any
 
 from ckptd import _native
 from ckptd._core.arguments import whole_number
+from ckptd._core.errors import Error
 from ckptd._core.history import PathLike
-from ckptd._errors import Error
 
 
 class Shard:

@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ckptd._core.arguments import whole_number
+from ckptd._core.errors import Error
 from ckptd._core.history import CheckpointInfo, PathLike, Step, info_from
 from ckptd._core.programs import daemon_program
-from ckptd._errors import Error
 from ckptd._exchange import dcp, torch_save
 from ckptd._exchange.description import Description
 from ckptd._exchange.files import Files, reading

@@ -10,7 +10,7 @@ import io
 from pathlib import Path
 from typing import Any
 
-from ckptd._errors import Error
+from ckptd._core.errors import Error
 from ckptd._exchange.files import BadFileError, Files, reading, within
 from ckptd._exchange.pickles import Call, read_pickle
 from ckptd._exchange.torch_save import Window, read_saved, sizes_of

@@ -10,11 +10,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ckptd._core.nodes import Node
 from ckptd._exchange.files import BadFileError
 from ckptd._exchange.tree import Foreign, Stored
 from ckptd._handlers.kinds import optimizers
 from ckptd._handlers.pack import Packer
-from ckptd._nodes import Node
 
 _MOST_LEVELS = 128
 

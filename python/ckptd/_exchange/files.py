@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
-from ckptd._errors import CorruptCheckpoint, Error
+from ckptd._core.errors import CorruptCheckpoint, Error
 
 
 class BadFileError(Exception):

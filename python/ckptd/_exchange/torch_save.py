@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from ckptd import _native
-from ckptd._errors import Error
+from ckptd._core.errors import Error
 from ckptd._exchange.files import BadFileError, Files, reading, within
 from ckptd._exchange.pickles import DICT, PERSISTENT, Call, Name, read_pickle
 from ckptd._exchange.tree import Foreign, Shape, Slice, Stored

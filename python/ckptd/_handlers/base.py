@@ -4,8 +4,8 @@ import abc
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol
 
+from ckptd._core.nodes import Loaded, Node
 from ckptd._core.shards import DeviceMesh, Shard
-from ckptd._nodes import Loaded, Node
 
 # Gives the value that a target now has at some place, for the parts that a restore left out.
 Current = Callable[[], Any]

@@ -4,10 +4,10 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from ckptd._core.nodes import Loaded
 from ckptd._core.shards import DeviceMesh
 from ckptd._handlers import registry
 from ckptd._handlers.kinds import modules
-from ckptd._nodes import Loaded
 
 
 class Packer:

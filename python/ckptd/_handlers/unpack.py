@@ -3,11 +3,11 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from ckptd._core.errors import Error
+from ckptd._core.nodes import SKIPPED, Loaded, Node
 from ckptd._core.shards import Shard
-from ckptd._errors import Error
 from ckptd._handlers import registry
 from ckptd._handlers.base import Current, ValueHandler
-from ckptd._nodes import SKIPPED, Loaded, Node
 
 
 class Unpacker:

@@ -13,8 +13,8 @@ from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 from typing import Any, TypeVar
 
+from ckptd._core.errors import Error
 from ckptd._core.programs import daemon_program
-from ckptd._errors import Error
 from ckptd._selftest import training
 from ckptd._selftest.training import KILLED_IN_STEP, STEPS, Case
 

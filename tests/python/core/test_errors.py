@@ -5,7 +5,7 @@ import re
 
 import ckptd
 import pytest
-from ckptd._errors import ErrorCode, code_of
+from ckptd._core.errors import ErrorCode, code_of
 from programs import ROOT
 from trainers import persist_steps
 

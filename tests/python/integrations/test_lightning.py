@@ -12,7 +12,7 @@ from pathlib import Path
 import ckptd
 import pytest
 import torch
-from ckptd._nodes import Staged
+from ckptd._core.nodes import Staged
 from ckptd.integrations.lightning import CheckpointIO
 from lightning.pytorch.tuner import Tuner
 from lightning_training import BATCHES, Module, batches, digest, fit, names_in, outcome, trainer_for

@@ -6,10 +6,10 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
+from ckptd._core.nodes import Node
 from ckptd._handlers import registry
 from ckptd._handlers.base import DictLikeHandler, Packing
 from ckptd._handlers.classes import class_name, find_class, renamed, short_name
-from ckptd._nodes import Node
 
 
 @functools.cache

@@ -6,10 +6,10 @@ import math
 from typing import Any
 
 from ckptd._core.frameworks import imported, is_dtensor
+from ckptd._core.nodes import Loaded, Staged, UnstorableError
 from ckptd._core.shards import DeviceMesh, Shard
 from ckptd._handlers.base import AllGather, ArrayHandler, Packing, Unpacking
 from ckptd._handlers.kinds import shards, tensors
-from ckptd._nodes import Loaded, Staged, UnstorableError
 
 _Box = tuple[tuple[int, ...], tuple[int, ...]]  # an offset and a shape
 _MOST_CACHED_BOXES = 4096

@@ -3,11 +3,11 @@
 import enum
 from typing import Any
 
+from ckptd._core.nodes import Node
 from ckptd._handlers import registry
 from ckptd._handlers.base import Packing, ValueHandler
 from ckptd._handlers.classes import class_name, find_class
 from ckptd._handlers.kinds.python_values import is_scalar
-from ckptd._nodes import Node
 
 
 class EnumHandler(ValueHandler):

@@ -5,8 +5,8 @@ import random
 from typing import Any
 
 from ckptd._core.frameworks import imported, is_torch
+from ckptd._core.nodes import OPEN, Node
 from ckptd._handlers.base import Handler, Packing, Unpacking
-from ckptd._nodes import OPEN, Node
 
 TAG = "generator"
 

@@ -6,10 +6,10 @@ import random
 from typing import Any
 
 from ckptd._core.frameworks import imported
+from ckptd._core.nodes import PER_RANK, Node
 from ckptd._handlers.base import Packing
 from ckptd._handlers.kinds import generators
 from ckptd._handlers.kinds.stateful import StatefulHandler
-from ckptd._nodes import PER_RANK, Node
 
 
 class Rng:

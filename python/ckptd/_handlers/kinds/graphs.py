@@ -3,10 +3,10 @@
 import io
 from typing import Any
 
+from ckptd._core.errors import Error
 from ckptd._core.frameworks import imported
-from ckptd._errors import Error
+from ckptd._core.nodes import Node
 from ckptd._handlers.base import Handler, Packing, Unpacking
-from ckptd._nodes import Node
 
 
 class Graph:

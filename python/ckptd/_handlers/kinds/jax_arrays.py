@@ -6,12 +6,12 @@ They cannot be written to, so a restore reads into NumPy arrays, and puts those 
 import warnings
 from typing import Any
 
+from ckptd._core.errors import Error
 from ckptd._core.frameworks import imported, is_jax_array, is_numpy
+from ckptd._core.nodes import OPEN, SHARDS, Loaded, Node, Staged, UnstorableError, dtype_number
 from ckptd._core.shards import DeviceMesh
-from ckptd._errors import Error
 from ckptd._handlers.base import AllGather, FrameworkArrayHandler, Packing, Unpacking
 from ckptd._handlers.kinds import numpy_arrays
-from ckptd._nodes import OPEN, SHARDS, Loaded, Node, Staged, UnstorableError, dtype_number
 
 _TAG = "jax"
 _WEAK = "jax.weak"  # the array of a Python number, which takes the dtype of whatever it meets

@@ -4,9 +4,9 @@ from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Mapping, MutableMapping
 from typing import Any
 
+from ckptd._core.nodes import Node
 from ckptd._handlers import registry
 from ckptd._handlers.base import DictLikeHandler, Packing
-from ckptd._nodes import Node
 
 _TAGGED_TYPES: dict[str, Any] = {"OrderedDict": OrderedDict, "Counter": Counter}
 # A checkpoint names a defaultdict's factory, so only these harmless ones are kept.

@@ -4,11 +4,11 @@ from collections import OrderedDict
 from typing import Any
 
 from ckptd._core.frameworks import imported, is_torch
+from ckptd._core.nodes import EXACT, OPEN, Node
 from ckptd._handlers import registry, wrappers
 from ckptd._handlers.base import Packing
 from ckptd._handlers.kinds import tensors
 from ckptd._handlers.kinds.stateful import StatefulHandler
-from ckptd._nodes import EXACT, OPEN, Node
 
 _SEARCH_DEPTH = 8  # how many levels of a state are searched for modules
 

@@ -3,9 +3,9 @@
 from typing import Any
 
 from ckptd._core.frameworks import imported, is_numpy
+from ckptd._core.nodes import Node, Staged, UnstorableError, dtype_number
 from ckptd._handlers.base import FrameworkArrayHandler, Packing, Unpacking
 from ckptd._handlers.kinds.numpy_values import array_from_bytes, dtype_named, dtype_text
-from ckptd._nodes import Node, Staged, UnstorableError, dtype_number
 
 _AS_BYTES = "value:numpy.array"  # of dates, strings, records and other dtypes that the format lacks
 

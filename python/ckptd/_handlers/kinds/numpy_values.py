@@ -6,10 +6,10 @@ import importlib.util
 from collections.abc import Sequence
 from typing import Any
 
+from ckptd._core.errors import Error
 from ckptd._core.frameworks import imported
-from ckptd._errors import Error
+from ckptd._core.nodes import Node, UnstorableError, dtype_number
 from ckptd._handlers.base import Packing, ValueHandler
-from ckptd._nodes import Node, UnstorableError, dtype_number
 
 
 def dtype_named(name: str) -> Any:

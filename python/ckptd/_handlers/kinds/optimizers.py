@@ -7,13 +7,13 @@ modules give every parameter a name, the names are stored, and the native code m
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from ckptd._core.errors import Error
 from ckptd._core.frameworks import is_dtensor, is_torch
+from ckptd._core.nodes import EXACT, LIKE, OPEN, Node
 from ckptd._core.shards import Shard
-from ckptd._errors import Error
 from ckptd._handlers.base import Current, Packing, Unpacking
 from ckptd._handlers.kinds import dtensors, tensors
 from ckptd._handlers.kinds.stateful import StatefulHandler
-from ckptd._nodes import EXACT, LIKE, OPEN, Node
 
 _TAG = "optimizer"
 _NAMES = "parameter_names"  # an extra key of the state dict, for when the parameters keep their numbers

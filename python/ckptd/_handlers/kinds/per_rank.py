@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from ckptd._core.nodes import PER_RANK, Node
 from ckptd._core.shards import PerRank
 from ckptd._handlers.base import Handler, Packing, Unpacking
-from ckptd._nodes import PER_RANK, Node
 
 
 class PerRankHandler(Handler):

@@ -3,8 +3,8 @@
 import pickle
 from typing import Any
 
+from ckptd._core.nodes import Node, UnstorableError
 from ckptd._handlers.base import Packing, ValueHandler
-from ckptd._nodes import Node, UnstorableError
 
 
 class PickleHandler(ValueHandler):

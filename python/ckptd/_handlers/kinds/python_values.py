@@ -5,9 +5,9 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from ckptd._core.nodes import Node
 from ckptd._handlers import registry
 from ckptd._handlers.base import Packing, ValueHandler
-from ckptd._nodes import Node
 
 
 class _Codec(NamedTuple):

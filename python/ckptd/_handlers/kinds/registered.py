@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from ckptd._core.nodes import Node
 from ckptd._handlers import registry
 from ckptd._handlers.base import Packing, ValueHandler
 from ckptd._handlers.classes import class_name
-from ckptd._nodes import Node
 
 _T = TypeVar("_T")
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from typing import Any
 
+from ckptd._core.nodes import Node
 from ckptd._handlers import registry
 from ckptd._handlers.base import ContainerHandler, Packing, Unpacking, content_for
-from ckptd._nodes import Node
 
 TUPLE = "tuple"  # the tag that the native code gives a tuple's list of items
 

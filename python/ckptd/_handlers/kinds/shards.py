@@ -3,12 +3,12 @@
 import dataclasses
 from typing import Any
 
+from ckptd._core.errors import Error
 from ckptd._core.frameworks import imported, is_torch
+from ckptd._core.nodes import Loaded, Staged, UnstorableError
 from ckptd._core.shards import Shard, slices
-from ckptd._errors import Error
 from ckptd._handlers import registry
 from ckptd._handlers.base import AllGather, ArrayHandler, Packing, Unpacking
-from ckptd._nodes import Loaded, Staged, UnstorableError
 
 
 def stage_local(array: Any, packer: Packing) -> Staged:

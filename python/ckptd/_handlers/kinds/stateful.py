@@ -3,8 +3,8 @@
 import functools
 from typing import Any
 
+from ckptd._core.nodes import OPEN, Node
 from ckptd._handlers.base import Handler, Packing, Unpacking
-from ckptd._nodes import OPEN, Node
 
 
 def is_stateful(value: object) -> bool:

@@ -5,10 +5,10 @@ import importlib.util
 import warnings
 from typing import Any
 
+from ckptd._core.errors import Error
 from ckptd._core.frameworks import imported, is_numpy, is_torch
-from ckptd._errors import Error
+from ckptd._core.nodes import Loaded, Node, Staged, UnstorableError
 from ckptd._handlers.base import FrameworkArrayHandler, Packing, Unpacking
-from ckptd._nodes import Loaded, Node, Staged, UnstorableError
 
 TAG = "torch"
 PARAMETER_TAG = "torch.Parameter"

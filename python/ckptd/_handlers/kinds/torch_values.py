@@ -3,10 +3,10 @@
 import dataclasses
 from typing import Any
 
+from ckptd._core.errors import Error
 from ckptd._core.frameworks import is_torch
-from ckptd._errors import Error
+from ckptd._core.nodes import Node
 from ckptd._handlers.base import Packing, ValueHandler
-from ckptd._nodes import Node
 
 SIZE = "value:torch.Size"
 DEVICE = "value:torch.device"

@@ -7,9 +7,9 @@ from typing import Any
 
 from ckptd import _native
 from ckptd._checkpointer import Checkpointer
+from ckptd._core.errors import Error, ErrorCode, code_of, with_warnings
 from ckptd._core.group import Place
 from ckptd._core.history import CheckpointInfo
-from ckptd._errors import Error, ErrorCode, code_of, with_warnings
 from ckptd._restore import Request
 
 

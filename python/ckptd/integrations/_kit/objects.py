@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ckptd._errors import Error
+from ckptd._core.errors import Error
 from ckptd._handlers.kinds import mappings
 from ckptd._handlers.registry import round_trips
 

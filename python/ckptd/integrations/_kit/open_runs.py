@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ckptd._checkpointer import Save
-from ckptd._errors import Error
+from ckptd._core.errors import Error
 from ckptd.integrations._kit import checkpointers, compat
 
 

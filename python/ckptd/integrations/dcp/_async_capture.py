@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.distributed.checkpoint.api import CheckpointException
 
-from ckptd._errors import Error
+from ckptd._core.errors import Error
 from ckptd.integrations.dcp import _compat
 
 _CALLER_TIMEOUT_S = 120

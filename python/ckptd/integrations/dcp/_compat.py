@@ -6,7 +6,7 @@ tests/python/integrations/test_compat.py fails when PyTorch changes it.
 from concurrent.futures import Future
 from typing import Any
 
-from ckptd._errors import Error
+from ckptd._core.errors import Error
 from ckptd.integrations._kit.compat import locals_of_caller
 
 UNSUPPORTED_ASYNC_SAVE = "this PyTorch's async_save does not wait for the capture. Use dcp.save"

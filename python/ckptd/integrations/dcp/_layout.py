@@ -19,8 +19,8 @@ from torch.distributed.checkpoint.metadata import (
 )
 from torch.distributed.checkpoint.planner import WriteItem
 
+from ckptd._core.nodes import SHARDS, Node
 from ckptd._core.shards import Shard
-from ckptd._nodes import SHARDS, Node
 
 INDEX = "dcp_index"  # each flat name's Entry, as JSON
 

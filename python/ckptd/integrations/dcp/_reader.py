@@ -15,8 +15,8 @@ from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPla
 from torch.futures import Future
 
 from ckptd._checkpointer import Checkpointer
+from ckptd._core.errors import Error, ErrorCode, StateMismatch, code_of
 from ckptd._core.history import CheckpointInfo, PathLike, RunHistory, Step
-from ckptd._errors import Error, ErrorCode, StateMismatch, code_of
 from ckptd._restore import Restored, load
 from ckptd.integrations._kit import checkpointers, objects
 from ckptd.integrations.dcp import _hooks, _runs

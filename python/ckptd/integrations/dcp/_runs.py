@@ -10,8 +10,8 @@ import torch.distributed as dist
 
 from ckptd._checkpointer import Checkpointer
 from ckptd._core.arguments import whole_number
+from ckptd._core.errors import Error
 from ckptd._core.history import PathLike
-from ckptd._errors import Error
 from ckptd.integrations._kit import checkpointers, open_runs
 
 _STEP_IN_NAME = re.compile(r"(?:^|[-_=.]|step|iter)(\d+)$")

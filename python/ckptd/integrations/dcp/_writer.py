@@ -17,8 +17,8 @@ from torch.futures import Future
 
 from ckptd._checkpointer import Checkpointer, Save
 from ckptd._core.arguments import whole_number
+from ckptd._core.errors import Error
 from ckptd._core.history import PathLike
-from ckptd._errors import Error
 from ckptd.integrations._kit import checkpointers, objects
 from ckptd.integrations.dcp import _hooks, _runs
 from ckptd.integrations.dcp import _layout as layout

@@ -8,8 +8,8 @@ from typing import Any
 
 from lightning.fabric import plugins
 
+from ckptd._core.errors import Error
 from ckptd._core.history import PathLike
-from ckptd._errors import Error
 from ckptd.integrations._kit import checkpointers, open_runs
 from ckptd.integrations.lightning import _compat, _folders, _layout, _pointers
 

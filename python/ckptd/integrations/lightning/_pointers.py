@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
+from ckptd._core.errors import Error
 from ckptd._core.history import CheckpointInfo, RunHistory
-from ckptd._errors import Error
 from ckptd.integrations._kit import checkpointers, files, objects, open_runs
 from ckptd.integrations._kit.files import RUN
 from ckptd.integrations.lightning import _compat, _layout

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from ckptd._checkpointer import Checkpointer
+from ckptd._core.errors import CorruptCheckpoint, Error
 from ckptd._core.history import CheckpointInfo, RunHistory
-from ckptd._errors import CorruptCheckpoint, Error
 from ckptd._restore import Restored, load
 from ckptd.integrations._kit import files
 from ckptd.integrations._kit.files import RUN

@@ -8,7 +8,7 @@ from typing import Any
 import transformers
 from transformers.utils import CONFIG_NAME, is_sagemaker_mp_enabled
 
-from ckptd._errors import Error
+from ckptd._core.errors import Error
 from ckptd.integrations.transformers import _compat
 from ckptd.integrations.transformers._training import Training
 

@@ -13,8 +13,8 @@ from typing import Any
 from transformers.utils import logging
 
 from ckptd._checkpointer import Checkpointer
+from ckptd._core.errors import Error
 from ckptd._core.shards import PerRank
-from ckptd._errors import Error
 from ckptd.integrations._kit import checkpointers
 from ckptd.integrations._kit.files import RUN
 from ckptd.integrations.transformers import _compat, _resume, _state

@@ -1,4 +1,4 @@
-#include "libclient/capture/capture.hpp"
+#include "libclient/capture/state_copy.hpp"
 
 #include <map>
 #include <set>
@@ -10,15 +10,15 @@ constexpr std::uint64_t kBufferAlignment = 256;
 
 const std::byte* bytes_of(const Tensor& tensor) { return static_cast<const std::byte*>(tensor.data); }
 
-cuda::Copies::Waiter waiter_for(const Capture::Options& options) {
+cuda::Copies::Waiter waiter_for(const StateCopy::Options& options) {
   return options.guarded.empty() && options.buffers == nullptr ? cuda::Copies::Waiter::host
                                                                : cuda::Copies::Waiter::device;
 }
 
 }  // namespace
 
-Capture::Capture(const std::vector<Array>& arrays, const std::vector<const Tensor*>& sources,
-                 ClientSlot& slot, const Options& options)
+StateCopy::StateCopy(const std::vector<Array>& arrays, const std::vector<const Tensor*>& sources,
+                     ClientSlot& slot, const Options& options)
     : arrays_(arrays),
       slot_(slot),
       threads_(options.threads),
@@ -27,7 +27,7 @@ Capture::Capture(const std::vector<Array>& arrays, const std::vector<const Tenso
   std::set<std::pair<const void*, std::size_t>> guarded;
   for (const Tensor& tensor : options.guarded) guarded.emplace(tensor.data, tensor.size_bytes());
 
-  std::vector<std::size_t> loose;
+  std::vector<std::size_t> unguarded;
   for (std::size_t i = 0; i < arrays.size(); ++i) {
     const Tensor* source = sources[i];
     if (source == nullptr || (guarded.empty() && source->memory == Memory::host) || source->size_bytes() == 0)
@@ -43,10 +43,10 @@ Capture::Capture(const std::vector<Array>& arrays, const std::vector<const Tenso
       // Now, so that the copy follows the work up to this save and not the next step's.
       if (on_device) from_device_.emplace_back(i, device_.follow(*source));
     } else if (on_device) {
-      loose.push_back(i);
+      unguarded.push_back(i);
     }
   }
-  start_on_devices(sources, loose, options.buffers);
+  start_on_devices(sources, unguarded, options.buffers);
 
   std::vector<ChunkPlace> at_once;
   for (const ChunkPlace& place : chunk_places(arrays)) {
@@ -63,17 +63,17 @@ Capture::Capture(const std::vector<Array>& arrays, const std::vector<const Tenso
       strided.gather(bytes_of(source), place.offset, to);
     }
   });
-  if (can_wait() && !loose.empty()) device_.hold_back_streams();
+  if (can_wait() && !unguarded.empty()) device_.hold_back_streams();
 }
 
-std::span<std::byte> Capture::place_of(std::size_t array) const {
+std::span<std::byte> StateCopy::place_of(std::size_t array) const {
   return slot_.payload().subspan(arrays_[array].slot_offset, arrays_[array].size_bytes());
 }
 
-void Capture::start_on_devices(const std::vector<const Tensor*>& sources,
-                               const std::vector<std::size_t>& loose, cuda::DeviceBuffers* buffers) {
+void StateCopy::start_on_devices(const std::vector<const Tensor*>& sources,
+                                 const std::vector<std::size_t>& unguarded, cuda::DeviceBuffers* buffers) {
   std::map<int, std::vector<std::size_t>> by_device;
-  for (const std::size_t i : loose) by_device[device_.follow(*sources[i])].push_back(i);
+  for (const std::size_t i : unguarded) by_device[device_.follow(*sources[i])].push_back(i);
   for (const auto& [device, indices] : by_device) {
     std::uint64_t total = 0;
     for (const std::size_t i : indices) total += round_up(arrays_[i].size_bytes(), kBufferAlignment);
@@ -92,7 +92,7 @@ void Capture::start_on_devices(const std::vector<const Tensor*>& sources,
   }
 }
 
-void Capture::finish() {
+void StateCopy::finish() {
   device_.wait_for_queued_work();  // a copy to memory that is not pinned would wait without a deadline
   for (const auto& [i, device] : from_device_)
     device_.download(device, place_of(i), waiting_[i], &slot_.pins);

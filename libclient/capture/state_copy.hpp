@@ -8,7 +8,7 @@
 namespace ckptd {
 
 // Copies a state's tensors into a slot, in two parts: what must be read at once, and what can wait.
-class Capture {
+class StateCopy {
  public:
   struct Options {
     unsigned threads = 0;  // 0: by the number of cores
@@ -21,8 +21,8 @@ class Capture {
 
   // Copies each array's source towards its `slot_offset`; a null source is there already. If anything is
   // left to wait, the sources that are not guarded may change on return. `arrays` must outlive this.
-  Capture(const std::vector<Array>& arrays, const std::vector<const Tensor*>& sources, ClientSlot& slot,
-          const Options& options);
+  StateCopy(const std::vector<Array>& arrays, const std::vector<const Tensor*>& sources, ClientSlot& slot,
+            const Options& options);
 
   [[nodiscard]] bool can_wait() const { return !from_device_.empty() || !from_host_.empty(); }
   [[nodiscard]] bool waits_on_device() const { return !from_device_.empty(); }
@@ -37,7 +37,7 @@ class Capture {
 
  private:
   [[nodiscard]] std::span<std::byte> place_of(std::size_t array) const;
-  void start_on_devices(const std::vector<const Tensor*>& sources, const std::vector<std::size_t>& loose,
+  void start_on_devices(const std::vector<const Tensor*>& sources, const std::vector<std::size_t>& unguarded,
                         cuda::DeviceBuffers* buffers);
 
   const std::vector<Array>& arrays_;

@@ -1,0 +1,106 @@
+#include "libclient/api/closing.hpp"
+
+#include "common/os/scope.hpp"
+#include "libclient/cuda/release.hpp"
+#include "libclient/ranks/missing_rank.hpp"
+#include "store/format/attempt.hpp"
+
+namespace ckptd {
+namespace {
+
+struct LastSave {
+  bool is_agreed;      // all ranks have captured it, or there are no others
+  bool leaves_others;  // they cannot be counted on to close too
+};
+
+LastSave end_last_save(const ClosingRun& run, Closing how) {
+  Saver& saver = run.saver;
+  const bool among_ranks = run.group.size() > 1;
+  const bool alone = how != Closing::together;
+  try {
+    const bool is_untold = alone && saver.complete_pending_alone();
+    if (!alone || saver.synchronizes_soon()) saver.synchronize();
+    return {!among_ranks || (!is_untold && !saver.agreement()->proposed_step()), among_ranks && alone};
+  } catch (const Error& error) {
+    run.warn(cat("closing without the other ranks: ", error.what()));
+    return {!among_ranks, among_ranks};
+  }
+}
+
+// Returns the sequence number up to which to wait.
+std::uint64_t owe_last_snapshots(const ClosingRun& run, bool is_agreed) {
+  const Timeline& timeline = run.saver.timeline();
+  if (is_agreed) {
+    if (timeline.newest()) run.session.owe(timeline.newest()->sequence, Cause::closing);
+    return timeline.last_sequence();
+  }
+  // The other ranks may never have captured the newest, so only the floor is waited for. Their daemons write
+  // what this one asks of them.
+  for (const auto& ticket : {timeline.newest_whole(), timeline.newest()}) {
+    if (ticket) run.session.owe(ticket->sequence, Cause::trainer_died);
+  }
+  return timeline.newest_whole() ? timeline.newest_whole()->sequence : 0;
+}
+
+// A rank that leaves the others may be what a restart waits for, so it does not wait for a node that is
+// silent.
+void wait_for_writes(const ClosingRun& run, std::uint64_t sequence, bool leaves_others) {
+  run.session.request(protocol::Flush{sequence, true, leaves_others}, "the last writes");
+  run.session.raise_write_failure();
+  const auto& floor = run.saver.timeline().newest_whole();
+  const auto held = leaves_others && floor ? run.session.find_snapshot(floor->sequence) : std::nullopt;
+  if (!held || !held->state.owed) return;
+  const std::string missing = explain_missing_rank(run.disk, run.session, run.group.rank(), kSilence_s);
+  fail(ErrorCode::io, "step ", floor->id.step,
+       " is not durable yet, since other ranks have not delivered their parts. ",
+       "The daemon keeps it and goes on waiting", missing.empty() ? "" : ". ", missing);
+}
+
+void wait_for_upload(const ClosingRun& run, const std::optional<CheckpointId>& finished_at) {
+  try {
+    run.session.request(protocol::Upload{finished_at}, "the upload to the remote");
+  } catch (const Error& error) {
+    fail(error.code(), "the run is closed and durable in ", in_quotes(run.disk.root()),
+         ", but its upload failed: ", error.what());
+  }
+}
+
+}  // namespace
+
+void close_run(const ClosingRun& run, Closing how, const std::optional<CheckpointId>& finished_at) {
+  const AtScopeExit release([&run] {
+    run.saver.release();
+    run.session.shut();
+    cuda::wait_for_releases();
+  });
+  // The GPU may hang in a collective with a rank that is lost.
+  if (how != Closing::together && run.group.size() > 1) cuda::postpone_releases(true);
+  const LastSave last = end_last_save(run, how);
+  const std::uint64_t sequence = owe_last_snapshots(run, last.is_agreed);
+  const Timeline& timeline = run.saver.timeline();
+  if (const auto step = timeline.uncaptured_step()) {
+    run.warn(cat("step ", *step, " was offered but not captured, so the run ends ",
+                 timeline.newest() ? cat("at step ", timeline.newest()->id.step) : "without it",
+                 ". Save the last step with `persist`, or use `finish`"));
+  }
+  std::exception_ptr failure;
+  try {
+    wait_for_writes(run, sequence, last.leaves_others);
+  } catch (const Error& error) {
+    if (error.code() == ErrorCode::timeout) throw;
+    failure = std::current_exception();
+  }
+  // Rank 0 speaks for the whole run.
+  const bool speaks = !failure && run.group.rank() == 0;
+  const auto finished = speaks ? finished_at : std::nullopt;
+  try {
+    if (speaks && run.has_remote && how != Closing::abandon) wait_for_upload(run, finished);
+  } catch (const Error&) {
+    failure = std::current_exception();
+  }
+  run.session.request(protocol::Close{finished, last.leaves_others}, "the daemon to close the run");
+  if (failure) std::rethrow_exception(failure);
+  run.saver.raise_drop();
+}
+
+}  // namespace ckptd

@@ -1,0 +1,326 @@
+#include "libclient/capture/saver.hpp"
+
+#include "common/os/assert.hpp"
+#include "common/os/system.hpp"
+#include "common/state/json.hpp"
+
+namespace ckptd {
+namespace {
+
+std::uint64_t newest_sequence(const Session& session) {
+  const auto snapshots = session.snapshots();
+  return snapshots.empty() ? 0 : snapshots.back().state.sequence;
+}
+
+void begin_attempt(Session& session, const protocol::Begin& request) {
+  auto answer = session.request(request, "the daemon to begin an attempt");
+  answer_of<protocol::Begun>(answer);
+}
+
+}  // namespace
+
+Saver::Saver(Session& session, const Group& group, protocol::ClientConfig config,
+             std::optional<DeviceMesh> mesh, Warn warn)
+    : session_(session),
+      group_(group),
+      config_(std::move(config)),
+      warn_(std::move(warn)),
+      mesh_(std::move(mesh)),
+      timeline_(newest_sequence(session)),
+      alarms_(config_.health),
+      overhead_(config_.overhead) {
+  if (group.size() > 1) agreement_.emplace(group, session);
+}
+
+std::shared_ptr<Ticket> Saver::save(std::int64_t step, const Value& state, const SaveOptions& options,
+                                    SaveExtras extras) {
+  if (extras.mesh) mesh_ = extras.mesh;
+  // A final state that repeats the last step keeps that step's metrics, so that it can still rank best.
+  const bool repeats = extras.is_final && timeline_.newest() && timeline_.newest()->id.step == step;
+  Offer offer =
+      make_offer(step, state, repeats ? timeline_.newest_options() : options, extras.is_final, nullptr);
+  const std::uint64_t size_bytes = offer.layout.size_bytes() + (extras.late_metrics ? kLateMetricsBytes : 0);
+  const bool wait = offer.decision.waits_for_slot;
+  return capture(std::move(offer), options, std::move(extras),
+                 [&] { return SlotLoan::acquire(session_, size_bytes, wait); });
+}
+
+std::unique_ptr<SlotLoan> Saver::borrow(std::uint64_t size_bytes, bool wait) {
+  const std::uint64_t room_for_description = size_bytes / 32 + kMiB;
+  // A rank without a loan could not tell the others of its skip.
+  auto loan = SlotLoan::acquire(session_, size_bytes + room_for_description, wait || agreement_);
+  if (!loan) ++session_.control()->skips;
+  return loan;
+}
+
+std::shared_ptr<Ticket> Saver::publish(std::unique_ptr<SlotLoan> loan, std::int64_t step, const Value& state,
+                                       const SaveOptions& options, double began_at_s) {
+  Offer offer = make_offer(step, state, options, false, loan.get());
+  if (offer.layout.size_bytes() > loan->slot().capacity()) {
+    fail(ErrorCode::out_of_memory, "the state takes ", format_bytes(offer.layout.size_bytes()),
+         ", and the loan has ", format_bytes(loan->slot().capacity()), ". Ask for a larger one");
+  }
+  return capture(std::move(offer), options, {began_at_s}, [&loan] { return std::move(loan); });
+}
+
+protocol::Reserve Saver::reservation_for(const Value& state, std::uint64_t growth_bytes) {
+  const std::uint64_t size_bytes = estimate_slot_bytes(flatten_noting_device(state));
+  return session_.reservation(size_bytes + std::min(growth_bytes, 2 * limits::kStateBytes));
+}
+
+FlatTree Saver::flatten_noting_device(const Value& state) {
+  FlatTree tree = flatten(state);
+  if (const auto device = first_device(tree)) session_.use_device(*device);
+  return tree;
+}
+
+Saver::Offer Saver::make_offer(std::int64_t step, const Value& state, const SaveOptions& options,
+                               bool is_final, SlotLoan* loan) {
+  CKPTD_ASSERT(!pending_);
+  check_metrics(options.metrics);
+  SlotLayout layout = lay_out(flatten_noting_device(state), options, mesh_, loan);
+  session_.control()->newest_step_seen = step;
+  observe(step, options.metrics);
+  return {step, std::move(layout),
+          decide_save(config_, {.step = step,
+                                .previous_step = timeline_.previous_step(),
+                                .is_demanded = options.persist,
+                                .is_final = is_final,
+                                .has_alarm = alarms_.waiting() != Cause::none,
+                                .among_ranks = agreement_.has_value(),
+                                .devices_have_room = devices_have_room_})};
+}
+
+std::shared_ptr<Ticket> Saver::capture(Offer offer, const SaveOptions& options, SaveExtras extras,
+                                       const std::function<std::unique_ptr<SlotLoan>()>& take_slot) {
+  const std::int64_t step = offer.step;
+  timeline_.on_offered(step);
+  const double waiting_at_s = monotonic_seconds();
+  // Ranks must number their snapshots alike, whichever of them skips.
+  auto id = agreement_ ? std::optional(next_id(step)) : std::nullopt;
+  std::shared_ptr<Ticket> ticket;
+  try {
+    if (auto loan = take_slot()) {
+      if (!id) id = next_id(step);
+      // Waiting for memory or for the disk is no part of what a snapshot usually costs.
+      const double began_at_s = extras.began_at_s + monotonic_seconds() - waiting_at_s;
+      pending_ = start_copy(std::move(offer), *id, std::move(loan), options, extras);
+      pending_->stall_s = monotonic_seconds() - began_at_s;
+      ticket = pending_->snapshot.ticket();
+    }
+  } catch (const std::exception&) {
+    if (id) propose(*id, nullptr);
+    throw;
+  }
+  if (ticket) {
+    if (!pending_->snapshot.is_in_background()) complete_pending();
+    overhead_.on_save_returned(monotonic_seconds());
+    session_.wait_connected();  // only then does the snapshot outlive this process
+  } else {
+    if (id) propose(*id, nullptr);
+    ++session_.control()->skips;
+  }
+  raise_drop();
+  session_.raise_write_failure();
+  return ticket;
+}
+
+std::shared_ptr<Saver::Pending> Saver::start_copy(Offer offer, const CheckpointId& id,
+                                                  std::unique_ptr<SlotLoan> loan, const SaveOptions& options,
+                                                  SaveExtras& extras) {
+  using protocol::CaptureMode;
+  StateCopy::Options how{.threads = config_.copy_threads, .device_timeout_s = group_.long_timeout_s()};
+  if (offer.decision.mode == CaptureMode::overlap) how.guarded = options.guarded;
+  if (offer.decision.mode == CaptureMode::device) how.buffers = &buffers_;
+  auto ticket = std::make_shared<Ticket>(Ticket{timeline_.next_sequence(), id});
+  std::shared_ptr<Pending> pending(new Pending{{session_, std::move(loan), std::move(offer.layout),
+                                                std::move(ticket), how, std::move(extras.late_metrics)},
+                                               offer.decision.cause,
+                                               std::move(extras.find_change)});
+  PendingSnapshot& snapshot = pending->snapshot;
+  if (snapshot.copy().lacked_room()) {
+    devices_have_room_ = false;
+    warn_(
+        "a GPU has no room for a second copy of the state, so `save` blocks from now on. Free some of its "
+        "memory, or change ring.capture");
+  }
+  if (!snapshot.copy().can_wait() || snapshot.copy().lacked_room()) return pending;
+  // Nothing can spoil a copy in the device's buffer, so it need not wait for the trainer to be published.
+  if (offer.decision.mode == CaptureMode::device) {
+    snapshot.read_late_metrics();
+    describe(*pending);
+  }
+  pending->wait_is_stall = !snapshot.copy().waits_on_device();
+  snapshot.continue_in_background();
+  return pending;
+}
+
+CheckpointId Saver::next_id(std::int64_t step) {
+  using Transition = Timeline::Transition;
+  const Transition transition = timeline_.transition_to(step);
+  protocol::Begin request{.parent = timeline_.restored()};
+  if (transition == Transition::begin) {
+    begin_attempt(session_, request);
+  } else if (transition != Transition::none) {
+    // Rank 0 begins the new attempt, and the others join it.
+    request.after_attempt = timeline_.last_attempt();
+    group_.together([&] {
+      if (group_.rank() == 0) begin_attempt(session_, request);
+    });
+    request.join = group_.share(session_.attempt());
+    group_.together([&] {
+      if (group_.rank() != 0) begin_attempt(session_, request);
+    });
+  }
+  if (transition == Transition::back_to_lower_step) alarms_.forget_history();
+  return timeline_.assign_id(session_.attempt().number, step);
+}
+
+void Saver::describe(Pending& pending) {
+  PendingSnapshot& snapshot = pending.snapshot;
+  const Ticket& ticket = *snapshot.ticket();
+  if (snapshot.has_late_metrics()) observe(ticket.id.step, snapshot.layout().description.metrics);
+  const Cause cause = pending.cause != Cause::none ? pending.cause : alarms_.waiting();
+  snapshot.describe({ticket.id, session_.attempt().nonce, group_.rank(), group_.size(), session_.wall_s(),
+                     snapshot.layout().data_bytes},
+                    {.phase = Phase::ready,
+                     .owed = cause != Cause::none,
+                     .cause = cause,
+                     .sequence = ticket.sequence,
+                     .tentative = agreement_.has_value()});
+  pending.previous_step = timeline_.set_previous_step(ticket.id.step);
+  pending.alarm = alarms_.set_waiting(Cause::none);
+}
+
+void Saver::complete(bool tell_ranks) {
+  const auto pending = pending_;
+  if (!pending) return;
+  PendingSnapshot& snapshot = pending->snapshot;
+  const Ticket& ticket = *snapshot.ticket();
+  const double began_at_s = monotonic_seconds();
+  try {
+    snapshot.finish_copy();
+    // The host's signal handlers may run within these two, and complete it themselves.
+    const std::string changed =
+        snapshot.is_in_background() && pending->find_change ? pending->find_change() : "";
+    snapshot.read_late_metrics();
+    if (pending_ != pending) return;
+    pending_.reset();
+    if (!changed.empty()) {
+      fail(ErrorCode::invalid_argument, "the snapshot of step ", ticket.id.step, " was dropped, since ",
+           changed,
+           " was changed before the optimizer's step. With ring.capture = \"overlap\", call `fence` before "
+           "any other write to it");
+    }
+    if (!snapshot.is_described()) describe(*pending);
+    snapshot.publish();
+    if (pending->wait_is_stall) pending->stall_s += monotonic_seconds() - began_at_s;
+    on_captured(*pending);
+  } catch (const std::exception& error) {
+    if (snapshot.stage() == PendingSnapshot::Stage::released) throw;
+    // What the host throws is most likely an interrupt, which is no reason to lose a whole copy.
+    const bool is_hosts = dynamic_cast<const Error*>(&error) == nullptr;
+    if (is_hosts && pending_ && snapshot.is_in_background() && !std::exchange(pending->was_interrupted, true))
+      throw;
+    on_dropped(*pending);
+  }
+  const std::string refusal = snapshot.pin_refusal();
+  snapshot.release();
+  // After a drop, the device may still be copying into them.
+  if (!devices_have_room_ || ticket.dropped) buffers_.clear();
+  if (tell_ranks) propose(ticket.id, ticket.dropped ? nullptr : &ticket);
+  if (!refusal.empty() && !std::exchange(has_warned_of_pinning_, true)) {
+    warn_(cat(
+        "CUDA refused to register the ring's memory: ", refusal,
+        ". Copies from the GPU are several times slower, "
+        "and block. Check the limit on locked memory (ulimit -l), and that the machine has memory to spare"));
+  }
+}
+
+void Saver::on_captured(Pending& pending) {
+  const Description& description = pending.snapshot.layout().description;
+  const auto& ticket = pending.snapshot.ticket();
+  timeline_.on_captured(ticket, {description.metrics,
+                                 description.metadata == "null" ? Value() : from_json(description.metadata)});
+  alarms_.on_captured(ticket->sequence, ticket->id.step, description.metrics);
+  overhead_.on_stall(pending.stall_s);
+  session_.control()->stall_us = static_cast<std::uint64_t>(overhead_.stall_s() * 1e6);
+}
+
+void Saver::on_dropped(Pending& pending) {
+  pending_.reset();
+  pending.snapshot.ticket()->dropped = true;
+  drop_ = std::current_exception();
+  if (pending.snapshot.is_described()) timeline_.set_previous_step(pending.previous_step);
+  if (alarms_.waiting() == Cause::none) alarms_.set_waiting(pending.alarm);
+}
+
+void Saver::raise_drop() {
+  if (drop_) std::rethrow_exception(std::exchange(drop_, nullptr));
+}
+
+bool Saver::complete_pending_alone() {
+  if (!pending_) return false;
+  // The GPU may hang in a collective with a rank that is lost.
+  if (agreement_) pending_->snapshot.copy().give_up_in(2);
+  complete(false);
+  return true;
+}
+
+void Saver::release() {
+  pending_.reset();
+  buffers_.clear();
+}
+
+void Saver::propose(const CheckpointId& id, const Ticket* ticket) {
+  if (!agreement_) return;
+  timeline_.set_previous_step(id.step);
+  if (ticket == nullptr) session_.control()->skipped_below_step = id.step + (id.step < INT64_MAX ? 1 : 0);
+  agreement_->propose(id, ticket != nullptr ? ticket->sequence : 0);
+}
+
+void Saver::synchronize() {
+  complete_pending();
+  const auto result = agreement_ ? agreement_->finish_proposal() : std::nullopt;
+  if (!result) return;
+  if (result->whole) return timeline_.on_whole();
+  timeline_.on_skipped_by_some_rank(result->step);
+  // An alarm that asked for this step on any rank now asks for the next on all.
+  if (result->cause > Cause::before_trouble) alarms_.set_waiting(result->cause);
+}
+
+void Saver::observe(std::int64_t step, const Metrics& metrics) {
+  const Cause alarm = alarms_.detect(step, metrics, monotonic_seconds());
+  if (alarm == Cause::none) return;
+  complete_pending();  // it may be among those to protect, and must not pass for the answer to this alarm
+  alarms_.raise(alarm);
+  if (!threatens_weights(alarm)) return;
+  // Oldest first, which is the order in which the daemon must write them.
+  for (const std::uint64_t sequence : alarms_.mark_trouble(step))
+    session_.owe(sequence, Cause::before_trouble, true);
+  session_.notify(protocol::Wake{});
+}
+
+void Saver::on_restored(const CheckpointId& id) {
+  if (!timeline_.on_restored(id)) return;
+  alarms_.forget_history();
+  alarms_.set_waiting(Cause::none);
+}
+
+bool Saver::should_checkpoint(std::int64_t step, const Metrics& metrics) {
+  if (agreement_) complete_pending();  // every rank must start its reductions in the same order
+  if (agreement_ && agreement_->proposed_step() != step) synchronize();
+  observe(step, metrics);
+  const auto control = session_.control();
+  control->newest_step_seen = step;
+  const double now_s = monotonic_seconds();
+  const bool needed = alarms_.waiting() != Cause::none || control->wants_snapshot != 0;
+  const bool scheduled = is_scheduled(config_.schedule, timeline_.previous_step(), step);
+  if (!agreement_) return scheduled || needed || overhead_.allows_at(now_s);
+  const double step_s = overhead_.measure_step(step, now_s);
+  return agreement_->wants_snapshot(step, needed, overhead_.allows_at(now_s + step_s),
+                                    overhead_.allows_every(step_s)) ||
+         scheduled;
+}
+
+}  // namespace ckptd

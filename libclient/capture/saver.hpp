@@ -1,0 +1,119 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "libclient/capture/alarms.hpp"
+#include "libclient/capture/decision.hpp"
+#include "libclient/capture/overhead.hpp"
+#include "libclient/capture/pending_snapshot.hpp"
+#include "libclient/capture/timeline.hpp"
+#include "libclient/ranks/agreement.hpp"
+#include "libclient/session/warn.hpp"
+
+namespace ckptd {
+
+// What `finish` and a binding add to a save.
+struct SaveExtras {
+  double began_at_s = 0;  // when the stall began, if that was before the call
+  // Metrics that are still on a device. It is called after the copy, when they cost no further wait.
+  std::function<Metrics()> late_metrics;
+  bool is_final = false;
+  std::optional<DeviceMesh> mesh;
+  // Names a guarded tensor that has changed since the save, or is empty.
+  std::function<std::string()> find_change;
+};
+
+// Takes each snapshot from the call to `save` until it is in the ring and the ranks have agreed on it. For
+// one thread at a time. The host's signal handlers may call back in wherever it waits or runs the host's
+// code.
+class Saver {
+ public:
+  // All ranks make it together.
+  Saver(Session& session, const Group& group, protocol::ClientConfig config, std::optional<DeviceMesh> mesh,
+        Warn warn);
+
+  // Both need `synchronize` first, and return null for a snapshot that was skipped.
+  std::shared_ptr<Ticket> save(std::int64_t step, const Value& state, const SaveOptions& options,
+                               SaveExtras extras);
+  std::shared_ptr<Ticket> publish(std::unique_ptr<SlotLoan> loan, std::int64_t step, const Value& state,
+                                  const SaveOptions& options, double began_at_s);
+  std::unique_ptr<SlotLoan> borrow(std::uint64_t size_bytes, bool wait);
+  [[nodiscard]] protocol::Reserve reservation_for(const Value& state, std::uint64_t growth_bytes);
+
+  // Shows the health monitor a step's metrics, which may be those of an earlier step that arrived late.
+  void observe(std::int64_t step, const Metrics& metrics);
+  bool should_checkpoint(std::int64_t step, const Metrics& metrics);
+  void on_restored(const CheckpointId& id);
+
+  // Ends a copy that runs in the background, and proposes its snapshot to the other ranks. If it has to be
+  // dropped, `raise_drop` throws the reason, once.
+  void complete_pending() { complete(true); }
+  void raise_drop();
+  // The same, and then waits until the ranks have agreed on the last save.
+  void synchronize();
+  // Whether that would wait for a moment at most.
+  bool synchronizes_soon() { return !agreement_ || agreement_->finishes_soon(); }
+  // For a rank that leaves alone: it waits only briefly for its GPU, and tells no other rank. Returns whether
+  // there was a snapshot to tell of.
+  bool complete_pending_alone();
+  // Frees the slot and the device memory that it holds.
+  void release();
+
+  [[nodiscard]] const Timeline& timeline() const { return timeline_; }
+  [[nodiscard]] const std::optional<Agreement>& agreement() const {
+    return agreement_;
+  }  // with several ranks
+  [[nodiscard]] const std::optional<DeviceMesh>& mesh() const { return mesh_; }
+
+ private:
+  // The snapshot that is under way, and what this class needs to finish it or to undo it.
+  struct Pending {
+    PendingSnapshot snapshot;
+    Cause cause;
+    std::function<std::string()> find_change;
+    double stall_s = 0;
+    bool wait_is_stall = true;  // a GPU goes on working while the host waits
+    bool was_interrupted = false;
+    // What describing it took from the timeline and the alarms.
+    std::optional<std::int64_t> previous_step;
+    Cause alarm = Cause::none;
+  };
+  struct Offer {
+    std::int64_t step;
+    SlotLayout layout;
+    SaveDecision decision;
+  };
+
+  FlatTree flatten_noting_device(const Value& state);
+  Offer make_offer(std::int64_t step, const Value& state, const SaveOptions& options, bool is_final,
+                   SlotLoan* loan);
+  // `take_slot` gives null when none is free.
+  std::shared_ptr<Ticket> capture(Offer offer, const SaveOptions& options, SaveExtras extras,
+                                  const std::function<std::unique_ptr<SlotLoan>()>& take_slot);
+  std::shared_ptr<Pending> start_copy(Offer offer, const CheckpointId& id, std::unique_ptr<SlotLoan> loan,
+                                      const SaveOptions& options, SaveExtras& extras);
+  CheckpointId next_id(std::int64_t step);
+  void describe(Pending& pending);
+  void complete(bool tell_ranks);
+  void on_captured(Pending& pending);
+  void on_dropped(Pending& pending);
+  void propose(const CheckpointId& id, const Ticket* ticket);
+
+  Session& session_;
+  const Group& group_;
+  const protocol::ClientConfig config_;
+  const Warn warn_;
+  std::optional<DeviceMesh> mesh_;
+  std::optional<Agreement> agreement_;
+  Timeline timeline_;
+  Alarms alarms_;
+  Overhead overhead_;
+  cuda::DeviceBuffers buffers_;
+  bool devices_have_room_ = true;
+  bool has_warned_of_pinning_ = false;
+  std::shared_ptr<Pending> pending_;
+  std::exception_ptr drop_;
+};
+
+}  // namespace ckptd

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "ckptd/checkpointer.hpp"
+#include "libclient/session/session.hpp"
+
+namespace ckptd {
+
+// Where this handle stands in its run's history: what it has restored, offered and captured. It does no I/O.
+class Timeline {
+ public:
+  // `last_sequence` is that of the newest snapshot that an earlier trainer left in the ring.
+  explicit Timeline(std::uint64_t last_sequence) : last_sequence_(last_sequence) {}
+
+  // Returns whether that is before this handle's last save.
+  bool on_restored(const CheckpointId& id);
+  [[nodiscard]] const std::optional<CheckpointId>& restored() const { return restored_; }
+
+  // What must happen before a snapshot of this step can be given its id.
+  enum class Transition : std::uint8_t {
+    none,
+    begin,               // the first save of this handle
+    back_after_restore,  // these two start a new attempt
+    back_to_lower_step,
+  };
+  [[nodiscard]] Transition transition_to(std::int64_t step) const;
+  [[nodiscard]] std::uint32_t last_attempt() const { return last_id_ ? last_id_->attempt : 0; }
+  CheckpointId assign_id(std::uint32_t attempt, std::int64_t step);
+  [[nodiscard]] std::uint64_t next_sequence() const { return last_sequence_ + 1; }
+  [[nodiscard]] std::uint64_t last_sequence() const { return last_sequence_; }
+
+  // The schedule counts from this step. Setting it returns the one before.
+  [[nodiscard]] std::optional<std::int64_t> previous_step() const { return previous_step_; }
+  std::optional<std::int64_t> set_previous_step(std::optional<std::int64_t> step) {
+    return std::exchange(previous_step_, step);
+  }
+
+  void on_offered(std::int64_t step) { uncaptured_step_ = step; }
+  void on_captured(std::shared_ptr<Ticket> ticket, SaveOptions options);
+  // With several ranks, one of these follows each save.
+  void on_whole() { newest_whole_ = newest_; }
+  void on_skipped_by_some_rank(std::int64_t step);
+
+  // Both are null before the first. `newest_whole` is for several ranks.
+  [[nodiscard]] const std::shared_ptr<Ticket>& newest() const { return newest_; }
+  [[nodiscard]] const std::shared_ptr<Ticket>& newest_whole() const { return newest_whole_; }
+  [[nodiscard]] const SaveOptions& newest_options() const { return newest_options_; }
+  // A step that was offered after `newest`, and not captured.
+  [[nodiscard]] std::optional<std::int64_t> uncaptured_step() const { return uncaptured_step_; }
+
+ private:
+  std::optional<CheckpointId> restored_;
+  std::optional<CheckpointId> last_id_;
+  bool restored_earlier_ = false;  // than `last_id_`, and nothing was saved since
+  std::uint64_t last_sequence_;
+  std::optional<std::int64_t> previous_step_;
+  std::shared_ptr<Ticket> newest_;
+  std::shared_ptr<Ticket> newest_whole_;
+  SaveOptions newest_options_;
+  std::optional<std::int64_t> uncaptured_step_;
+};
+
+}  // namespace ckptd

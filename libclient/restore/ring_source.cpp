@@ -1,0 +1,139 @@
+// The snapshots in this rank's own ring.
+
+#include <algorithm>
+
+#include "common/state/json.hpp"
+#include "libclient/restore/snapshot_source.hpp"
+
+namespace ckptd {
+namespace {
+
+class RingSource final : public SnapshotSource {
+ public:
+  explicit RingSource(SourceQuery& query) : query_(query), context_(query.context) {
+    for (const SlotView& view : context_.session->snapshots()) {
+      const auto header = view.slot->header(view.state.sequence);
+      if (!header) continue;
+      const bool is_own = header->world_size == context_.group.size();
+      // When every rank has its ring, what some lack was never captured, and there is no write to wait for.
+      if (!(is_own && view.state.tentative && context_.ranks_have_floor)) held_[header->id] = {view, is_own};
+    }
+  }
+
+  void list(Candidates& candidates) override {
+    for (const auto& [id, held] : held_) candidates.ids.insert(id);
+  }
+
+  Lookup open(const CheckpointId& id, Parts parts) override {
+    const auto held = held_.find(id);
+    if (parts == Parts::all || held == held_.end() || !held->second.is_own) return Finding::absent;
+    const SlotView& view = held->second.view;
+    try {
+      Snapshot snapshot = view.slot->snapshot();
+      if (!is_still_there(view)) return Finding::absent;
+      CheckpointInfo info = info_of(snapshot);
+      if (query_.wants_healthy && !info.healthy) return Finding::unhealthy;
+      std::vector<Part> own;
+      own.push_back({{snapshot.header, std::move(snapshot.description)},
+                     snapshot.data,
+                     &static_cast<ClientSlot&>(*view.slot).pins});
+      return OpenedSnapshot{Assembly(context_.disk, std::move(own), context_.viewer), std::move(info),
+                            context_.viewer, Source::memory};
+    } catch (const CorruptCheckpoint& error) {
+      if (is_still_there(view)) query_.faults.emplace_back(error.what());
+      return Finding::absent;
+    }
+  }
+
+  bool still_holds(const CheckpointId& id) override {
+    if (is_still_there(held_.at(id).view)) return true;
+    held_.erase(id);
+    return false;
+  }
+
+  // A job of another layout, or one that has lost a ring, needs what the last job's daemons may still be
+  // writing.
+  Finding supply(const CheckpointId& id, Finding finding,
+                 const std::function<Finding()>& try_again) override {
+    if (finding != Finding::absent) return finding;
+    const auto held = held_.find(id);
+    const bool has = held != held_.end();
+    const bool is_own = has && held->second.is_own;
+    const Group& group = context_.group;
+    const auto votes = group.max({has ? 1 : 0, is_own ? 0 : 1});
+    if (votes[0] != 0 && !(group.size() == 1 && is_own)) {
+      group.together([&] {
+        if (has) wait_for_write(held->second.view.state.sequence, votes[1] == 0);
+      });
+      finding = try_again();
+    }
+    if (finding == Finding::absent && has) lost_.insert(id);
+    return finding;
+  }
+
+  bool is_empty() override {
+    return std::all_of(held_.begin(), held_.end(),
+                       [this](const auto& item) { return lost_.contains(item.first); });
+  }
+
+  void report_losses() override {
+    if (lost_.empty()) return;
+    context_.warn(cat("some rank's part of step ", lost_.rbegin()->step,
+                      " is lost, and no earlier step was persisted"));
+  }
+
+ private:
+  struct Held {
+    SlotView view;
+    bool is_own;  // it was saved by a job of this size
+  };
+
+  // The daemon may retire an older slot at any time.
+  static bool is_still_there(const SlotView& view) { return view.slot->state().holds(view.state.sequence); }
+
+  // Until it is durable or given up, if it is owed. With `demand`, it is owed first.
+  void wait_for_write(std::uint64_t sequence, bool demand) const {
+    if (demand) context_.session->owe(sequence, Cause::requested);
+    try {
+      context_.session->request(protocol::Flush{sequence}, "the ranks' last snapshots to be written");
+    } catch (const Error& error) {
+      if (demand || error.code() != ErrorCode::not_found) throw;
+    }
+  }
+
+  [[nodiscard]] CheckpointInfo info_of(const Snapshot& snapshot) const {
+    Disk& disk = context_.disk;
+    const SnapshotHeader& header = snapshot.header;
+    const Description& description = snapshot.description;
+    try {
+      if (const auto record = read_record(disk, header.id))
+        return record->info(disk.root(), read_marks(disk, header.id));
+    } catch (const CorruptCheckpoint& error) {
+      context_.warn(error.what());
+    }
+    // Without a checkpoint to compare with, no NaN is new.
+    const auto nonfinite = holds_checkpoints(disk) ? find_nonfinite(snapshot, context_.copy_threads)
+                                                   : std::vector<std::uint32_t>();
+    return {.step = header.id.step,
+            .attempt = header.id.attempt,
+            .time = header.time,
+            .metrics = description.metrics,
+            .metadata = from_json(description.metadata),
+            .raw_bytes = description.raw_bytes(),
+            .temporary = true,
+            .healthy = is_healthy(disk, header, description, nullptr, nonfinite)};
+  }
+
+  SourceQuery& query_;
+  const RestoreContext& context_;
+  std::map<CheckpointId, Held> held_;
+  std::set<CheckpointId> lost_;  // held here, but whole nowhere
+};
+
+}  // namespace
+
+std::unique_ptr<SnapshotSource> ring_source(SourceQuery& query) {
+  return query.context.session != nullptr ? std::make_unique<RingSource>(query) : nullptr;
+}
+
+}  // namespace ckptd

@@ -1,0 +1,51 @@
+#include "libclient/restore/run_history.hpp"
+
+#include "store/format/files.hpp"
+
+namespace ckptd {
+
+Catalog read_catalog(Disk& disk) {
+  auto catalog = Catalog::read(disk);
+  if (!catalog) {
+    fail(ErrorCode::io, disk.label(paths::kCatalog),
+         " is missing or damaged, so what the remote holds is not known. Open the run again");
+  }
+  return std::move(*catalog);
+}
+
+std::vector<CheckpointInfo> read_history(Disk& disk, bool has_remote) {
+  auto entries = History::read(disk).entries;
+  if (has_remote) entries = with_remote(std::move(entries), read_catalog(disk));
+  std::vector<CheckpointInfo> infos;
+  infos.reserve(entries.size());
+  for (const auto& [id, entry] : entries) infos.push_back(entry.record.info(disk.root(), entry.marks));
+  return infos;
+}
+
+std::optional<CheckpointInfo> read_latest(Disk& disk, bool has_remote) {
+  if (has_remote) {
+    auto infos = read_history(disk, true);
+    return infos.empty() ? std::nullopt : std::optional(std::move(infos.back()));
+  }
+  const auto record = newest_record(disk);
+  return record ? std::optional(record->info(disk.root(), read_marks(disk, record->id))) : std::nullopt;
+}
+
+bool has_any_checkpoint(Disk& disk, bool has_remote) {
+  if (holds_checkpoints(disk)) return true;
+  const Catalog catalog = has_remote ? read_catalog(disk) : Catalog{};
+  return !catalog.whole.empty() || !catalog.damaged.empty();
+}
+
+std::optional<CheckpointInfo> info_of_commit(Disk& disk, const Session& session, const Ticket& ticket) {
+  const auto committed = session.committed(ticket);
+  // The disk is asked only for what a daemon did not live to tell.
+  const auto record =
+      committed ? Record::parse(committed->record, "the daemon's answer") : read_record(disk, ticket.id);
+  if (!record) return std::nullopt;
+  Marks marks = read_marks(disk, ticket.id);
+  marks.regular = marks.regular || (committed && committed->promoted);
+  return record->info(disk.root(), marks);
+}
+
+}  // namespace ckptd

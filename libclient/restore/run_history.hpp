@@ -1,0 +1,25 @@
+#pragma once
+
+// A run's checkpoints as its users see them. With `has_remote`, those that only the remote has count too.
+
+#include <optional>
+#include <vector>
+
+#include "ckptd/info.hpp"
+#include "libclient/session/session.hpp"
+#include "store/format/catalog.hpp"
+
+namespace ckptd {
+
+// For a run that was opened with a remote. Throws when there is none.
+Catalog read_catalog(Disk& disk);
+
+std::vector<CheckpointInfo> read_history(Disk& disk, bool has_remote = false);
+std::optional<CheckpointInfo> read_latest(Disk& disk, bool has_remote = false);
+// Damaged ones count.
+bool has_any_checkpoint(Disk& disk, bool has_remote);
+
+// Empty unless that snapshot has been committed.
+std::optional<CheckpointInfo> info_of_commit(Disk& disk, const Session& session, const Ticket& ticket);
+
+}  // namespace ckptd

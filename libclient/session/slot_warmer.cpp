@@ -1,0 +1,74 @@
+#include "libclient/session/slot_warmer.hpp"
+
+#include <algorithm>
+
+#include "libclient/cuda/driver.hpp"
+#include "libclient/session/copy.hpp"
+
+namespace ckptd {
+
+void SlotWarmer::add(const std::shared_ptr<Slot>& slot) {
+  const Lock lock(mutex_);
+  // A restore will want the newest snapshot first.
+  const auto first = unmapped_.empty() ? nullptr : unmapped_.front().slot.lock();
+  const bool newer = first && slot->state().sequence > first->state().sequence;
+  unmapped_.insert(newer ? unmapped_.begin() : unmapped_.end(), {slot});
+  may_need_pinning_ = device_.has_value();
+}
+
+bool SlotWarmer::use_device(int device) {
+  const Lock lock(mutex_);
+  if (std::exchange(device_, device) == device) return false;
+  if (const numa::Node node = numa::node_of_device(cuda::bus_id(device))) node_ = node;
+  may_need_pinning_ = true;
+  return true;
+}
+
+numa::Node SlotWarmer::numa_node() const {
+  const Lock lock(mutex_);
+  return node_;
+}
+
+bool SlotWarmer::has_work() const {
+  const Lock lock(mutex_);
+  return !unmapped_.empty() || may_need_pinning_;
+}
+
+void SlotWarmer::work(const std::vector<std::shared_ptr<Slot>>& ring) {
+  map_some();
+  pin_some(ring);
+}
+
+void SlotWarmer::map_some() {
+  constexpr std::uint64_t kStride = 16 * kMiB;
+  Lock lock(mutex_);
+  if (unmapped_.empty()) return;
+  const auto slot = unmapped_.front().slot.lock();
+  const std::uint64_t offset = unmapped_.front().done_bytes;
+  unmapped_.front().done_bytes += kStride;
+  // Touching a retired slot would give it pages again.
+  const std::uint64_t size =
+      slot && slot->state().phase != Phase::retired ? slot->memory().bytes().size() : 0;
+  if (offset + kStride >= size) unmapped_.erase(unmapped_.begin());
+  lock.unlock();
+  if (offset < size) slot->memory().map_pages(offset, std::min(kStride, size - offset));
+}
+
+void SlotWarmer::pin_some(const std::vector<std::shared_ptr<Slot>>& ring) {
+  Lock lock(mutex_);
+  if (!unmapped_.empty() || !std::exchange(may_need_pinning_, false)) return;
+  const int device = device_.value_or(0);
+  lock.unlock();
+  bool pinned = false;
+  try {
+    pinned = std::any_of(ring.begin(), ring.end(), [device](const auto& slot) {
+      return slot->state().phase != Phase::retired && static_cast<ClientSlot&>(*slot).pins.pin_next(device);
+    });
+  } catch (const Error&) {
+    return;  // the next copy meets the same fault, and reports it
+  }
+  lock.lock();
+  may_need_pinning_ = may_need_pinning_ || pinned;
+}
+
+}  // namespace ckptd
