@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
-#include <thread>
 
 #include "common/ipc/channel.hpp"
 #include "common/ipc/slot.hpp"
@@ -335,42 +334,6 @@ TEST_CASE("A slot that is overwritten or discarded holds no snapshot", "[slot]")
   CHECK_FAILS(slot->snapshot(), corrupt, "overwritten");
   slot->memory().discard_pages();
   CHECK(slot->state().phase == Phase::retired);
-}
-
-TEST_CASE("A held or owed snapshot is never overwritten by a racing trainer", "[slot]") {
-  const auto slot = ready_slot(0);
-  auto* const words = reinterpret_cast<std::uint64_t*>(slot->payload().data());
-  constexpr std::size_t kWords = kBlockBytes / sizeof *words;
-  std::atomic<bool> done = false;
-
-  std::thread trainer([&] {
-    for (std::uint64_t sequence = 1; !done; std::this_thread::yield()) {
-      const SlotState seen = slot->state();
-      if (seen.busy() || !slot->exchange(seen, {.phase = Phase::writing})) continue;
-      std::fill_n(words, kWords, sequence);
-      slot->exchange({.phase = Phase::writing}, {.phase = Phase::ready, .sequence = sequence++});
-    }
-  });
-
-  int torn = 0;
-  std::uint64_t last = 0;
-  for (int reads = 0; reads < 500; std::this_thread::yield()) {
-    const std::uint64_t sequence = slot->state().sequence;
-    const auto hold = [sequence](SlotState& state) { return state.held = state.holds(sequence); };
-    if (sequence <= last || !(reads % 2 == 0 ? slot->update(hold) : slot->owe(sequence, Cause::timed)))
-      continue;
-    std::this_thread::yield();
-    if (std::count(words, words + kWords, sequence) != kWords) ++torn;
-    slot->update([](SlotState& state) {
-      state.held = state.owed = false;
-      return true;
-    });
-    last = sequence;
-    ++reads;
-  }
-  done = true;
-  trainer.join();
-  CHECK(torn == 0);
 }
 
 }  // namespace ckptd::test

@@ -1,42 +1,42 @@
 #pragma once
 
-// The real daemon core and store, for two nodes, on one thread, a simulated clock and a simulated volume. It
-// plays the trainers itself, and keeps a model of what they were told.
+// The real client, daemon core and store on two nodes, under a simulated clock and on a simulated volume. One
+// thread runs at a time, in an order that the seed decides.
 
-#include <deque>
-#include <set>
-#include <stdexcept>
+#include <array>
+#include <random>
 
-#include "daemon/core/node/node.hpp"
-#include "tests/simulation/volume.hpp"
+#include "libclient/api/client.hpp"
+#include "tests/simulation/model.hpp"
+#include "tests/simulation/simulated_session.hpp"
+#include "tests/support/reductions.hpp"
 
 namespace ckptd::test {
 
-// Something acknowledged is lost, something wrong is restored, or the daemons are stuck.
-struct Violation : std::runtime_error {
-  using runtime_error::runtime_error;
-};
-
 class Cluster {
  public:
-  static constexpr std::size_t kKeepLast = 2;
-
   Cluster(std::uint64_t seed, bool listings_lag);
   ~Cluster();
 
   Volume volume;
 
   // All of these return early when the power is cut. A daemon that is killed is replaced, and gets its rings
-  // back from the trainers that live.
+  // back from the trainers that live. When a rank's call throws, the job is killed, as its launcher would do.
+
+  // Opens the run and restores it, with as many tries as that takes.
   void start_job(std::uint32_t world_size);
-  // `ranks` is how many capture it.
+  // Saves the next step, which is persisted for that cause if there is one. With fewer `ranks` than the job
+  // has, it can only be killed afterwards.
   void capture(Cause cause, std::uint32_t ranks = UINT32_MAX);
+  // Tries again after each failure, as a patient user would.
   void flush();
   void save() {
     capture(Cause::demanded);
     flush();
   }
-  void go_back();
+  // The next save is of a lower step.
+  void go_back() { step_ /= 2; }
+  void close_job(Closing how);
   void kill_trainers();
   // With all its rings and trainers, as when its machine is taken away.
   void lose_node(std::size_t node);
@@ -47,41 +47,44 @@ class Cluster {
   // As `ckpt import` does, once the last holder's lease has lapsed.
   void import_state();
 
-  [[nodiscard]] bool has_job() const { return !trainers_.empty() && has_power(); }
-  [[nodiscard]] bool has_power() const { return !witness_->dead; }
+  [[nodiscard]] bool has_job() const { return !ranks_.empty() && has_power(); }
+  [[nodiscard]] bool has_power() const { return !power_->dead; }
   void power_on();
 
   // Throws Violation. It is for when the daemons are at rest or gone.
-  void check();
+  void check() { model_.check(*volume.mount()); }
   // Also needs the last capture to be the newest checkpoint, and no leftovers.
   void check_is_tidy();
 
  private:
-  struct Daemon;
-  struct Trainer;
+  struct Rank {
+    std::uint32_t number;
+    std::size_t node;
+    SimulatedSession* session = nullptr;
+    std::shared_ptr<Client> client;
+    bool waits_for_ranks = false;
+    RankThread thread;  // last, so that its task has ended before the client goes
+  };
 
   void start_daemon(std::size_t node);
   void step();
+  void step_daemon(std::size_t node, bool is_idle);
   void run_until(const std::function<bool()>& done, const char* what);
-  std::optional<protocol::Body> ask(Trainer& trainer, const protocol::Body& request);
-  bool connect(Trainer& trainer);
-  std::optional<protocol::Body> call(Trainer& trainer, const protocol::Body& request);
+  // Has the first `count` ranks do it. Returns whether the job is still there.
+  bool on_ranks(const char* what, const std::function<void(Rank&)>& task, std::size_t count = SIZE_MAX);
+  void open(Rank& rank);
   ProcessId next_process() { return {"simulated", "another boot", 1, ++processes_, 1}; }
-  void fill_slot(Trainer& trainer, const CheckpointId& id, Cause cause, bool whole);
 
   std::mt19937_64 random_;
   bool listings_lag_;
   double now_s_ = 1e9;
-  std::shared_ptr<Volume::Process> witness_;  // dies only with the power
-  std::array<std::unique_ptr<Daemon>, 2> daemons_;
-  std::vector<std::shared_ptr<Trainer>> trainers_;
+  std::shared_ptr<Volume::Process> power_;  // dies only when that is cut
+  std::array<std::unique_ptr<SimulatedDaemon>, 2> daemons_;
+  std::optional<Reductions> reductions_;
+  std::vector<std::unique_ptr<Rank>> ranks_;
   std::int64_t processes_ = 0;
   std::int64_t step_ = 0;
-  std::optional<CheckpointId> last_id_;
-
-  std::map<CheckpointId, std::uint32_t> captured_;  // by all ranks, with their number
-  std::map<CheckpointId, bool> acknowledged_;       // with whether it is regular
-  std::set<CheckpointId> pruned_;                   // retention was allowed to take these
+  Model model_;
 };
 
 }  // namespace ckptd::test

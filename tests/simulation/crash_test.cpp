@@ -1,4 +1,5 @@
-// Power cuts, kills and errors under the real daemon core and store. See docs/guarantees.md for longer runs.
+// Power cuts, kills and errors under the real client, daemon core and store. See docs/guarantees.md for
+// longer runs.
 
 #include <iostream>
 
@@ -92,7 +93,6 @@ TEST_CASE("One rank loses nothing to a crash or an error at any operation") {
   CHECK(strike_everywhere(live_a_life, 1, 3) > 200);
 }
 
-// Case H3.
 TEST_CASE("Several ranks lose nothing to a crash or an error at any operation") {
   CHECK(strike_everywhere(live_a_life, 3, 13) > 200);
 }
@@ -249,8 +249,10 @@ std::uint64_t live_at_random(std::uint64_t seed, bool listings_lag) {
       cluster.go_back();
     } else if (choice == 5) {
       cluster.import_state();
-    } else if (choice < 12) {
-      cluster.capture(std::array{Cause::none, Cause::timed, Cause::scheduled}[random() % 3]);
+    } else if (choice == 6) {
+      cluster.close_job(random() % 2 == 0 ? Closing::together : Closing::abandon);
+    } else if (choice < 13) {
+      cluster.capture(std::array{Cause::none, Cause::requested, Cause::scheduled}[random() % 3]);
     } else {
       cluster.save();
     }
@@ -272,7 +274,6 @@ void live_until(std::uint64_t wanted_crashes, bool listings_lag) {
 
 TEST_CASE("Random histories of crashes lose nothing") { live_until(400, false); }
 
-// Case H7.
 TEST_CASE("Two daemons whose listings lag remove none of each other's work") { live_until(400, true); }
 
 TEST_CASE("A seed replays its history") {
