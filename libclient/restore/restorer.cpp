@@ -133,6 +133,10 @@ class Restorer {
       } catch (const CorruptCheckpoint& error) {
         fault = cat("the checkpoint of step ", id.step, " is damaged: ", error.what());
         own = source_->on_damage(id, error);
+      } catch (const SystemError& error) {
+        // On a network file system, that is how a file reads once another node has removed it.
+        if (error.number() != ESTALE) throw;
+        own = Finding::overtaken;
       }
     });
     const std::int64_t size = group_.size();

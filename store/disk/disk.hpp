@@ -15,6 +15,9 @@
 
 namespace ckptd {
 
+// On NFS and GlusterFS, a file that another node replaces or removes fails for those who have it open.
+inline constexpr int kTriesAfterStaleHandle = 10;
+
 class File {
  public:
   virtual ~File() = default;

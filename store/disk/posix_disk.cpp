@@ -32,6 +32,15 @@ bool allows_direct([[maybe_unused]] int fd) {
 
 bool is_missing() { return errno == ENOENT || errno == ENOTDIR; }
 
+// Another node may replace a file between the lookup of its name and the call that uses it.
+template <class Call>
+int despite_stale_handles(Call call) {
+  int result = call();
+  for (int tries = 1; result < 0 && errno == ESTALE && tries < kTriesAfterStaleHandle; ++tries)
+    result = call();
+  return result;
+}
+
 std::uint32_t type_of(int fd) {
   struct statfs info {};
   return ::fstatfs(fd, &info) == 0 ? static_cast<std::uint32_t>(info.f_type) : 0;
@@ -69,9 +78,10 @@ class PosixFile final : public KernelFile {
     *direct_refused_ = true;
   }
   std::uint64_t size() override {
-    struct stat info {};
-    if (::fstat(fd_.get(), &info) != 0) fail_errno("cannot inspect ", label_);
-    return static_cast<std::uint64_t>(info.st_size);
+    struct statx info {};
+    if (::statx(fd_.get(), "", AT_EMPTY_PATH | (uncached_ ? AT_STATX_FORCE_SYNC : 0), STATX_SIZE, &info) != 0)
+      fail_errno("cannot inspect ", label_);
+    return info.stx_size;
   }
   std::int64_t read_some(std::uint64_t offset, std::span<std::byte> out) override {
     const ssize_t count = ::pread(fd_.get(), out.data(), out.size(), static_cast<off_t>(offset));
@@ -164,10 +174,23 @@ class PosixDisk final : public Disk {
 
   std::optional<std::uint64_t> size_of(const std::string& path) override {
     struct stat info {};
-    const auto found = [&] { return ::fstatat(directory_.get(), path.c_str(), &info, 0) == 0; };
-    if (found() || (is_missing() && refresh_way_to(path) && found())) return info.st_size;
-    if (!is_missing()) fail_errno("cannot inspect ", label(path));
-    return std::nullopt;
+    const auto found = [&] {
+      return despite_stale_handles([&] { return ::fstatat(directory_.get(), path.c_str(), &info, 0); }) == 0;
+    };
+    if (!found() && !(is_missing() && refresh_way_to(path) && found())) {
+      if (!is_missing()) fail_errno("cannot inspect ", label(path));
+      return std::nullopt;
+    }
+    if (type_ != kFuseMagic || !S_ISREG(info.st_mode)) return info.st_size;
+    // A FUSE file system may remember a file long after another node has removed it. Opening it asks the
+    // server.
+    try {
+      const auto file = open(path, false);
+      return file ? std::optional(file->size()) : std::nullopt;
+    } catch (const SystemError& error) {
+      if (error.number() == ENOENT) return std::nullopt;
+      return info.st_size;  // it may be unreadable, or have been replaced just now
+    }
   }
 
   std::vector<std::string> list(const std::string& directory) override {
@@ -264,7 +287,8 @@ class PosixDisk final : public Disk {
 
  private:
   [[nodiscard]] Fd open_at(const std::string& path, int flags) const {
-    return Fd(::openat(directory_.get(), path.c_str(), flags | O_CLOEXEC, 0666 & ~options_.umask));
+    return Fd(despite_stale_handles(
+        [&] { return ::openat(directory_.get(), path.c_str(), flags | O_CLOEXEC, 0666 & ~options_.umask); }));
   }
 
   // NFS remembers for up to a minute that a name is missing, unless its directory is opened again.

@@ -30,6 +30,17 @@ std::string read_up_to(File& file, std::size_t most_bytes) {
   return content;
 }
 
+std::string read_whole(File& file, std::size_t limit_bytes) {
+  // A network file system may give the size of a file that has since been replaced, and FUSE then ends any
+  // read that starts beyond it. So a file that proves longer is read again from its start.
+  for (std::uint64_t expected = file.size(); expected <= limit_bytes;) {
+    std::string content = read_up_to(file, expected + 1);
+    if (content.size() <= expected) return content;
+    expected = std::max(expected + 1, std::min<std::uint64_t>(2 * expected, limit_bytes));
+  }
+  fail(ErrorCode::corrupt, file.label(), " is larger than ", format_bytes(limit_bytes));
+}
+
 // A synced file that is removed again unless it has been renamed.
 class TemporaryFile {
  public:
@@ -90,16 +101,16 @@ std::string temporary_name(const std::string& path) {
 }
 
 std::optional<std::string> read_file(Disk& disk, const std::string& path, std::size_t limit_bytes) {
-  const auto file = disk.open(path, false);
-  if (!file) return std::nullopt;
-  // A network file system may give the size of a file that has since been replaced, and FUSE then ends any
-  // read that starts beyond it. So a file that proves longer is read again from its start.
-  for (std::uint64_t expected = file->size(); expected <= limit_bytes;) {
-    std::string content = read_up_to(*file, expected + 1);
-    if (content.size() <= expected) return content;
-    expected = std::max(expected + 1, std::min<std::uint64_t>(2 * expected, limit_bytes));
+  for (int tries = 1;; ++tries) {
+    const auto file = disk.open(path, false);
+    if (!file) return std::nullopt;
+    try {
+      return read_whole(*file, limit_bytes);
+    } catch (const SystemError& error) {
+      if ((error.number() != ESTALE && error.number() != ENOENT) || tries == kTriesAfterStaleHandle) throw;
+    }
+    sleep_seconds(0.03 * tries);  // together, longer than the second for which FUSE remembers a name
   }
-  fail(ErrorCode::corrupt, file->label(), " is larger than ", format_bytes(limit_bytes));
 }
 
 void replace_file(Disk& disk, const std::string& path, std::string_view content) {

@@ -106,3 +106,13 @@ def test_a_writer_keeps_out_another_node_s_deleter_where_flock_is_local(make_clu
     for left in disk.glob(f"locks/{claim.stem}.*"):
         left.rename(left.with_suffix(".1"))
     assert job.wait() == ["kept out", 2]
+
+
+def test_a_checkpoint_that_another_node_has_removed_is_not_taken_for_a_damaged_one(make_cluster):
+    """sshfs goes on saying for 20 seconds that its files exist."""
+    cluster = make_cluster("sshfs")
+    writer, reader = cluster.add_node(1), cluster.add_node(2)
+    train([writer], 10, FINISH).wait()
+    reader.run("ls -lR shared/run")
+    writer.run("ckpt rm shared/run 5")
+    assert json.loads(reader.run("ckpt verify shared/run --json"))["whole"] == ["0001-000000010"]

@@ -147,7 +147,7 @@ def test_a_daemon_with_the_only_copy_of_a_snapshot_stops_only_by_force(run, star
     assert_holds(ckptd.load(run), 1, MIB)
 
 
-def lacking(tmp_path, function):
+def replacing(tmp_path, function):
     """A launcher under which this C function takes the place of the system's."""
     headers = ("errno.h", "stdio.h", "string.h", "sys/stat.h", "sys/syscall.h", "unistd.h")
     source = "".join(f"#include <{header}>\n" for header in headers) + function
@@ -185,7 +185,7 @@ NO_FLOCK = "int flock(int fd, int operation) { return errno = ENOSYS, -1; }"
     "function", [NO_RENAME_AROUND_OPEN_FILES, NO_LINKS, NO_FLOCK], ids=["as WSL", "no links", "no flock"]
 )
 def test_a_run_works_without_the_operations_that_it_can_do_without(run, tmp_path, start_trainer, function):
-    launcher = lacking(tmp_path, function)
+    launcher = replacing(tmp_path, function)
     script = "for step in (1, 2): persist_steps(run, [step])"
     assert start_trainer(script, launcher=launcher).process.wait(60) == 0
     assert steps_in(run) == [1, 2]
@@ -200,6 +200,23 @@ def test_a_file_system_that_renames_no_directory_is_refused_by_that_name(run, tm
     except ckptd.Error as error:
         report(str(error))
     """
-    message = start_trainer(script, launcher=lacking(tmp_path, NO_DIRECTORY_RENAME)).next_report()
+    message = start_trainer(script, launcher=replacing(tmp_path, NO_DIRECTORY_RENAME)).next_report()
     assert "cannot rename a directory" in message and "local directory" in message and "remote.url" in message
     assert not list(run.iterdir())
+
+
+EVERY_OTHER_READ_IS_STALE = """
+ssize_t pread(int fd, void* data, size_t size, off_t at) {
+  static int reads;
+  char link[64], target[4096] = "";
+  snprintf(link, sizeof link, "/proc/self/fd/%d", fd);
+  if (at == 0 && readlink(link, target, sizeof target - 1) > 0 && strstr(target, ".json") && reads++ % 2 == 0)
+    return errno = ESTALE, -1;
+  return syscall(SYS_pread64, fd, data, size, at);
+}"""
+
+
+def test_a_file_that_is_replaced_while_it_is_read_is_read_again(run, tmp_path):
+    """NFS and GlusterFS fail such a read, where a local file system gives the old bytes."""
+    persist_steps(run, [1])
+    subprocess.run([*replacing(tmp_path, EVERY_OTHER_READ_IS_STALE), BIN / "ckpt", "verify", run], check=True)
