@@ -37,14 +37,18 @@ bool is_shortage(int number) {
 // Each operation returns 0 or an errno, and builds on those before it.
 class Trial {
  public:
-  Trial(int directory, const std::string& root) : directory_(directory) {
-    if (::mkdirat(directory, folder_.c_str(), 0700) != 0) fail_errno("cannot write to ", in_quotes(root));
-  }
+  Trial(int directory, const std::string& root) : directory_(directory), root_(root) {}
   Trial(const Trial&) = delete;
   Trial& operator=(const Trial&) = delete;
   ~Trial() {
     for (const char* name : {"/old", "/new", "/link"}) ::unlinkat(directory_, (folder_ + name).c_str(), 0);
     ::unlinkat(directory_, folder_.c_str(), AT_REMOVEDIR);
+  }
+
+  int make_directory() {
+    if (::mkdirat(directory_, folder_.c_str(), 0700) == 0) return 0;
+    if (errno == EACCES || errno == EROFS || errno == ENOENT) fail_errno("cannot write to ", in_quotes(root_));
+    return errno;
   }
 
   int write_and_sync() {
@@ -95,6 +99,7 @@ class Trial {
   }
 
   int directory_;
+  const std::string& root_;
   std::string folder_ = cat("probe.ckptd-tmp-", format_hex(random_u64()));
 };
 
@@ -105,6 +110,7 @@ struct Operation {
 };
 
 constexpr std::array kOperations{
+    Operation{"make a directory", &Trial::make_directory},
     Operation{"write and sync a file", &Trial::write_and_sync},
     Operation{"write a file out of order and shorten it", &Trial::write_out_of_order},
     Operation{"create a file only if it is new", &Trial::refuse_second_creation},

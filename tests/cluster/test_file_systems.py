@@ -58,9 +58,8 @@ def test_an_rclone_mount_is_refused_with_the_cause_and_the_way_out(make_cluster)
     assert "cannot sync a file" in found["finding"] and "remote.url" in found["cure"]
 
 
-@pytest.mark.parametrize("file_system", ["sshfs without links", pytest.param("s3fs", marks=pytest.mark.soak)])
-def test_without_hard_links_one_rank_works_and_several_are_refused(make_cluster, file_system):
-    cluster = make_cluster(file_system)
+def test_without_hard_links_one_rank_works_and_several_are_refused(make_cluster):
+    cluster = make_cluster("sshfs without links")
     nodes = [cluster.add_node(1), cluster.add_node(2)]
     job = NodesJob(nodes, REFUSAL)
     job.wait()

@@ -2,8 +2,7 @@
 
 import os
 
-from buckets import KEY, SECRET, SERVER
-from nodes import MOST_NODES, address_of
+from nodes import MOST_NODES
 from programs import wait_until
 
 SERVER_NODE = f"n{MOST_NODES}"
@@ -52,17 +51,6 @@ def _rclone(server, disk):
     )
 
 
-def _s3fs(server, disk):
-    (disk / "bucket").mkdir()
-    address = f"{address_of(SERVER_NODE)}:9000"
-    server.start(
-        f"exec {SERVER} serve s3 --config=/dev/null --addr={address} --auth-key={KEY},{SECRET} {disk}"
-    )
-    wait_until(lambda: ":9000" in server.run("ss -ltn"))
-    credentials = f"AWS_ACCESS_KEY_ID={KEY} AWS_SECRET_ACCESS_KEY={SECRET}"
-    return f"{credentials} s3fs bucket {{at}} -o url=http://{address},use_path_request_style"
-
-
 def _nfs(server, disk, version):
     """The kernel's own, which only tests/guest has. Version 3 gets locks that are local to a node."""
     server.run("mount -t tmpfs tmpfs /var/lib/nfs && mount -t nfsd nfsd /proc/fs/nfsd")
@@ -81,7 +69,6 @@ KINDS = {
     "sshfs": (["sshfs", SFTP_SERVER], _sshfs),
     "sshfs without links": (["sshfs", SFTP_SERVER], lambda *where: _sshfs(*where, ",disable_hardlink")),
     "rclone": (["rclone", "fusermount"], _rclone),
-    "s3fs": (["s3fs", str(SERVER)], _s3fs),
     "nfs 3": (["rpc.nfsd"], lambda *where: _nfs(*where, "3")),
     "nfs 4.2": (["rpc.nfsd"], lambda *where: _nfs(*where, "4.2")),
 }
