@@ -1,11 +1,11 @@
 #include <algorithm>
 #include <cmath>
-#include <cstring>
 #include <deque>
 #include <set>
 
 #include "cli/cli.hpp"
 #include "cli/progress.hpp"
+#include "common/state/difference.hpp"
 #include "common/state/dtype.hpp"
 #include "common/state/tree.hpp"
 #include "exchange/batch.hpp"
@@ -15,34 +15,6 @@ namespace {
 
 using exchange::Batch;
 using Paths = std::set<std::string>;
-
-struct Tally {
-  std::uint64_t changed = 0;
-  double largest = 0;
-  double squares = 0;
-  std::array<std::uint64_t, 2> nans{};
-  std::array<std::uint64_t, 2> infinities{};
-
-  // An element has changed when its bits have. The sizes of differences leave out what is not finite.
-  void add(DType dtype, const std::array<std::span<const std::byte>, 2>& sides) {
-    const DTypeTraits& traits = traits_of(dtype);
-    for (std::size_t at = 0; at < sides[0].size(); at += traits.size_bytes) {
-      changed += std::memcmp(&sides[0][at], &sides[1][at], traits.size_bytes) != 0 ? 1 : 0;
-      double square = 0;
-      for (std::size_t lane = at; lane < at + traits.size_bytes; lane += traits.lane_bytes) {
-        const std::array values{lane_value(dtype, &sides[0][lane]), lane_value(dtype, &sides[1][lane])};
-        for (std::size_t side = 0; side < 2; ++side) {
-          nans[side] += std::isnan(values[side]) ? 1 : 0;
-          infinities[side] += std::isinf(values[side]) ? 1 : 0;
-        }
-        if (std::isfinite(values[0]) && std::isfinite(values[1]))
-          square += (values[1] - values[0]) * (values[1] - values[0]);
-      }
-      squares += square;
-      if (square > largest * largest) largest = std::sqrt(square);
-    }
-  }
-};
 
 // The tensors that lie at or below one of `paths`, or with `within` false all others.
 std::vector<std::pair<std::string, Tensor>> tensors_of(const Assembly& side, const Paths& paths,
@@ -89,19 +61,19 @@ class Comparison {
     std::string path;
     std::string note;  // why it cannot be measured
     std::uint64_t elements = 0;
-    Tally tally;
+    Difference difference;
 
     [[nodiscard]] Value to_value() const {
       if (!note.empty()) return Dict{{"path", path}, {"changed", true}, {"note", note}};
       const auto share =
-          static_cast<double>(tally.changed) / static_cast<double>(std::max<std::uint64_t>(elements, 1));
+          static_cast<double>(difference.changed) / static_cast<double>(std::max<std::uint64_t>(elements, 1));
       return Dict{{"path", path},
-                  {"changed", tally.changed > 0},
+                  {"changed", difference.changed > 0},
                   {"changed_share", share},
-                  {"max_difference", tally.largest},
-                  {"l2_difference", std::sqrt(tally.squares)},
-                  {"nan", List{tally.nans[0], tally.nans[1]}},
-                  {"inf", List{tally.infinities[0], tally.infinities[1]}}};
+                  {"max_difference", difference.largest},
+                  {"l2_difference", std::sqrt(difference.squares)},
+                  {"nan", List{difference.nans[0], difference.nans[1]}},
+                  {"inf", List{difference.infinities[0], difference.infinities[1]}}};
     }
   };
   struct Pending {
@@ -138,7 +110,7 @@ class Comparison {
 
   void flush() {
     for (Batch& batch : batches_) batch.read([this] { progress_.pulse(); });
-    for (const auto& [row, dtype, bytes] : std::exchange(pending_, {})) row->tally.add(dtype, bytes);
+    for (const auto& [row, dtype, bytes] : std::exchange(pending_, {})) row->difference.add(dtype, bytes);
   }
 
   std::array<const Assembly*, 2> sides_;

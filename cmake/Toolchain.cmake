@@ -59,12 +59,12 @@ endfunction()
 # For code that touches no tensor's bytes and no tree's nodes, where full optimisation costs only build time.
 function(ckptd_optimize_lightly)
   foreach(name ${ARGN})
-    target_compile_options(${name} PRIVATE $<$<CONFIG:Release>:-O1>)
+    target_compile_options(${name} PRIVATE $<$<CONFIG:Release>:-Og>)
   endforeach()
 endfunction()
 
-# For a program with sources that are built with -O0. The linker keeps the first copy of each template, and
-# theirs would slow down all the rest, so the optimised libraries go ahead of them.
+# For a program with sources that are optimised less. The linker keeps the first copy of each template, and
+# theirs would slow down all the rest, so the fully optimised libraries go ahead of them.
 function(ckptd_link_first name)
   foreach(library ${ARGN})
     target_link_options(${name} PRIVATE "LINKER:--whole-archive,$<TARGET_FILE:${library}>,--no-whole-archive")

@@ -14,7 +14,7 @@ target_link_libraries(ckptd_simulation PUBLIC ckptd_core ckptd_exchange)
 
 ckptd_program(ckptd_tests *_test.cpp support/support.cpp)
 target_link_libraries(ckptd_tests PRIVATE
-  ckptd_simulation ckptd_fuzz_targets ckptd_server ckptd_fake_cuda Catch2::Catch2WithMain)
+  ckptd_simulation ckptd_fuzz_targets ckptd_core ckptd_fake_cuda Catch2::Catch2WithMain)
 target_compile_definitions(ckptd_tests PRIVATE CKPTD_DAEMON_PROGRAM="$<TARGET_FILE:ckptd>")
 target_compile_options(ckptd_tests PRIVATE -O0)  # Catch2's macros are slow to optimise
 ckptd_link_first(ckptd_tests ckptd_common ckptd_store ckptd_core ckptd_client_static ckptd_simulation)

@@ -1,6 +1,7 @@
 #pragma once
 
-// Where a restore finds states. A new kind of source is one file, and its line at the end of this one.
+// Where a restore finds states. A new kind of source is one file, and its name in the list at the end of this
+// one.
 
 #include <array>
 #include <map>
@@ -82,7 +83,8 @@ class SnapshotSource {
 
 // Each gives null when it has no part in this restore.
 using MakeSnapshotSource = std::unique_ptr<SnapshotSource>(SourceQuery& query);
-MakeSnapshotSource ring_source, disk_source, remote_source;
-inline constexpr std::array kSnapshotSources{ring_source, disk_source, remote_source};
+#define CKPTD_SNAPSHOT_SOURCES ring_source, disk_source, remote_source
+MakeSnapshotSource CKPTD_SNAPSHOT_SOURCES;
+inline constexpr std::array kSnapshotSources{CKPTD_SNAPSHOT_SOURCES};
 
 }  // namespace ckptd

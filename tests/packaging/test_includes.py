@@ -8,7 +8,8 @@ from programs import ROOT
 FOLDERS = """
     python/native cli exchange
     libclient/api libclient/capture libclient/restore libclient/ranks libclient/session libclient/cuda
-    daemon/server daemon/core/node daemon/core/run daemon/core/commit daemon/core/upkeep daemon/core/base remote
+    daemon/server daemon/core/node daemon/core/run daemon/core/commit daemon/core/upkeep daemon/core/base
+    remote
     store/history store/commit store/chunks store/format store/disk
     common/ipc common/policy common/state common/os
 """.split()  # noqa: SIM905
@@ -16,7 +17,9 @@ FOLDERS = """
 
 def includes():
     """Each pair of a folder and another that it includes from."""
-    paths = [path for top in {name.split("/")[0] for name in FOLDERS} for path in (ROOT / top).rglob("*.[ch]pp")]
+    paths = [
+        path for top in {name.split("/")[0] for name in FOLDERS} for path in (ROOT / top).rglob("*.[ch]pp")
+    ]
     return {
         (str(path.parent.relative_to(ROOT)), folder)
         for path in paths
