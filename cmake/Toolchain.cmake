@@ -27,9 +27,26 @@ if(CKPTD_SANITIZE)
   add_link_options(-fsanitize=${CKPTD_SANITIZE})
 endif()
 
+# An install compiles each unit once, so it parses the standard headers once for all. That would defeat ccache in
+# the builds for development.
+if(CMAKE_UNITY_BUILD AND NOT CKPTD_TESTS)
+  file(CONFIGURE OUTPUT empty.cpp CONTENT "")
+  add_library(ckptd_standard_headers OBJECT ${PROJECT_BINARY_DIR}/empty.cpp)
+  target_precompile_headers(ckptd_standard_headers PRIVATE <algorithm> <array> <atomic> <charconv> <chrono> <cmath>
+    <condition_variable> <deque> <filesystem> <functional> <map> <memory> <mutex> <numeric> <optional> <set> <span>
+    <sstream> <string> <thread> <unordered_map> <unordered_set> <variant> <vector>)
+endif()
+
 # Gives one of the project's targets its include paths and warnings.
 function(ckptd_target name)
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
+  if(TARGET ckptd_standard_headers)
+    target_precompile_headers(${name} REUSE_FROM ckptd_standard_headers)
+    # Programs would get -fPIE, which the precompiled headers do not fit.
+    set_target_properties(${name} PROPERTIES POSITION_INDEPENDENT_CODE OFF)
+    target_compile_options(${name} PRIVATE -fPIC)
+    return()  # an install spends no time on warnings
+  endif()
   target_compile_options(${name} PRIVATE -Wall -Wextra -Wshadow -Wno-missing-field-initializers
     # GCC 12 raises these falsely within std::string, std::optional and std::variant.
     $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict -Wno-maybe-uninitialized>

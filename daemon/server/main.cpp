@@ -1,4 +1,5 @@
 #include <fcntl.h>
+#include <getopt.h>
 #include <malloc.h>
 #include <poll.h>
 #include <sys/file.h>
@@ -6,10 +7,11 @@
 #include <sys/socket.h>
 #include <sys/stat.h>
 
-#include <CLI/CLI.hpp>
+#include <array>
 #include <csignal>
 #include <filesystem>
 #include <iostream>
+#include <variant>
 
 #include "common/ipc/socket.hpp"
 #include "common/os/system.hpp"
@@ -96,23 +98,63 @@ void prepare_process() {
   }
 }
 
-int run(int argc, char** argv) {
-  CLI::App app("The checkpoint daemon. It keeps trainers' snapshots in memory and writes them to disk.",
-               "ckptd");
+constexpr const char* kHelp =
+    R"(The checkpoint daemon. It keeps trainers' snapshots in memory and writes them to disk.
+Usage: ckptd [OPTIONS]
+
+  --socket PATH   Where to listen (default: CKPTD_SOCKET, or where clients look)
+  --config FILE   A TOML file (default: CKPTD_CONFIG, or the system's and then the user's)
+  --on-demand     Detach, log to SOCKET.log and exit when idle, as when a client starts it
+  --version       Print the version
+  -h, --help      Print this
+)";
+
+struct Arguments {
   std::string socket = daemon_socket_path();
   std::string config_file = environment("CKPTD_CONFIG");
   bool on_demand = false;
-  app.add_option("--socket", socket, "Where to listen (default: CKPTD_SOCKET, or where clients look)");
-  app.add_option("--config", config_file,
-                 "A TOML file (default: CKPTD_CONFIG, or the system's and then the user's)");
-  app.add_flag("--on-demand", on_demand,
-               "Detach, log to SOCKET.log and exit when idle, as when a client starts it");
-  app.set_version_flag("--version", CKPTD_VERSION);
-  try {
-    app.parse(argc, argv);
-  } catch (const CLI::ParseError& error) {
-    return app.exit(error) == 0 ? 0 : 2;
+};
+
+// Gives the exit status if there is nothing to serve. CLI11 would add a twentieth to an install's build time.
+std::variant<Arguments, int> parse_arguments(int argc, char** argv) {
+  static constexpr std::array<option, 6> kOptions{{{"socket", required_argument, nullptr, 's'},
+                                                   {"config", required_argument, nullptr, 'c'},
+                                                   {"on-demand", no_argument, nullptr, 'd'},
+                                                   {"version", no_argument, nullptr, 'v'},
+                                                   {"help", no_argument, nullptr, 'h'},
+                                                   {}}};
+  Arguments arguments;
+  for (int found = 0; (found = ::getopt_long(argc, argv, "h", kOptions.data(), nullptr)) != -1;) {
+    switch (found) {
+      case 's':
+        arguments.socket = optarg;
+        break;
+      case 'c':
+        arguments.config_file = optarg;
+        break;
+      case 'd':
+        arguments.on_demand = true;
+        break;
+      case 'v':
+        std::cout << CKPTD_VERSION "\n";
+        return 0;
+      case 'h':
+        std::cout << kHelp;
+        return 0;
+      default:
+        std::cerr << "See `ckptd --help`\n";
+        return 2;
+    }
   }
+  if (optind == argc) return arguments;
+  std::cerr << "ckptd: " << in_quotes(argv[optind]) << " is not an option. See `ckptd --help`\n";
+  return 2;
+}
+
+int run(int argc, char** argv) {
+  auto parsed = parse_arguments(argc, argv);
+  if (const int* exit_status = std::get_if<int>(&parsed)) return *exit_status;
+  auto& [socket, config_file, on_demand] = std::get<Arguments>(parsed);
 
   if (!config_file.empty()) config_file = std::filesystem::absolute(config_file);
   std::signal(SIGHUP, SIG_IGN);  // until the server takes it for a reload

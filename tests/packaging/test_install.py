@@ -13,17 +13,8 @@ from programs import ROOT
 def test_pip_installs_from_a_git_url_and_the_readme_example_runs(tmp_path):
     venv = tmp_path / "venv"
     subprocess.run([sys.executable, "-m", "venv", venv], check=True)
-    # The same relative paths as in scripts/setup let ccache serve this build.
-    build = {**os.environ, "TMPDIR": str(tmp_path), "CCACHE_BASEDIR": str(tmp_path), "CCACHE_NOHASHDIR": "1"}
-    build.setdefault("CXX", "c++")
-    install = [
-        venv / "bin/pip",
-        "install",
-        "-q",
-        "--config-settings=build-dir=build/wheel",
-        f"git+{ROOT.as_uri()}",
-    ]
-    subprocess.run(install, check=True, env=build)
+    install = [venv / "bin/pip", "install", "-q", f"git+{ROOT.as_uri()}"]
+    subprocess.run(install, check=True, env={**os.environ, "TMPDIR": str(tmp_path)})
     # PyTorch comes from this environment, behind the new one's own packages, to spare a second download.
     [site] = venv.glob("lib/python*/site-packages")
     (site / "frameworks.pth").write_text(sysconfig.get_path("purelib"))
