@@ -155,8 +155,10 @@ std::optional<Obstacle> find_obstacle(Disk& disk, std::uint32_t number, double n
   bool is_over = false;
   visit_leases(disk, number, [&](const Attempt& lease) {
     using State = Attempt::State;
-    // A rank that closed in good order proves nothing: the others may still be at work.
-    const bool died_here = lease.state == State::live && lease.trainer.on_this_node() &&
+    // A rank that closed in good order proves nothing: the others may still be at work. Nor does a missing
+    // daemon, when its trainer is in another container, where it cannot be seen.
+    const bool is_gone = lease.trainer.fields() == asker.fields() || lease.trainer.alive() == false;
+    const bool died_here = lease.state == State::live && is_gone &&
                            holder_of(disk, lease, now, Lapse::usual, asker) == Holder::nobody;
     is_over = is_over || (lease.world_size > 1 &&
                           (lease.state == State::draining || lease.state == State::crashed || died_here));
@@ -214,12 +216,14 @@ std::optional<Lease> Lease::begin(std::shared_ptr<Disk> disk, const Attempt& att
   const std::string staged = temporary_name(path);
   const auto discard = [&] {
     disk->remove(staged + lease_file(0));
+    disk->remove(staged + lock_file(0));
     disk->remove_directory(staged);
   };
   disk->make_directory(staged);
   std::unique_ptr<FileLock> lock;
   try {
     replace_file(*disk, staged + lease_file(0), serialize(attempt));
+    touch_file(*disk, staged + lock_file(0));  // a full disk must stop it before the attempt appears
     const auto opening = lock_on_this_node(*disk, paths::kOpenLock, kLockTimeout_s);
     if (disk->rename(staged, path)) lock = lock_on_this_node(*disk, path + lock_file(0), kLockTimeout_s);
   } catch (const Error&) {
@@ -234,11 +238,12 @@ std::optional<Lease> Lease::begin(std::shared_ptr<Disk> disk, const Attempt& att
   return Lease(std::move(disk), attempt, std::move(lock));
 }
 
-Lease Lease::join(std::shared_ptr<Disk> disk, const Attempt& attempt) {
+Lease Lease::join(std::shared_ptr<Disk> disk, const Attempt& attempt, const std::function<void()>& on_wait) {
   auto first = Attempt::read(*disk, attempt.number);
   // This node may have cached that the name is missing, but only if this rank was in the attempt before.
   for (int tries = 0; !first && tries < kJoinTries && Attempt::read(*disk, attempt.number - 1, attempt.rank);
        ++tries) {
+    if (on_wait) on_wait();
     std::this_thread::sleep_for(kJoinPause);
     first = Attempt::read(*disk, attempt.number);
   }

@@ -94,7 +94,8 @@ class Lease {
   // Creates attempt `attempt.number`. Empty when another process was first.
   static std::optional<Lease> begin(std::shared_ptr<Disk> disk, const Attempt& attempt);
   // Adds a rank to an attempt that rank 0 has created. Throws when that cannot be seen from here.
-  static Lease join(std::shared_ptr<Disk> disk, const Attempt& attempt);
+  static Lease join(std::shared_ptr<Disk> disk, const Attempt& attempt,
+                    const std::function<void()>& on_wait = {});
   // Takes up an attempt whose daemon went away. Throws when the run has moved on.
   static Lease resume(std::shared_ptr<Disk> disk, std::uint32_t number, std::uint64_t nonce,
                       std::uint32_t rank, double now);

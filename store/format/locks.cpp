@@ -41,7 +41,7 @@ class ClaimedLock final : public FileLock {
     return true;
   }
 
-  [[nodiscard]] bool enforced() const override { return !claim_is_missing_; }
+  [[nodiscard]] bool enforced() const override { return !claim_is_missing_ || flock_->enforced(); }
   std::uint64_t swap_note(std::uint64_t note) override { return flock_->swap_note(note); }
 
  private:

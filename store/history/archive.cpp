@@ -227,7 +227,7 @@ void Archive::Access::sweep(Pacer& pacer) {
   auto directories = std::exchange(archive_.removed_, {});
   auto packs = std::exchange(archive_.unused_packs_, {});
   // Only a real lock proves that an unfinished checkpoint is not being written right now.
-  if (std::exchange(archive_.look_for_leftovers_, false) && lock_->enforced()) {
+  if (lock_->enforced() && std::exchange(archive_.look_for_leftovers_, false)) {
     for (const CheckpointId& id : std::exchange(archive_.history_.unfinished, {})) directories.push_back(id);
     packs = disk_.list(paths::kPacks);
   }

@@ -10,6 +10,7 @@ import ckptd
 import pytest
 from namespaces import without_io_uring
 from programs import BIN, ckpt, ckpt_json, run_status, wait_until, with_tmpfs
+from sharded_states import all_waiting, sharded
 from trainers import MIB, assert_holds, packs_of, persist_steps, state_at, steps_in
 
 # Like a file system that accepts O_DIRECT, and then fails each transfer that is not aligned to ALIGNMENT.
@@ -145,6 +146,38 @@ def test_a_daemon_with_the_only_copy_of_a_snapshot_stops_only_by_force(run, star
     assert ckpt_json("stop", "--force") == {"stopped": True}
     assert daemon.process.wait(60) == 1
     assert_holds(ckptd.load(run), 1, MIB)
+
+
+def test_a_dead_job_s_failing_writes_are_no_progress_for_the_next_job_to_wait_on(
+    run, start_job, start_daemon
+):
+    daemon = start_daemon()
+    script = """
+    checkpointer = ckptd.Checkpointer(run)
+    checkpointer.save(1, state_at(1, 4 * MIB)).wait()
+    checkpointer.save(2, state_at(2, 4 * MIB))
+    checkpointer.should_checkpoint(3)
+    wait_for_kill()
+    """
+    job = start_job(2, sharded(script))
+    all_waiting(job, [0, 1])
+    limit_file_size(daemon, MIB // 4)
+    job.kill()
+
+    def lease_after(failures):
+        def read():
+            return json.loads((run / "attempts/0001/attempt.json").read_text())
+
+        wait_until(lambda: daemon.log.read_text().count("cannot persist step 2") >= failures)
+        renewed = read()["renewed"]
+        wait_until(lambda: read()["renewed"] != renewed)
+        return read()
+
+    first = lease_after(2)
+    second = lease_after(daemon.log.read_text().count("cannot persist step 2") + 2)
+    assert (second["state"], second["progress"]) == ("draining", first["progress"])
+    limit_file_size(daemon, resource.RLIM_INFINITY)
+    wait_until(lambda: steps_in(run) == [1, 2])
 
 
 def replacing(tmp_path, function):

@@ -59,7 +59,12 @@ JointWrite::Step JointWrite::next_step(const Situation& situation) {
   if (state_ != CommitState::open) return Step::clean_up;
   if (!began_at_s_) began_at_s_ = situation.now_s;
   if (situation.leaving && !leaving_at_s_) leaving_at_s_ = situation.now_s;
-  if (!commit_.has_offered()) return Step::offer;
+  if (!commit_.has_offered()) {
+    offer_began_at_s_ = situation.now_s;
+    return Step::offer;
+  }
+  // An offer may take long, and `now_s` stands still until the next write or poll.
+  if (!offered_by_s_ && situation.now_s != offer_began_at_s_) offered_by_s_ = situation.now_s;
   assigned_ = assigned_ || commit_.is_assigned();
   if (is_leader() && !assigned_ && situation.newer_whole && situation.terms.replaceable())
     return Step::give_up;
@@ -116,7 +121,8 @@ bool JointWrite::is_gone(std::uint32_t rank, const Situation& situation) {
   if (!certain && situation.trainer_is_here) return false;
   // Giving up loses steps, so a silent node gets its whole lease unless a new job is waiting. By then a live
   // one has seen the persist request, and has renewed its lease.
-  const bool is_pressed = !situation.trainer_is_here && situation.now_s - *began_at_s_ > kSilence_s &&
+  const bool is_pressed = !situation.trainer_is_here && offered_by_s_ &&
+                          situation.now_s - *offered_by_s_ > kSilence_s &&
                           has_successor(*disk_, header_.id.attempt);
   return holder_of(*disk_, *lease, situation.wall_s, is_pressed ? Lapse::early : Lapse::usual) ==
          Holder::nobody;

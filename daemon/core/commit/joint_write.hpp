@@ -66,6 +66,8 @@ class JointWrite {
   bool leader_gone_ = false;  // it delivered and left, so this rank watches the others itself
   bool saw_progress_ = false;
   std::optional<double> began_at_s_;
+  std::optional<double> offer_began_at_s_;
+  std::optional<double> offered_by_s_;
   std::optional<double> leaving_at_s_;
   std::optional<double> requested_at_s_;
   std::optional<double> watched_at_s_;

@@ -4,14 +4,15 @@
 
 namespace ckptd {
 
-RunClaim claim_run(RunLease& lease, Opening& opening, const std::vector<SlotView>& snapshots, double now) {
+RunClaim claim_run(RunLease& lease, Opening& opening, const std::vector<SlotView>& snapshots,
+                   const RunLease::Clock& wall_s) {
   const auto newest =
       snapshots.empty() ? std::nullopt : snapshots.back().slot->header(snapshots.back().state.sequence);
   const std::uint32_t unwritten = newest && !snapshots.back().state.durable ? newest->id.attempt : 0;
   std::function<std::uint32_t()> read_remote;
   if (opening.monitor) read_remote = [&opening, unwritten] { return opening.read_remote(unwritten); };
 
-  RunClaim claim{lease.claim(now, read_remote)};
+  RunClaim claim{lease.claim(wall_s, read_remote)};
   if (claim.retry) return claim;
   claim.attempt = lease.attempt();
   claim.changed_settings = lease.changed_settings();

@@ -22,7 +22,8 @@ struct RunClaim {
 
 // Takes the lease, and reads what the core needs to know of the run. `snapshots` are those that the ring has
 // from earlier trainers. Both functions block on the disk.
-RunClaim claim_run(RunLease& lease, Opening& opening, const std::vector<SlotView>& snapshots, double now);
+RunClaim claim_run(RunLease& lease, Opening& opening, const std::vector<SlotView>& snapshots,
+                   const RunLease::Clock& wall_s);
 
 // The id and time of the newest checkpoint.
 std::optional<SnapshotHeader> read_newest_durable(Disk& disk);

@@ -40,7 +40,7 @@ void LeaseKeeper::take_back(std::shared_ptr<RunLease> lease, Work first, Complet
   strand_.push(
       [lease = lease_, first = std::move(first), wall_s = services_.wall_s] {
         first();
-        if (lease) lease->claim(wall_s());
+        if (lease) lease->claim(wall_s);
       },
       std::move(completion));
 }

@@ -43,7 +43,7 @@ void Run::attach(Opening opening, const Reply& reply) {
   lease_.hand_over(
       std::make_shared<RunLease>(shared->disk, shared->request, shared->config.retention, shared->duties),
       [shared, claim, snapshots = ring_.snapshots(), wall_s = services_.wall_s](RunLease& lease) {
-        *claim = claim_run(lease, *shared, snapshots, wall_s());
+        *claim = claim_run(lease, *shared, snapshots, wall_s);
       },
       [this, shared, claim, reply](const std::exception_ptr& error) {
         try {
@@ -297,7 +297,8 @@ void Run::publish_progress(std::uint64_t node_progress) {
   const std::uint64_t own = ring_.progress() + persister_.progress() + (can_write() ? node_progress : 0);
   const std::uint64_t all = own + persister_.others_progress();
   // Only one rank passes on the others' progress, or two that wait for each other would never time out.
-  lease_.set_progress(target_.duties.leads_job ? all : own);
+  // And writes that keep failing are no reason for the next job to wait without end.
+  if (has_trainer() || !is_failing()) lease_.set_progress(target_.duties.leads_job ? all : own);
   if (trainer_.is_open()) trainer_.control().progress = all + mirror_.heartbeat();
 }
 

@@ -25,8 +25,17 @@ void RunLease::retire(std::optional<Lease> lease, Attempt::State ending, double 
   earlier_.emplace(attempt.number, std::move(*lease)).first->second.renew(Attempt::State::draining, now);
 }
 
-std::optional<protocol::Retry> RunLease::claim(double now,
+// No regular renewal runs during a claim, and the other ranks would take a long one for a lost node.
+void RunLease::renew_earlier(double now) {
+  for (auto& [number, lease] : earlier_) {
+    if (now - lease.attempt().renewed >= kBusyLeaseRenewal_s)
+      lease.renew(Attempt::State::draining, now, lease.attempt().progress);
+  }
+}
+
+std::optional<protocol::Retry> RunLease::claim(const Clock& wall_s,
                                                const std::function<std::uint32_t()>& newest_elsewhere) {
+  const double now = wall_s();
   if (request_.resume) {
     // The last daemon may have begun this trainer's next attempt, and died before it could say so.
     protocol::AttemptKey key = *request_.resume;
@@ -38,7 +47,8 @@ std::optional<protocol::Retry> RunLease::claim(double now,
     return std::nullopt;
   }
   if (request_.join) {
-    lease_ = Lease::join(disk_, new_attempt(*request_.join, std::nullopt, now));
+    lease_ =
+        Lease::join(disk_, new_attempt(*request_.join, std::nullopt, now), [&] { renew_earlier(wall_s()); });
     return std::nullopt;
   }
   const std::uint32_t newest = newest_attempt(*disk_);
@@ -47,7 +57,8 @@ std::optional<protocol::Retry> RunLease::claim(double now,
   if (last == UINT32_MAX)
     fail(ErrorCode::corrupt, "the run in ", in_quotes(request_.path), " has no attempt number left");
   const bool overtaken = newest_elsewhere && newest_attempt(*disk_) != newest;
-  if (overtaken || !start_attempt(last + 1, std::nullopt, now))
+  renew_earlier(wall_s());
+  if (overtaken || !start_attempt(last + 1, std::nullopt, wall_s()))
     return protocol::Retry{"another job is opening it"};
   // The daemons of `newest` look only for the very next number, to see that they are superseded.
   if (last > newest) disk_->make_directory(paths::attempt(newest + 1));

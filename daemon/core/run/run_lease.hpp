@@ -18,6 +18,8 @@ namespace ckptd {
 // run.json. Every method blocks on the disk.
 class RunLease {
  public:
+  using Clock = std::function<double()>;
+
   RunLease(std::shared_ptr<Disk> disk, protocol::Open request, Retention retention, Duties duties)
       : disk_(std::move(disk)),
         request_(std::move(request)),
@@ -29,7 +31,7 @@ class RunLease {
   void succeed(RunLease& previous, Attempt::State ending, double now);
   // Takes the run, or returns why the trainer should try again. Throws when a live job holds it. Once the run
   // is found free, `newest_elsewhere` gives the remote's newest attempt, which a new one must follow too.
-  std::optional<protocol::Retry> claim(double now,
+  std::optional<protocol::Retry> claim(const Clock& wall_s,
                                        const std::function<std::uint32_t()>& newest_elsewhere = {});
   // Records what the trainer is about to do; until then, opening a run has changed nothing in run.json.
   void begin(const protocol::Begin& request, double now);
@@ -48,6 +50,7 @@ class RunLease {
                                     const std::optional<CheckpointId>& parent, double now) const;
   std::optional<protocol::Retry> check_free(std::uint32_t newest, double now);
   bool start_attempt(std::uint32_t number, const std::optional<CheckpointId>& parent, double now);
+  void renew_earlier(double now);
   void retire(std::optional<Lease> lease, Attempt::State ending, double now);
   void update_run_file(const std::function<void(RunFile&)>& change);
 
