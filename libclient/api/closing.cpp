@@ -18,7 +18,7 @@ LastSave end_last_save(const ClosingRun& run, Closing how) {
   const bool among_ranks = run.group.size() > 1;
   const bool alone = how != Closing::together;
   try {
-    const bool is_untold = alone && saver.complete_pending_alone();
+    const bool is_untold = alone && saver.complete_pending_alone(how == Closing::alone);
     if (!alone || saver.synchronizes_soon()) saver.synchronize();
     return {!among_ranks || (!is_untold && !saver.agreement()->proposed_step()), among_ranks && alone};
   } catch (const Error& error) {
@@ -76,8 +76,10 @@ void close_run(const ClosingRun& run, Closing how, const std::optional<Checkpoin
   // The GPU may hang in a collective with a rank that is lost.
   if (how != Closing::together && run.group.size() > 1) cuda::postpone_releases(true);
   const LastSave last = end_last_save(run, how);
-  const std::uint64_t sequence = owe_last_snapshots(run, last.is_agreed);
+  const std::uint64_t floor = owe_last_snapshots(run, last.is_agreed);
   const Timeline& timeline = run.saver.timeline();
+  // A healthy job, too, may close while it handles an exception. Then the others deliver the newest as well.
+  const bool hopes = how == Closing::alone && !last.is_agreed && timeline.newest() != timeline.newest_whole();
   if (const auto step = timeline.uncaptured_step()) {
     run.warn(cat("step ", *step, " was offered but not captured, so the run ends ",
                  timeline.newest() ? cat("at step ", timeline.newest()->id.step) : "without it",
@@ -85,7 +87,11 @@ void close_run(const ClosingRun& run, Closing how, const std::optional<Checkpoin
   }
   std::exception_ptr failure;
   try {
-    wait_for_writes(run, sequence, last.leaves_others);
+    wait_for_writes(run, hopes ? timeline.newest()->sequence : floor, last.leaves_others);
+    const auto held = hopes ? run.session.find_snapshot(timeline.newest()->sequence) : std::nullopt;
+    if (held && !held->state.durable)
+      run.warn(
+          cat("step ", timeline.newest()->id.step, " is not durable, since not all ranks have delivered it"));
   } catch (const Error& error) {
     if (error.code() == ErrorCode::timeout) throw;
     failure = std::current_exception();

@@ -101,6 +101,7 @@ std::shared_ptr<Ticket> Saver::capture(Offer offer, const SaveOptions& options, 
   std::shared_ptr<Ticket> ticket;
   try {
     if (auto loan = take_slot()) {
+      complete_pending();  // a signal handler may have saved during the wait
       if (!id) id = next_id(step);
       // Waiting for memory or for the disk is no part of what a snapshot usually costs.
       const double began_at_s = extras.began_at_s + monotonic_seconds() - waiting_at_s;
@@ -259,12 +260,12 @@ void Saver::raise_drop() {
   if (drop_) std::rethrow_exception(std::exchange(drop_, nullptr));
 }
 
-bool Saver::complete_pending_alone() {
+bool Saver::complete_pending_alone(bool tell_ranks) {
   if (!pending_) return false;
   // The GPU may hang in a collective with a rank that is lost.
   if (agreement_) pending_->snapshot.copy().give_up_in(2);
-  complete(false);
-  return true;
+  complete(tell_ranks);
+  return !tell_ranks;
 }
 
 void Saver::release() {

@@ -54,9 +54,9 @@ class Saver {
   void synchronize();
   // Whether that would wait for a moment at most.
   bool synchronizes_soon() { return !agreement_ || agreement_->finishes_soon(); }
-  // For a rank that leaves alone: it waits only briefly for its GPU, and tells no other rank. Returns whether
-  // there was a snapshot to tell of.
-  bool complete_pending_alone();
+  // For a rank that leaves alone: it waits only briefly for its GPU. Returns whether there is a snapshot
+  // that the other ranks have not been told of.
+  bool complete_pending_alone(bool tell_ranks);
   // Frees the slot and the device memory that it holds.
   void release();
 

@@ -25,7 +25,8 @@ class DiskSource final : public SnapshotSource {
 
   Lookup open(const CheckpointId& id, Parts parts) override {
     // A look at all parts follows one at the rank's own, and the record may be large.
-    if (parts == Parts::own || !record_ || record_->id != id) {
+    const bool follows_own = std::exchange(last_asked_, parts) == Parts::own && parts == Parts::all;
+    if (!follows_own || !record_ || record_->id != id) {
       record_.reset();
       record_ = read_record(disk_, id);
     }
@@ -83,7 +84,8 @@ class DiskSource final : public SnapshotSource {
   const RestoreContext& context_;
   Disk& disk_;
   std::vector<CheckpointId> listed_;
-  std::optional<Record> record_;  // of the candidate in hand
+  std::optional<Record> record_;
+  Parts last_asked_ = Parts::all;  // of the candidate in hand
 };
 
 }  // namespace

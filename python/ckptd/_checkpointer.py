@@ -116,7 +116,7 @@ class Checkpointer:
     ) -> Save:
         """Captures `state`, which may change as soon as this returns.
 
-        The daemon decides whether it goes to disk; `persist` demands it. If an earlier write has failed, that
+        The policy decides whether it goes to disk; `persist` demands it. If an earlier write has failed, that
         is raised from here, after the capture.
         """
         step, reading = whole_number(step, "step"), Reading(metrics)

@@ -1,6 +1,8 @@
 """Snapshots that are copied while training goes on, and where the ring's memory lies."""
 
 import re
+import signal
+import threading
 from pathlib import Path
 
 import ckptd
@@ -159,6 +161,42 @@ def test_a_signal_handler_that_runs_within_the_fence_loses_nothing(run, monkeypa
         checkpointer.save(1, training.state)
         training.step()
     assert steps_in(run) == [2 if saves else 1]
+
+
+def test_a_signal_handler_may_save_while_another_save_waits_for_its_slot(run, start_daemon):
+    daemon, training = start_daemon(), Training()
+    training.step()
+
+    def handler(*_):
+        daemon.thaw()
+        checkpointer.save(1, training.state)
+
+    before = signal.signal(signal.SIGUSR1, handler)
+    with ckptd.Checkpointer(run, config=OVERLAP) as checkpointer:
+        daemon.freeze()
+        threading.Timer(1, signal.raise_signal, [signal.SIGUSR1]).start()
+        checkpointer.save(2, training.state)
+        checkpointer.fence()
+        assert captures(run) == 2
+    signal.signal(signal.SIGUSR1, before)
+    assert steps_in(run) == [2]
+
+
+def test_ranks_that_close_while_they_handle_an_exception_make_the_snapshot_in_flight_durable(start_job):
+    script = """
+    from overlap_training import OVERLAP, Training
+    from trainers import MIB, noise, steps_in
+    training = Training()
+    checkpointer = ckptd.Checkpointer(run, config={**OVERLAP, "storage": {"max_write_rate": "1MiB/s"}})
+    training.step()
+    checkpointer.save(1, {**training.state, "own": ckptd.PerRank(noise(rank, MIB))})
+    try:
+        raise StopIteration
+    except StopIteration:
+        checkpointer.close()
+    report(steps=steps_in(run))
+    """
+    assert [report["steps"] for report in start_job(2, script).wait()] == [[1], [1]]
 
 
 def test_a_crash_loses_only_the_snapshot_in_flight(run, start_trainer):
