@@ -165,7 +165,6 @@ def test_a_signal_handler_that_runs_within_the_fence_loses_nothing(run, monkeypa
 
 def test_a_signal_handler_may_save_while_another_save_waits_for_its_slot(run, start_daemon):
     daemon, training = start_daemon(), Training()
-    training.step()
 
     def handler(*_):
         daemon.thaw()
@@ -173,6 +172,7 @@ def test_a_signal_handler_may_save_while_another_save_waits_for_its_slot(run, st
 
     before = signal.signal(signal.SIGUSR1, handler)
     with ckptd.Checkpointer(run, config=OVERLAP) as checkpointer:
+        training.step()
         daemon.freeze()
         threading.Timer(1, signal.raise_signal, [signal.SIGUSR1]).start()
         checkpointer.save(2, training.state)
