@@ -47,7 +47,8 @@ class Trial {
 
   int make_directory() {
     if (::mkdirat(directory_, folder_.c_str(), 0700) == 0) return 0;
-    if (errno == EACCES || errno == EROFS || errno == ENOENT) fail_errno("cannot write to ", in_quotes(root_));
+    if (errno == EACCES || errno == EROFS || errno == ENOENT)
+      fail_errno("cannot write to ", in_quotes(root_));
     return errno;
   }
 
