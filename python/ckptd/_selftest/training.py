@@ -38,6 +38,7 @@ class Training:
 
     def __init__(self, device: str, seed: int = 0) -> None:
         torch.use_deterministic_algorithms(True)
+        torch.set_num_threads(1)  # on a busy machine, threads that spin for each other take minutes
         torch.manual_seed(seed)
         self._device = device
         # On a GPU a copy must take long enough for the next step to overtake it.
