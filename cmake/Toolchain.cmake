@@ -27,21 +27,27 @@ if(CKPTD_SANITIZE)
   add_link_options(-fsanitize=${CKPTD_SANITIZE})
 endif()
 
-# An install compiles each unit once, so it parses the standard headers once for all. That would defeat ccache in
-# the builds for development.
+# An install is built once, from cold. So it parses the common headers once for all units, which would defeat
+# ccache in the builds for development. And it runs no more compilers than there are cores.
 if(CMAKE_UNITY_BUILD AND NOT CKPTD_TESTS)
+  set(CKPTD_IS_INSTALL ON)
+  cmake_host_system_information(RESULT cores QUERY NUMBER_OF_LOGICAL_CORES)
+  set_property(GLOBAL APPEND PROPERTY JOB_POOLS ckptd_compile=${cores})
+  set(CMAKE_JOB_POOL_COMPILE ckptd_compile)
+
   file(CONFIGURE OUTPUT empty.cpp CONTENT "")
-  add_library(ckptd_standard_headers OBJECT ${PROJECT_BINARY_DIR}/empty.cpp)
-  target_precompile_headers(ckptd_standard_headers PRIVATE <algorithm> <array> <atomic> <charconv> <chrono> <cmath>
+  add_library(ckptd_headers OBJECT ${PROJECT_BINARY_DIR}/empty.cpp)
+  target_include_directories(ckptd_headers PRIVATE ${PROJECT_SOURCE_DIR}/include)
+  target_precompile_headers(ckptd_headers PRIVATE <algorithm> <array> <atomic> <charconv> <chrono> <cmath>
     <condition_variable> <deque> <filesystem> <functional> <map> <memory> <mutex> <numeric> <optional> <set> <span>
-    <sstream> <string> <thread> <unordered_map> <unordered_set> <variant> <vector>)
+    <sstream> <string> <thread> <unordered_map> <unordered_set> <variant> <vector> <ckptd/checkpointer.hpp>)
 endif()
 
 # Gives one of the project's targets its include paths and warnings.
 function(ckptd_target name)
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
-  if(TARGET ckptd_standard_headers)
-    target_precompile_headers(${name} REUSE_FROM ckptd_standard_headers)
+  if(CKPTD_IS_INSTALL)
+    target_precompile_headers(${name} REUSE_FROM ckptd_headers)
     # Programs would get -fPIE, which the precompiled headers do not fit.
     set_target_properties(${name} PROPERTIES POSITION_INDEPENDENT_CODE OFF)
     target_compile_options(${name} PRIVATE -fPIC)
@@ -78,6 +84,15 @@ function(ckptd_optimize_lightly)
   foreach(name ${ARGN})
     target_compile_options(${name} PRIVATE $<$<CONFIG:Release>:-Og>)
   endforeach()
+endfunction()
+
+# For code that walks trees, and leaves the bytes to vector kernels. It gains from inlining, and not from these
+# passes, which take a fifth of GCC's time.
+function(ckptd_skip_slow_passes name)
+  if(CKPTD_IS_INSTALL AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+    target_compile_options(${name} PRIVATE -fno-code-hoisting -fno-expensive-optimizations -fno-gcse -fno-ipa-icf
+      -fno-reorder-blocks-and-partition -fno-schedule-insns2 -fno-tree-pre -fno-tree-vrp)
+  endif()
 endfunction()
 
 # For a program with sources that are optimised less. The linker keeps the first copy of each template, and

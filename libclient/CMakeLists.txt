@@ -1,6 +1,7 @@
 # The project's own programs link this statically, and so reach what the shared library hides.
 ckptd_library(ckptd_client_static *.cpp)
 target_link_libraries(ckptd_client_static PUBLIC ckptd_store PRIVATE ${CMAKE_DL_LIBS})
+ckptd_skip_slow_passes(ckptd_client_static)
 
 add_library(client SHARED $<TARGET_OBJECTS:ckptd_client_static> $<TARGET_OBJECTS:ckptd_common>)
 add_library(ckptd::client ALIAS client)

@@ -5,6 +5,8 @@ find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS native/convert.cpp native/module.cpp native/ranks.cpp)
 ckptd_target(_native)
+ckptd_skip_slow_passes(_native)
+ckptd_skip_slow_passes(nanobind-static)
 target_compile_definitions(_native PRIVATE CKPTD_VERSION="${PROJECT_VERSION}")
 target_link_libraries(_native PRIVATE ckptd_client_static)
 

@@ -28,6 +28,7 @@ Group::Round::~Round() {
   if (!is_done_ || !values_) return;
   // The caller's library may still write there, for as long as the process lives.
   static Mutex mutex;
+  // NOLINTNEXTLINE(bugprone-unhandled-exception-at-new): going on would free memory that is in use
   static auto& abandoned = *new std::vector<std::unique_ptr<Values>>;
   const Lock lock(mutex);
   abandoned.push_back(std::move(values_));
