@@ -23,13 +23,13 @@ MAKE_BASE = ROOT / "tests/guest/make-base"
 UNIT = """
 [Unit]
 After=multi-user.target
-SuccessAction=poweroff
-FailureAction=poweroff
 Wants=multi-user.target
 [Service]
 Type=oneshot
 Environment=PYTHONPATH=/opt/python
-ExecStart=python3 -m pytest -vs --color=no --tb=short -p no:cacheprovider /opt/guest/{}
+# An orderly shutdown would wait for ever for the NFS mount of a lost node.
+ExecStart=-python3 -m pytest -vs --color=no --tb=short -p no:cacheprovider /opt/guest/{}
+ExecStart=sh -c 'sleep 2; echo o >/proc/sysrq-trigger; sleep 60'
 StandardOutput=file:/dev/ttyS0
 """
 
