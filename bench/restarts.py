@@ -12,8 +12,8 @@ ROUNDS = int(os.environ.get("CKPTD_BENCH_ROUNDS", 3))
 JOB_TIMEOUT_S = 10
 
 
-def restart_seconds(folder: Path, fault: str, with_ckptd: bool) -> tuple[float, float]:
-    """From the fault to the next step, and the part of that within ckptd's calls."""
+def restart_seconds(folder: Path, fault: str, with_ckptd: bool) -> float:
+    """From the fault to the next step."""
     import elastic
     import file_systems
     import nodes
@@ -24,12 +24,8 @@ def restart_seconds(folder: Path, fault: str, with_ckptd: bool) -> tuple[float, 
         job = elastic.train_through(cluster, fault, timeout_s=JOB_TIMEOUT_S, with_ckptd=with_ckptd)
     finally:
         cluster.close()
-
-    def last(kind: str) -> float:
-        return max((event["time"] for event in job.events(kind, job.fault_time)), default=0)
-
-    first_step = job.events("step", last("resumed"))[0]["time"]
-    return first_step - job.fault_time, last("closed") - last("closing") + last("resumed") - last("opening")
+    resumed = max((event["time"] for event in job.events("resumed", job.fault_time)), default=0)
+    return job.events("step", resumed)[0]["time"] - job.fault_time
 
 
 def run(bench: Bench) -> None:
@@ -54,9 +50,8 @@ def run(bench: Bench) -> None:
             for turn in range(ROUNDS)
         ]
         rows[fault] = {
-            "without ckptd": statistics.median(plain[0] for plain, _ in samples),
-            "with ckptd": statistics.median(ours[0] for _, ours in samples),
-            "within its calls": statistics.median(ours[1] for _, ours in samples),
+            "without ckptd": statistics.median(plain for plain, _ in samples),
+            "with ckptd": statistics.median(ours for _, ours in samples),
         }
     bench.report.figures("From the fault to the next step, s", rows)
     for fault, row in rows.items():
