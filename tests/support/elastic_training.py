@@ -27,12 +27,10 @@ def train(run, folder, last_step=None):
     rank, size = dist.get_rank(), dist.get_world_size()
     state = build("fsdp")
     dist.barrier()
-    note("opening")
     opening = ckptd.Checkpointer(run, config={"policy": {"every": 20}}) if run != "none" else None
     with contextlib.ExitStack() as stack:
         stack.callback(note, "closed")
         checkpointer = opening and stack.enter_context(opening)
-        stack.callback(note, "closing")
         resumed = checkpointer and checkpointer.restore(state)
         step = resumed.step if resumed else 0
         note("resumed", step=step, source=resumed and resumed.source)
