@@ -5,6 +5,7 @@
 #include <set>
 
 #include "common/os/fail.hpp"
+#include "common/state/key_set.hpp"
 #include "common/state/tree.hpp"
 #include "common/state/tree_codec.hpp"
 
@@ -12,12 +13,6 @@ namespace ckptd::exchange {
 namespace {
 
 using Kind = Value::Kind;
-
-// A prefix ends at a slash, or at a dot as within a module's keys.
-bool lies_under(std::string_view path, std::string_view prefix) {
-  if (prefix.empty() || path == prefix) return true;
-  return path.starts_with(prefix) && (path[prefix.size()] == '/' || path[prefix.size()] == '.');
-}
 
 // The tensors within a graph or a sparse tensor mean nothing on their own.
 bool is_open(const Value& node) {
@@ -60,18 +55,11 @@ std::vector<std::string> model_keys(const Value& state) {
 
 class Selector {
  public:
-  Selector(std::vector<std::string> keys, char separator) : keys_(std::move(keys)), separator_(separator) {
-    for (std::string& key : keys_) key.erase(key.find_last_not_of('/') + 1);
-    if (keys_.empty()) keys_.emplace_back();
-  }
+  Selector(std::span<const std::string> keys, char separator) : keys_(keys), separator_(separator) {}
 
   Selection run(const Merged& merged) {
     visit(merged.tree, "", true);
-    for (const std::string& key : keys_) {
-      if (!found_.contains(key))
-        fail(ErrorCode::not_found, "the checkpoint has nothing at ", in_quotes(key),
-             ". `ckpt show` lists its paths");
-    }
+    keys_.require_all_found();
     if (out_.tensors.empty()) {
       fail(ErrorCode::not_found, "there is no tensor to export",
            withheld_ ? " but those of single ranks. Choose a rank with --from-rank"
@@ -95,16 +83,10 @@ class Selector {
   // `above_names`: every key lies within this node, so that it is no part of any name.
   void visit(const Value& node, const std::string& name, bool above_names) {
     const bool withheld = node.tag() == tags::kSkipped;
-    bool inside = false;
-    bool leads_on = false;
-    for (const std::string& key : keys_) {
-      const bool below = path_.empty() || key.starts_with(path_ + '/');
-      if (lies_under(path_, key) || (below && withheld)) {
-        inside = true;
-        found_.insert(key);
-      }
-      leads_on = leads_on || below;
-    }
+    const bool leads_on = keys_.leads_to_key(path_);
+    const bool inside = keys_.covers(path_) || (leads_on && withheld);
+    keys_.note_found(path_);
+    if (withheld) keys_.note_found_below(path_);
     if (is_open(node) && (inside || leads_on)) return visit_children(node, name, above_names, inside);
     if (!inside) return;
     withheld_ = withheld_ || withheld;
@@ -120,11 +102,8 @@ class Selector {
     const std::size_t left_out = out_.left_out.size();
     for_each_child(node, [&](const Value& key, const Value& child) {
       const PathScope scope(path_, key);
-      const bool holds_all = std::all_of(keys_.begin(), keys_.end(), [this](const std::string& wanted) {
-        return wanted == path_ || wanted.starts_with(path_ + '/');
-      });
       visit(child, above_names ? value_text(key) : cat(name, separator_, value_text(key)),
-            above_names && holds_all);
+            above_names && keys_.holds_all(path_));
     });
     // A subtree without tensors, such as a scheduler, is reported once, and not for each of its values.
     if (inside && out_.tensors.size() == tensors && out_.left_out.size() > left_out + 1) {
@@ -133,10 +112,9 @@ class Selector {
     }
   }
 
-  std::vector<std::string> keys_;
+  KeySet keys_;
   char separator_;
   std::string path_;
-  std::set<std::string> found_;
   bool withheld_ = false;
   Selection out_;
 };
@@ -166,7 +144,7 @@ void unwrap(Selection& selection) {
 
 Selection select_tensors(const Merged& merged, std::vector<std::string> keys, bool as_model) {
   if (as_model && keys.empty()) keys = model_keys(merged.tree);
-  Selection selection = Selector(std::move(keys), as_model ? '.' : '/').run(merged);
+  Selection selection = Selector(keys, as_model ? '.' : '/').run(merged);
   if (as_model) unwrap(selection);
   std::map<std::string_view, std::string_view> paths;
   for (const Selected& tensor : selection.tensors) {
