@@ -18,6 +18,14 @@ class SystemError : public Error {
   int number_;
 };
 
+// Whether it says that the disk, or the user's quota on it, has run out of bytes or inodes.
+bool is_out_of_space(const SystemError& error);
+
+// What to do about that errno, as sentences to append to a message. It may be empty.
+std::string cure_for(int number);
+// For a process whose limits are not those of the user's shell: how to give it others. `advice` is a literal.
+void set_advice_on_limits(const char* advice);
+
 // Throws the class of Error that belongs to `code`.
 [[noreturn]] void throw_error(ErrorCode code, const std::string& message);
 

@@ -16,6 +16,7 @@
 #include "common/ipc/socket.hpp"
 #include "common/os/system.hpp"
 #include "daemon/core/base/log.hpp"
+#include "daemon/server/inherited.hpp"
 #include "daemon/server/server.hpp"
 
 namespace ckptd {
@@ -54,16 +55,6 @@ Fd lock_socket(const std::string& socket_path) {
   }
   if (::flock(lock.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) return {};
   return lock;
-}
-
-// A descriptor inherited from a trainer could keep its launcher's pipe, or its GPU, open for ever.
-void close_inherited() {
-  std::vector<int> fds;
-  for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd"))
-    fds.push_back(std::stoi(entry.path().filename()));
-  for (const int fd : fds) {
-    if (fd > STDERR_FILENO) ::close(fd);
-  }
 }
 
 // Returns true in the child. The socket already listens when the parent exits.
@@ -159,7 +150,7 @@ int run(int argc, char** argv) {
   if (!config_file.empty()) config_file = std::filesystem::absolute(config_file);
   std::signal(SIGHUP, SIG_IGN);  // until the server takes it for a reload
   if (on_demand) systemd::disown();
-  if (on_demand) close_inherited();
+  on_demand ? shed_inheritance() : set_advice_on_limits("Start the daemon with a higher one");
   systemd::Inheritance inheritance = systemd::inherit();
   if (inheritance.listener) {
     prepare_process();
