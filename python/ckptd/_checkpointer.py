@@ -166,7 +166,8 @@ class Checkpointer:
         """
         request = Request(into, step, keys, strict, self._allow_pickle, self._place)
         result = with_warnings(self._client.restore, request)
-        self._late.clear()
+        if not request.keys:  # a look at a part does not interrupt training
+            self._late.clear()
         return request.complete(result) if result else None
 
     def should_checkpoint(self, step: int, metrics: Mapping[str, Any] | None = None) -> bool:
@@ -209,7 +210,7 @@ class Checkpointer:
             self._mesh = packer.mesh
         path = Path(os.fsdecode(with_warnings(self._client.finish)[1]))
         output = RunOutput(
-            history=self._history,
+            history=RunHistory(path.parents[1]),  # the run may have been renamed
             checkpoint_path=path,
             state=state,
             mesh=self._mesh,
