@@ -1,5 +1,7 @@
 #include "cli/cli.hpp"
+#include "common/os/system.hpp"
 #include "remote/backlog.hpp"
+#include "store/format/attempt.hpp"
 #include "store/format/run_file.hpp"
 
 namespace ckptd::cli {
@@ -11,8 +13,11 @@ int prune(const Arguments& arguments) {
     fail(ErrorCode::not_found, "the run has no run.json to say what to keep. Pass --keep-last");
   Retention retention = run ? run->retention : Retention{};
   retention.keep_last = arguments.keep_last.value_or(retention.keep_last);
-  Archive archive(disk);
-  auto access = arguments.dry_run ? archive.inspect() : lock_for_deleting(archive, *disk);
+  const bool drains = is_draining(*disk, wall_seconds());
+  Archive archive(disk, drains);
+  auto access = arguments.dry_run ? archive.inspect()
+                : drains          ? archive.lock(60)
+                                  : lock_for_deleting(archive, *disk);
   auto removals = access.plan(retention);
   const std::size_t planned = removals.size();
   if (const auto catalog = Catalog::read(*disk))

@@ -1,6 +1,8 @@
 #include <set>
 
 #include "cli/cli.hpp"
+#include "common/os/system.hpp"
+#include "store/format/attempt.hpp"
 #include "store/format/catalog.hpp"
 #include "store/format/files.hpp"
 
@@ -8,8 +10,9 @@ namespace ckptd::cli {
 
 int rm(const Arguments& arguments) {
   const auto disk = open_run(arguments.directory);
-  Archive archive(disk);
-  auto access = lock_for_deleting(archive, *disk);
+  const bool drains = is_draining(*disk, wall_seconds());
+  Archive archive(disk, drains);
+  auto access = drains ? archive.lock(60) : lock_for_deleting(archive, *disk);
   std::set<CheckpointId> ids;
   for (const std::string& name : arguments.checkpoints) {
     const CheckpointId id = find_checkpoint(*disk, name, Search::exact_anywhere);
@@ -19,9 +22,18 @@ int rm(const Arguments& arguments) {
   }
   // They must leave the remote too, or a restore would fetch them again.
   const bool mirrored = disk->exists(paths::kCatalog);
-  for (const CheckpointId& id : mirrored ? ids : std::set<CheckpointId>())
-    set_note(*disk, id.name(), kDroppedNote, true);
+  const auto note_dropped = [&] {
+    for (const CheckpointId& id : ids) set_note(*disk, id.name(), kDroppedNote, true);
+  };
+  bool notes_need_room = false;
+  try {
+    if (mirrored) note_dropped();
+  } catch (const SystemError& error) {
+    if (!is_out_of_space(error)) throw;
+    notes_need_room = true;
+  }
   remove_and_report(access, {ids.begin(), ids.end()}, arguments);
+  if (notes_need_room) note_dropped();
   if (mirrored && !arguments.json)
     print_line("the remote follows at the next `ckpt push`, or when a job opens the run");
   return 0;

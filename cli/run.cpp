@@ -64,7 +64,7 @@ class OwnRuns {
     std::exception_ptr failure;
     for (const auto& [path, step] : std::map(awaited_)) {
       try {
-        // Only the daemon can still reach a run that has moved.
+        // Only the daemon can still reach a run that was deleted, or has just moved.
         admin::persist(::access(path.c_str(), F_OK) == 0 ? path : "");
         awaited_.erase(path);
       } catch (const Error&) {
@@ -96,6 +96,7 @@ class OwnRuns {
   // By what the daemon has left in the directories.
   void check_uploaded() const {
     for (const std::string& path : mirrored_) {
+      if (::access(path.c_str(), F_OK) != 0) continue;  // it was deleted, or is here under its new name too
       const auto disk = open_disk(path);
       const auto newest = newest_record(*disk);
       if (newest && !Catalog::read(*disk).value_or(Catalog{}).whole.contains(newest->id))

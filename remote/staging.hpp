@@ -23,7 +23,7 @@ class Staging final : public Disk {
   // Syncs the file and moves it into the run's directory, over whatever is there.
   void install(const std::string& path);
 
-  [[nodiscard]] const std::string& root() const override { return disk_.root(); }
+  [[nodiscard]] std::string root() const override { return disk_.root(); }
   std::unique_ptr<File> open(const std::string& path, bool direct) override {
     return disk_.open(place_of(path), direct);
   }

@@ -26,9 +26,16 @@ struct alignas(cmsghdr) FdBuffer {
   std::array<char, CMSG_SPACE(kMaxFds * sizeof(int))> bytes{};
 };
 
-bool would_block() { return errno == EAGAIN || errno == EINTR; }
+// Also for the kernel's lack of memory, or of room for descriptors in flight, which passes.
+bool would_block() {
+  return errno == EAGAIN || errno == EINTR || errno == ENOMEM || errno == ENOBUFS || errno == ETOOMANYREFS;
+}
 
 }  // namespace
+
+DescriptorsLost::DescriptorsLost()
+    : Error(ErrorCode::io,
+            SystemError(EMFILE, "cannot take the descriptors that came with a message").what()) {}
 
 protocol::Failure protocol::failure_from(const std::exception_ptr& error) {
   constexpr std::size_t kMessageBytes = 16 * kKiB;
@@ -37,7 +44,7 @@ protocol::Failure protocol::failure_from(const std::exception_ptr& error) {
   } catch (const Error& known) {
     return {known.code(), std::string(known.what()).substr(0, kMessageBytes)};
   } catch (const std::bad_alloc&) {
-    return {ErrorCode::out_of_memory, "the daemon ran out of memory"};
+    return {ErrorCode::out_of_memory, "the daemon ran out of memory" + cure_for(ENOMEM)};
   } catch (const std::exception& other) {
     return {ErrorCode::daemon, other.what()};
   }
@@ -113,9 +120,9 @@ bool Channel::fill(std::size_t size) {
         incoming_.fds.emplace_back(fd);
       }
     }
-    if ((header.msg_flags & MSG_CTRUNC) != 0 || incoming_.fds.size() > kMaxFds) {
-      fail(ErrorCode::daemon, "cannot take the descriptors that came with a message. Check `ulimit -n`");
-    }
+    if (incoming_.fds.size() > kMaxFds)
+      fail(ErrorCode::daemon, "received a message with too many descriptors");
+    if ((header.msg_flags & MSG_CTRUNC) != 0) incoming_.has_lost_fds = true;
     incoming_.bytes.append(bytes.data(), static_cast<std::size_t>(count));
   }
   return true;
@@ -142,6 +149,7 @@ std::optional<protocol::Message> Channel::receive() {
   }
   if (!fill(sizeof header + header.body_bytes)) return std::nullopt;
   Frame frame = std::exchange(incoming_, {});
+  if (frame.has_lost_fds) throw DescriptorsLost();
   try {
     if (frame.fds.size() != header.fds) fail(ErrorCode::corrupt, "its descriptors are missing");
     auto message = decode<protocol::Message>(std::string_view(frame.bytes).substr(sizeof header));

@@ -15,6 +15,12 @@ class Disconnected : public Error {
   Disconnected() : Error(ErrorCode::daemon, "the connection to the daemon was closed") {}
 };
 
+// A message came whole, but this process had no room for its descriptors. The channel is still in step.
+class DescriptorsLost : public Error {
+ public:
+  DescriptorsLost();
+};
+
 // Frames messages and their descriptors over a stream socket that it does not own. It never blocks.
 //
 // A frame is "ckpd", then the protocol version, the body's size and the number of descriptors as 32-bit
@@ -29,13 +35,15 @@ class Channel {
   bool flush();
   [[nodiscard]] bool has_backlog() const { return !outgoing_.empty(); }
 
-  // The next whole message, if it has arrived. Throws Disconnected, or Error for what is not this protocol.
+  // The next whole message, if it has arrived. Throws Disconnected, DescriptorsLost, or Error for what is not
+  // this protocol.
   std::optional<protocol::Message> receive();
 
  private:
   struct Frame {
     std::string bytes;
     std::vector<Fd> fds;
+    bool has_lost_fds = false;
   };
   bool fill(std::size_t size);
 

@@ -194,7 +194,7 @@ struct Fetched {
 
 // ---- Events
 
-// Descriptors: all of the ring's slots.
+// Descriptors: all of the ring's slots, or none if an error kept the daemon from sending them.
 struct Ring {
   std::uint32_t granted_slots = 0;
   std::uint64_t slot_bytes = 0;

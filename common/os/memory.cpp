@@ -11,6 +11,8 @@
 namespace ckptd {
 namespace {
 
+constexpr std::uint64_t kUnknownBytes = std::uint64_t{1} << 50;
+
 struct CgroupFiles {
   const char* controller;  // as in /proc/self/cgroup
   const char* mount;
@@ -46,6 +48,8 @@ void apply_limit(const std::string& directory, const CgroupFiles& files, MemoryI
 MemoryInfo read_memory_info(const std::string& root) {
   const std::string meminfo = read_system_file(root + "/proc/meminfo");
   MemoryInfo info{1024 * field(meminfo, "MemTotal:"), 1024 * field(meminfo, "MemAvailable:")};
+  // Unreadable, as for lack of descriptors, it must not pass for a machine that has no memory left.
+  if (meminfo.empty()) info.available_bytes = kUnknownBytes;
   std::istringstream groups(read_system_file(root + "/proc/self/cgroup"));
   for (std::string line; std::getline(groups, line);) {
     for (const CgroupFiles& files : kVersions) {

@@ -21,9 +21,12 @@ std::uint64_t own_pid_namespace() {
   return ::stat("/proc/self/ns/pid", &info) == 0 ? info.st_ino : 0;
 }
 
+std::string stat_of_process(const std::string& process) {
+  return read_system_file(cat("/proc/", process, "/stat"));
+}
+
 // Empty for a process that is gone or a zombie.
-std::optional<std::uint64_t> start_ticks_of(const std::string& process) {
-  const std::string stat = read_system_file(cat("/proc/", process, "/stat"));
+std::optional<std::uint64_t> start_ticks_in(const std::string& stat) {
   const std::size_t name_end = stat.rfind(')');
   if (name_end == std::string::npos) return std::nullopt;
   std::istringstream fields(stat.substr(name_end + 1));
@@ -35,6 +38,10 @@ std::optional<std::uint64_t> start_ticks_of(const std::string& process) {
   std::uint64_t ticks = 0;
   fields >> ticks;
   return ticks;
+}
+
+std::optional<std::uint64_t> start_ticks_of(const std::string& process) {
+  return start_ticks_in(stat_of_process(process));
 }
 
 }  // namespace
@@ -51,7 +58,10 @@ std::optional<bool> ProcessId::alive() const {
   if (!on_this_node() || pid_namespace == 0 || pid_namespace != own_pid_namespace()) return std::nullopt;
   // A container that shows its host's /proc numbers the processes in another way.
   if (start_ticks_of(std::to_string(::getpid())) != start_ticks_of("self")) return std::nullopt;
-  return start_ticks_of(std::to_string(pid)) == start_ticks;
+  const std::string stat = stat_of_process(std::to_string(pid));
+  // A file that is there but cannot be read, as for lack of descriptors, does not show a death.
+  if (stat.empty() && ::access(cat("/proc/", pid).c_str(), F_OK) == 0) return std::nullopt;
+  return start_ticks_in(stat) == start_ticks;
 }
 
 std::string ProcessId::describe() const { return cat("process ", pid, " on ", in_quotes(host)); }

@@ -24,10 +24,11 @@ struct Field {
 using Fields = std::array<Field, 4>;
 
 Fields fields_of(const CommitEvent& commit) {
-  return {{{"{run}", "CKPTD_RUN=", commit.path},
+  const std::string run = commit.disk->root();
+  return {{{"{run}", "CKPTD_RUN=", run},
            {"{id}", "CKPTD_RUN_ID=", commit.run_id},
            {"{step}", "CKPTD_STEP=", cat(commit.id.step)},
-           {"{checkpoint}", "CKPTD_CHECKPOINT=", cat(commit.path, '/', paths::checkpoint(commit.id))}}};
+           {"{checkpoint}", "CKPTD_CHECKPOINT=", cat(run, '/', paths::checkpoint(commit.id))}}};
 }
 
 // In one pass, so that a value which looks like a placeholder stays as it is.
@@ -82,7 +83,7 @@ void execute(const CommitEvent& commit, const std::atomic<double>& deadline_s) {
 
 void Commands::push(const CommitEvent& commit) {
   if (commit.hooks.on_commit.empty()) return;
-  std::deque<CommitEvent>& queue = queues_[commit.path];
+  std::deque<CommitEvent>& queue = queues_[commit.opened_as];
   if (queue.size() > kMostWaiting) {
     report(queue[1], "it was dropped, since checkpoints come faster than the command ends");
     queue.erase(queue.begin() + 1);
@@ -93,7 +94,7 @@ void Commands::push(const CommitEvent& commit) {
 
 void Commands::start(const CommitEvent& commit) {
   background_([this, commit] { execute(commit, deadline_s_); },
-              [this, path = commit.path](const std::exception_ptr& error) {
+              [this, path = commit.opened_as](const std::exception_ptr& error) {
                 std::deque<CommitEvent>& queue = queues_[path];
                 if (error) report(queue.front(), protocol::failure_from(error).message);
                 queue.pop_front();
@@ -114,7 +115,8 @@ void Commands::finish_within(double seconds) {
 List Commands::pending() const {
   List runs;
   for (const auto& [path, queue] : queues_)
-    runs.emplace_back(Dict{{"path", path}, {"attempt", queue.back().id.attempt}, {"count", queue.size()}});
+    runs.emplace_back(Dict{
+        {"path", queue.back().disk->root()}, {"attempt", queue.back().id.attempt}, {"count", queue.size()}});
   return runs;
 }
 

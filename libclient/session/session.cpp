@@ -51,10 +51,17 @@ void Session::on_message(protocol::Message& message) {
   if (const auto* begun = std::get_if<Begun>(&message.body)) open_.resume = begun->attempt;
   if (message.request != 0) return;
   if (const auto* ring = std::get_if<Ring>(&message.body)) {
-    const auto added = set_slots(std::move(message.fds));
+    std::vector<std::shared_ptr<Slot>> added;
+    try {
+      if (ring->error.empty() || !message.fds.empty()) added = set_slots(std::move(message.fds));
+    } catch (const SystemError& error) {
+      lock.unlock();
+      return on_ring_missed(error);
+    }
     ring_.granted_slots = ring->granted_slots;
     ring_.slot_bytes = ring->slot_bytes;
-    ring_failure_ = ring->error;
+    ring_failure_.reset();
+    if (!ring->error.empty()) ring_failure_ = {ErrorCode::out_of_memory, ring->error};
     lock.unlock();
     for (const auto& slot : added) on_new_slot(slot);
   } else if (const auto* committed = std::get_if<Committed>(&message.body)) {
@@ -67,6 +74,12 @@ void Session::on_message(protocol::Message& message) {
   } else if (const auto* failure = std::get_if<Failure>(&message.body)) {
     if (failure->code == ErrorCode::busy && !ended_) ended_ = *failure;
   }
+}
+
+void Session::on_ring_missed(const Error& error) {
+  const Lock lock(mutex_);
+  ring_.granted_slots = 0;
+  ring_failure_ = {error.code(), cat("the trainer cannot take its ring: ", error.what())};
 }
 
 void Session::on_reconnect_failed(const protocol::Failure& failure) {
@@ -147,7 +160,13 @@ void Session::raise_write_failure() {
 
 void Session::raise_ring_failure() {
   const Lock lock(mutex_);
-  if (!ring_failure_.empty()) throw_error(ErrorCode::out_of_memory, std::exchange(ring_failure_, {}));
+  if (const auto failure = std::exchange(ring_failure_, std::nullopt))
+    throw_error(failure->code, failure->message);
+}
+
+void Session::forget_ring_failure() {
+  const Lock lock(mutex_);
+  ring_failure_.reset();
 }
 
 void Session::check() const {

@@ -70,6 +70,7 @@ class Session {
   // Each of these throws a failure once.
   void raise_write_failure();
   void raise_ring_failure();
+  void forget_ring_failure();
   // Throws when the session is over for good.
   void check() const;
 
@@ -91,6 +92,9 @@ class Session {
   void on_opened(protocol::Message& answer);
   // Takes note of any other message, be it an event or an answer.
   void on_message(protocol::Message& message);
+  // For news of the ring that could not be taken in. The slots stay, and the next save asks for the ring
+  // again.
+  void on_ring_missed(const Error& error);
   // For a failed attempt to connect again. Some failures end the session.
   void on_reconnect_failed(const protocol::Failure& failure);
   void end(const protocol::Failure& failure);
@@ -109,7 +113,7 @@ class Session {
   std::map<std::uint64_t, std::weak_ptr<Ticket>> tickets_ CKPTD_GUARDED_BY(mutex_);  // by sequence
   std::size_t prune_tickets_at_ CKPTD_GUARDED_BY(mutex_) = 0;
   std::optional<protocol::WriteFailed> write_failure_ CKPTD_GUARDED_BY(mutex_);
-  std::string ring_failure_ CKPTD_GUARDED_BY(mutex_);
+  std::optional<protocol::Failure> ring_failure_ CKPTD_GUARDED_BY(mutex_);
   std::optional<protocol::Failure> ended_ CKPTD_GUARDED_BY(mutex_);
 };
 

@@ -37,7 +37,8 @@ std::unique_ptr<SlotLoan> SlotLoan::acquire(Session& session, std::uint64_t size
   for (bool first = true;; first = false) {
     const RingView ring = session.ring();
     if (ring.granted_slots == 0 || ring.slot_bytes < size_bytes) {
-      session.raise_ring_failure();
+      // The cause of a failure from before this call may have passed.
+      first ? session.forget_ring_failure() : session.raise_ring_failure();
       session.request(session.reservation(size_bytes), "the daemon to reserve memory");
       continue;
     }

@@ -23,20 +23,23 @@ constexpr double kAfterGoodbye_s = 10;
 
 SocketSession::SocketSession(Fd directory, protocol::Open request, std::string program,
                              const std::function<void()>& on_wait)
-    : Session(std::move(request), on_wait),
+    : Session(request, on_wait),
       directory_(std::move(directory)),
+      name_(directory_.get(), std::move(request.path)),
       socket_path_(std::filesystem::absolute(daemon_socket_path())),
       program_(std::move(program)),
       doorbell_(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
   if (!doorbell_) fail_errno("cannot create an eventfd");
   connect(on_wait);
   thread_ = start_thread([this] { serve(); });
+  set_flag(directory_.get(), ::getpid(), true);
 }
 
 void SocketSession::connect(const std::function<void()>& on_wait) {
   Deadline overall({.stall_s = kOpenTimeout_s, .on_wait = on_wait});
   for (protocol::Retry retry{"the daemon keeps closing the connection"};; ::poll(nullptr, 0, 100)) {
     auto [request, fds] = opening();
+    request.path = name_.current();
     request.seen = retry.seen;
     overall.check(retry.seen.progress, cat("the run in ", in_quotes(request.path), ", since ", retry.why));
     Deadline deadline({.stall_s = kAnswerTimeout_s, .on_wait = on_wait});
@@ -84,21 +87,32 @@ void SocketSession::reconnect() {
 
 void SocketSession::serve() {
   while (!has_ended()) {
-    Lock lock(mutex_);
-    const bool connected = link_.has_value();
-    const bool wants_daemon = !connected && monotonic_seconds() >= reconnect_at_s_;
-    const auto events =
-        static_cast<short>(connected && link_->channel().has_backlog() ? POLLIN | POLLOUT : POLLIN);
-    std::array<pollfd, 2> watched{{{doorbell_.get(), POLLIN, 0}, {connected ? link_->fd() : -1, events, 0}}};
-    lock.unlock();
-
-    ::poll(watched.data(), watched.size(), wants_daemon || warmer_.has_work() ? 0 : connected ? -1 : 100);
-    eventfd_t rings = 0;
-    ::eventfd_read(doorbell_.get(), &rings);
-    if (wants_daemon) reconnect();
-    exchange_messages();
-    warmer_.work(ring().slots);
+    try {
+      serve_once();
+    } catch (const std::bad_alloc&) {
+      // A message may be half read. A new connection starts clean, and gets the run back.
+      ::poll(nullptr, 0, 100);
+      const Lock lock(mutex_);
+      drop_link();
+    }
   }
+}
+
+void SocketSession::serve_once() {
+  Lock lock(mutex_);
+  const bool connected = link_.has_value();
+  const bool wants_daemon = !connected && monotonic_seconds() >= reconnect_at_s_;
+  const auto events =
+      static_cast<short>(connected && link_->channel().has_backlog() ? POLLIN | POLLOUT : POLLIN);
+  std::array<pollfd, 2> watched{{{doorbell_.get(), POLLIN, 0}, {connected ? link_->fd() : -1, events, 0}}};
+  lock.unlock();
+
+  ::poll(watched.data(), watched.size(), wants_daemon || warmer_.has_work() ? 0 : connected ? -1 : 100);
+  eventfd_t rings = 0;
+  ::eventfd_read(doorbell_.get(), &rings);
+  if (wants_daemon) reconnect();
+  exchange_messages();
+  warmer_.work(ring().slots);
 }
 
 void SocketSession::exchange_messages() {
@@ -109,6 +123,11 @@ void SocketSession::exchange_messages() {
     link_->channel().flush();
   } catch (const Disconnected&) {
     link_.reset();
+  } catch (const DescriptorsLost& error) {
+    on_ring_missed(error);  // no other message has any
+    wake_thread();
+  } catch (const std::bad_alloc&) {
+    throw;
   } catch (const std::exception&) {
     end(protocol::failure_from(std::current_exception()));
   }
@@ -204,7 +223,12 @@ void SocketSession::disconnect() {
   changed_.notify_all();
   wake_thread();
   if (thread.joinable()) thread.join();
+  set_flag(directory_.get(), ::getpid(), false);
   lock.lock();
+  drop_link();
+}
+
+void SocketSession::drop_link() {
   if (link_) ::shutdown(link_->fd(), SHUT_RDWR);  // a forked child may hold the socket too
   link_.reset();
 }

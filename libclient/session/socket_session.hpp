@@ -5,6 +5,7 @@
 #include "libclient/session/link.hpp"
 #include "libclient/session/session.hpp"
 #include "libclient/session/slot_warmer.hpp"
+#include "store/disk/directory.hpp"
 
 namespace ckptd {
 
@@ -37,7 +38,9 @@ class SocketSession final : public Session {
   void connect(const std::function<void()>& on_wait);
   void reconnect();
   void serve();
+  void serve_once();
   void exchange_messages();
+  void drop_link() CKPTD_REQUIRES(mutex_);
   void receive(protocol::Message message) CKPTD_REQUIRES(mutex_);
   void send(std::uint64_t number, protocol::Body body) CKPTD_REQUIRES(mutex_);
   // Returns whether `done`, which runs under the mutex, came true within the period.
@@ -45,7 +48,8 @@ class SocketSession final : public Session {
                     const std::function<bool()>& done);
   void wake_thread() const;
 
-  const Fd directory_;
+  const Fd directory_;  // flagged with this process's id while the run is open
+  const DirectoryName name_;
   const std::string socket_path_;
   const std::string program_;
   const Fd doorbell_;  // an eventfd that wakes the thread

@@ -68,6 +68,8 @@ class FileLock {
   [[nodiscard]] virtual bool enforced() const = 0;
   // Leaves `note` for the next holder and returns the last holder's, or 0.
   virtual std::uint64_t swap_note(std::uint64_t note) = 0;
+  // Throws when another process may have taken it meanwhile. Call it before each step that cannot be undone.
+  virtual void confirm() {}
 };
 
 // Tells one directory from another on this node, under any path.
@@ -78,10 +80,16 @@ struct DirectoryId {
   static DirectoryId of(int fd);
 };
 
+struct FreeSpace {
+  std::uint64_t bytes = UINT64_MAX;
+  std::uint64_t files = UINT64_MAX;
+};
+
 class Disk {
  public:
   virtual ~Disk() = default;
-  [[nodiscard]] virtual const std::string& root() const = 0;  // as the user knows it
+  // As the user knows it, or its new path once it has been renamed.
+  [[nodiscard]] virtual std::string root() const = 0;
 
   // `direct` asks to bypass the page cache; transfers must then be aligned to kBlockBytes. Without it, a read
   // is not cut short by a size that is cached and out of date.
@@ -102,6 +110,11 @@ class Disk {
 
   [[nodiscard]] virtual DirectoryId identity() const = 0;
   [[nodiscard]] virtual bool is_deleted() const = 0;
+  // Whether that process of this node has the run open, as its session shows (store/disk/directory.hpp). True
+  // when that cannot be told.
+  [[nodiscard]] virtual bool is_open_in(std::int64_t /*pid*/) const { return true; }
+  // Without limit when it is unknown. It may not reflect a quota.
+  [[nodiscard]] virtual FreeSpace free_space() const { return {}; }
   // Whether other nodes may have it mounted too.
   [[nodiscard]] virtual bool may_be_shared() const = 0;
   // How it reads and writes, with the cause of any fallback.

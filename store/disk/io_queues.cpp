@@ -61,7 +61,7 @@ class UringQueue final : public IoQueue {
 
 class ThreadQueue final : public IoQueue {
  public:
-  explicit ThreadQueue(unsigned depth) : max_threads_(std::min(depth, 4U)) {}
+  explicit ThreadQueue(unsigned depth) : max_threads_(std::min(depth, 4U)) { threads_.reserve(max_threads_); }
   ThreadQueue(const ThreadQueue&) = delete;
   ThreadQueue& operator=(const ThreadQueue&) = delete;
   ~ThreadQueue() override {
@@ -74,8 +74,13 @@ class ThreadQueue final : public IoQueue {
   }
 
   void submit(const IoRequest& request) override {
-    if (threads_.size() < max_threads_) threads_.push_back(start_thread([this] { serve(); }));
+    try {
+      if (threads_.size() < max_threads_) threads_.push_back(start_thread([this] { serve(); }));
+    } catch (const SystemError&) {
+      max_threads_ = threads_.size();  // it makes do with those that it has, or with the caller's
+    }
     const Lock lock(mutex_);
+    if (threads_.empty()) return results_.push_back(transfer(request));
     requests_.push_back(request);
     submitted_.notify_one();
   }
@@ -90,6 +95,11 @@ class ThreadQueue final : public IoQueue {
   }
 
  private:
+  static IoResult transfer(const IoRequest& request) {
+    return {request.tag, request.write ? request.file->write_some(request.offset, request.data)
+                                       : request.file->read_some(request.offset, request.data)};
+  }
+
   void serve() {
     Lock lock(mutex_);
     while (true) {
@@ -98,15 +108,14 @@ class ThreadQueue final : public IoQueue {
       const IoRequest request = requests_.front();
       requests_.pop_front();
       lock.unlock();
-      const std::int64_t count = request.write ? request.file->write_some(request.offset, request.data)
-                                               : request.file->read_some(request.offset, request.data);
+      const IoResult result = transfer(request);
       lock.lock();
-      results_.push_back({request.tag, count});
+      results_.push_back(result);
       finished_.notify_one();
     }
   }
 
-  unsigned max_threads_;
+  std::size_t max_threads_;
   std::vector<std::thread> threads_;
   Mutex mutex_;
   Condition submitted_, finished_;

@@ -12,6 +12,8 @@
 
 #include "common/os/fail.hpp"
 #include "common/os/limits.hpp"
+#include "common/os/system.hpp"
+#include "store/disk/directory.hpp"
 #include "store/disk/disk.hpp"
 #include "store/disk/io_queues.hpp"
 
@@ -114,10 +116,28 @@ class PosixFile final : public KernelFile {
   std::shared_ptr<std::atomic<bool>> direct_refused_;
 };
 
+// 0 once the file is removed. When that cannot be told, it is 1.
+nlink_t links_to(const Fd& file) {
+  struct stat info {};
+  return ::fstat(file.get(), &info) == 0 ? info.st_nlink : 1;
+}
+
+// The flag that a lock's holder sets on the lock's directory: FNV-1a of its name, cut to fit a file offset.
+std::uint64_t flag_of_lock(std::string_view name) {
+  std::uint64_t hash = 0xcbf29ce484222325;
+  for (const char letter : name) hash = (hash ^ static_cast<unsigned char>(letter)) * 0x100000001b3;
+  return hash >> 2;
+}
+
 class PosixLock final : public FileLock {
  public:
-  PosixLock(Fd fd, bool enforced) : fd_(std::move(fd)), enforced_(enforced) {}
+  PosixLock(Fd flagged, Fd fd, bool enforced)
+      : flagged_(std::move(flagged)), fd_(std::move(fd)), enforced_(enforced) {}
   [[nodiscard]] bool enforced() const override { return enforced_; }
+
+  void confirm() override {
+    if (links_to(fd_) == 0) fail(ErrorCode::io, "the run's lock file was removed while it was held");
+  }
 
   std::uint64_t swap_note(std::uint64_t note) override {
     std::uint64_t last = 0;
@@ -130,6 +150,7 @@ class PosixLock final : public FileLock {
   }
 
  private:
+  Fd flagged_;
   Fd fd_;
   bool enforced_;
 };
@@ -137,9 +158,9 @@ class PosixLock final : public FileLock {
 class PosixDisk final : public Disk {
  public:
   PosixDisk(Fd directory, std::string root, const DiskOptions& options)
-      : directory_(std::move(directory)), root_(std::move(root)), options_(options) {}
+      : directory_(std::move(directory)), name_(directory_.get(), std::move(root)), options_(options) {}
 
-  [[nodiscard]] const std::string& root() const override { return root_; }
+  [[nodiscard]] std::string root() const override { return name_.current(); }
 
   std::unique_ptr<File> open(const std::string& path, bool direct) override {
     Fd fd = open_at(path, O_RDONLY);
@@ -259,12 +280,22 @@ class PosixDisk final : public Disk {
     }
   }
 
+  // A copy made with hard links shares the file with its original, so its flock may be the other run's.
+  // Directories are never shared: a flag on the file's directory tells whether the holder is of this run.
   std::unique_ptr<FileLock> try_lock(const std::string& path) override {
+    const std::size_t name_at = path.rfind('/') + 1;
+    Fd parent = open_at(path.substr(0, name_at) + ".", O_RDONLY | O_DIRECTORY);
+    if (!parent) fail_errno("cannot open ", label(path));
+    const std::uint64_t flag = flag_of_lock(path.substr(name_at));
+    set_flag(parent.get(), flag, true);
+    const auto has_rival = is_flagged(parent.get(), flag);
+    if (has_rival == true) return nullptr;
     Fd fd = open_at(path, O_RDWR | O_CREAT);
     if (!fd) fail_errno("cannot open ", label(path));
+    const bool stays_shared = has_rival == false && links_to(fd) > 1 && !replace_with_empty(path, fd);
     const bool locked = ::flock(fd.get(), LOCK_EX | LOCK_NB) == 0;
-    if (!locked && (errno == EWOULDBLOCK || errno == EINTR)) return nullptr;
-    return std::make_unique<PosixLock>(std::move(fd), locked);
+    if (!locked && (errno == EWOULDBLOCK || errno == EINTR) && !stays_shared) return nullptr;
+    return std::make_unique<PosixLock>(std::move(parent), std::move(fd), locked || stays_shared);
   }
 
   [[nodiscard]] DirectoryId identity() const override { return DirectoryId::of(directory_.get()); }
@@ -272,6 +303,22 @@ class PosixDisk final : public Disk {
   [[nodiscard]] bool is_deleted() const override {
     struct stat info {};
     return ::fstat(directory_.get(), &info) == 0 ? info.st_nlink == 0 : errno == ESTALE || errno == ENOENT;
+  }
+
+  [[nodiscard]] bool is_open_in(std::int64_t pid) const override {
+    // Opened anew, since `directory_` may be a copy of the very descriptor that has the flag.
+    const Fd fresh = open_at(".", O_RDONLY | O_DIRECTORY);
+    return is_flagged(fresh.get(), static_cast<std::uint64_t>(pid)).value_or(true);
+  }
+
+  [[nodiscard]] FreeSpace free_space() const override {
+    struct statfs info {};
+    FreeSpace space;
+    if (::fstatfs(directory_.get(), &info) != 0) return space;
+    // A total of 0 means that the file system does not count them.
+    if (info.f_blocks > 0) space.bytes = info.f_bavail * static_cast<std::uint64_t>(info.f_frsize);
+    if (info.f_files > 0) space.files = info.f_ffree;
+    return space;
   }
 
   [[nodiscard]] bool may_be_shared() const override { return !is_local(type_); }
@@ -291,6 +338,19 @@ class PosixDisk final : public Disk {
         [&] { return ::openat(directory_.get(), path.c_str(), flags | O_CLOEXEC, 0666 & ~options_.umask); }));
   }
 
+  // Puts a new file in the place of `file`. False when that cannot be done, as on a full disk.
+  bool replace_with_empty(const std::string& path, Fd& file) {
+    const std::string staged = cat(path, ".ckptd-tmp-", format_hex(random_u64()));
+    Fd fresh = open_at(staged, O_RDWR | O_CREAT | O_EXCL);
+    if (!fresh) return false;
+    if (::renameat(directory_.get(), staged.c_str(), directory_.get(), path.c_str()) != 0) {
+      remove(staged);
+      return false;
+    }
+    file = std::move(fresh);
+    return true;
+  }
+
   // NFS remembers for up to a minute that a name is missing, unless its directory is opened again.
   [[nodiscard]] bool refresh_way_to(const std::string& path) const {
     if (type_ != NFS_SUPER_MAGIC) return false;
@@ -302,7 +362,7 @@ class PosixDisk final : public Disk {
 
   Fd directory_;
   std::uint32_t type_ = type_of(directory_.get());
-  std::string root_;
+  DirectoryName name_;
   DiskOptions options_;
   std::atomic<int> uring_errno_ = 0;
   std::shared_ptr<std::atomic<bool>> direct_refused_ = std::make_shared<std::atomic<bool>>(false);

@@ -60,6 +60,16 @@ std::string serialize(const Attempt& attempt) {
                                      {"start_ticks", trainer.start_ticks}}}});
 }
 
+// Another job can get the same number if the attempt's directory was removed.
+bool is_replaced(Disk& disk, const Attempt& attempt) {
+  const auto found = Attempt::read(disk, attempt.number);
+  return found && found->nonce != attempt.nonce;
+}
+
+void write_lease(Disk& disk, const Attempt& attempt) {
+  replace_file(disk, paths::attempt(attempt.number) + lease_file(attempt.rank), serialize(attempt));
+}
+
 bool daemon_lives(Disk& disk, const Attempt& attempt, bool renewed_lately) {
   try {
     const std::string path = paths::attempt(attempt.number) + lock_file(attempt.rank);
@@ -105,8 +115,9 @@ std::optional<Attempt> Attempt::read(Disk& disk, std::uint32_t number, std::uint
 bool is_superseded(Disk& disk, std::uint32_t attempt) { return disk.exists(paths::attempt(attempt + 1)); }
 
 void check_not_taken_over(Disk& disk, const Attempt& attempt) {
-  if (!is_superseded(disk, attempt.number)) return;
-  if (attempt.rank != 0) {  // when its job goes back to an earlier step, rank 0 moves on first
+  const bool replaced = is_replaced(disk, attempt);
+  if (!replaced && !is_superseded(disk, attempt.number)) return;
+  if (!replaced && attempt.rank != 0) {  // when its job goes back to an earlier step, rank 0 moves on first
     const auto own = Attempt::read(disk, attempt.number);
     const auto next = Attempt::read(disk, attempt.number + 1);
     if (own && next && own->trainer.fields() == next->trainer.fields()) return;
@@ -136,9 +147,24 @@ Holder holder_of(Disk& disk, const Attempt& attempt, double now, Lapse lapse, co
   const auto alive = attempt.trainer.fields() == asker.fields() ? false : attempt.trainer.alive();
   if (daemon_lives(disk, attempt, now - attempt.renewed < lapse_s(attempt, lapse)))
     return draining || alive == false ? Holder::daemon : Holder::trainer;
-  // A live trainer whose daemon is restarting still holds its run, but not a copy of the run's directory.
+  // A live trainer whose daemon is restarting still holds its run, but not a copy of the run's directory. Nor
+  // does one that has closed the run while the disk could not record that.
   const bool original = attempt.directory_inode == disk.identity().inode;
-  return alive == true && !draining && original ? Holder::trainer : Holder::nobody;
+  const bool holds = alive == true && !draining && original && disk.is_open_in(attempt.trainer.pid);
+  return holds ? Holder::trainer : Holder::nobody;
+}
+
+bool has_trainer(Disk& disk, double now) {
+  bool found = false;
+  visit_leases(disk, newest_attempt(disk), [&](const Attempt& lease) {
+    const Holder holder = holder_of(disk, lease, now);
+    // A rank's daemon keeps the lock while it drains, and on a full disk the lease cannot say so.
+    const bool has_closed = holder == Holder::trainer && lease.world_size > 1 &&
+                            lease.trainer.alive() == true && !disk.is_open_in(lease.trainer.pid);
+    found = holder == Holder::elsewhere || (holder == Holder::trainer && !has_closed);
+    return found;
+  });
+  return found;
 }
 
 std::optional<Attempt> live_attempt(Disk& disk, double now) {
@@ -281,7 +307,30 @@ void Lease::renew(Attempt::State state, double now, std::uint64_t progress) {
   attempt_.progress = progress;
   attempt_.state = state;
   attempt_.renewed = now;
-  replace_file(*disk_, paths::attempt(attempt_.number) + lease_file(attempt_.rank), serialize(attempt_));
+  write_lease(*disk_, attempt_);
+}
+
+void Lease::keep_locked() {
+  const std::string path = paths::attempt(attempt_.number) + lock_file(attempt_.rank);
+  try {
+    if (lock_) lock_->confirm();
+  } catch (const Error&) {
+    lock_.reset();
+  }
+  if (!lock_) lock_ = disk_->try_lock(path);
+}
+
+void record_ending(Disk& disk, const Attempt& attempt) {
+  if (disk.exists(paths::attempt(attempt.number)) && !is_replaced(disk, attempt)) write_lease(disk, attempt);
+}
+
+void remake_attempt(Disk& disk, const std::string& uuid, std::uint32_t number) {
+  if (disk.exists(paths::attempt(number))) return;
+  if (const auto run = RunFile::read(disk); !run || run->uuid != uuid) return;
+  disk.make_directory(paths::kAttempts);
+  disk.make_directory(paths::attempt(number));
+  disk.sync_directory(paths::kAttempts);
+  disk.sync_directory(".");
 }
 
 }  // namespace ckptd

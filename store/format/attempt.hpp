@@ -66,6 +66,12 @@ Holder holder_of(Disk& disk, const Attempt& attempt, double now, Lapse lapse = L
 // The first of the newest attempt's leases that somebody holds.
 std::optional<Attempt> live_attempt(Disk& disk, double now);
 
+// Whether a trainer may still use the run. Without one, it may yet be held by daemons that are writing.
+bool has_trainer(Disk& disk, double now);
+// Whether only such daemons hold it. They may be waiting for space, so checkpoints can be removed beside
+// them.
+inline bool is_draining(Disk& disk, double now) { return live_attempt(disk, now) && !has_trainer(disk, now); }
+
 // A lease that keeps a new job from opening the run.
 struct Obstacle {
   Attempt lease;
@@ -103,6 +109,8 @@ class Lease {
   [[nodiscard]] const Attempt& attempt() const { return attempt_; }
   void set_parent(const std::optional<CheckpointId>& parent) { attempt_.parent = parent; }
   void renew(Attempt::State state, double now, std::uint64_t progress = 0);
+  // Takes the lock again if its file was removed.
+  void keep_locked();
 
  private:
   Lease(std::shared_ptr<Disk> disk, Attempt attempt, std::unique_ptr<FileLock> lock)
@@ -113,9 +121,15 @@ class Lease {
   std::unique_ptr<FileLock> lock_;
 };
 
+// Writes the lease's last state, unless its directory is gone or is another job's by now. It needs no lock.
+void record_ending(Disk& disk, const Attempt& attempt);
+
+// Makes an attempt's directory again if it was removed, provided that the run is still the one of that UUID.
+void remake_attempt(Disk& disk, const std::string& uuid, std::uint32_t number);
+
 // Whether a later attempt exists. It looks by name, since listings may lag.
 bool is_superseded(Disk& disk, std::uint32_t attempt);
-// Throws when that later attempt is another job's.
+// Throws when that later attempt, or by now this one, is another job's.
 void check_not_taken_over(Disk& disk, const Attempt& attempt);
 
 }  // namespace ckptd

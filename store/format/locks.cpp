@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cinttypes>
+#include <cmath>
 #include <cstdio>
 #include <thread>
 
@@ -27,6 +28,7 @@ class ClaimedLock final : public FileLock {
     wake_.notify_all();
     if (renewer_.joinable()) renewer_.join();
     flock_.reset();  // closing it sends the note to the server, before another node can read it
+    lock.lock();
     remove_quietly(claim_);
   }
 
@@ -44,23 +46,47 @@ class ClaimedLock final : public FileLock {
   [[nodiscard]] bool enforced() const override { return !claim_is_missing_ || flock_->enforced(); }
   std::uint64_t swap_note(std::uint64_t note) override { return flock_->swap_note(note); }
 
+  void confirm() override {
+    flock_->confirm();
+    const Lock lock(mutex_);
+    if (!has_lapsed()) return;
+    fail(ErrorCode::io, "the claim on ", disk_.label(path_),
+         " has lapsed, as when this process was frozen, so another node may have changed the run");
+  }
+
  private:
   struct Rivals {
     bool on_this_mount = false;
     bool elsewhere = false;
   };
 
+  // A rival removes a claim that it takes for lapsed, which by its clock may be sooner.
+  bool has_lapsed() CKPTD_REQUIRES(mutex_) {
+    if (!lapsed_ && !claim_.empty())
+      lapsed_ =
+          (!claim_is_missing_ && wall_seconds() - renewed_at_s_ > kLeaseLapse_s) || !disk_.exists(claim_);
+    return lapsed_;
+  }
+
   void renew() {
-    const std::string next = cat(prefix_, format_hex(mount_), '.', format_hex(holder_), '.',
-                                 static_cast<std::int64_t>(wall_seconds()));
+    const Lock lock(mutex_);
+    const double now_s = std::floor(wall_seconds());
+    const std::string next =
+        cat(prefix_, format_hex(mount_), '.', format_hex(holder_), '.', static_cast<std::int64_t>(now_s));
     try {
       touch_file(disk_, next);
     } catch (const SystemError& error) {
       // On a full disk it goes on without a claim, since freeing space needs this lock too.
-      if (error.number() != ENOSPC && error.number() != EDQUOT) throw;
+      if (!is_out_of_space(error)) throw;
       claim_is_missing_ = true;
       return;
     }
+    try {
+      has_lapsed();  // only now, so that there is no moment in which a rival could go unnoticed
+    } catch (const SystemError&) {
+      lapsed_ = true;
+    }
+    renewed_at_s_ = now_s;
     if (next != claim_) remove_quietly(std::exchange(claim_, next));
   }
 
@@ -90,7 +116,7 @@ class ClaimedLock final : public FileLock {
     while (!is_released_within(kLeaseRenewal_s)) {
       try {
         renew();
-      } catch (const Error&) {
+      } catch (const std::exception&) {
         continue;  // the claim outlasts several failed renewals
       }
     }
@@ -118,13 +144,22 @@ class ClaimedLock final : public FileLock {
   // Processes that share a kernel and a mount see each other's flock.
   const std::uint64_t mount_ = HashBits()(hash_of(cat(ProcessId::self().boot, ':', disk_.identity().device)));
   const std::uint64_t holder_ = random_u64();
-  std::string claim_;  // the renewer's, while that runs
   std::atomic<bool> claim_is_missing_ = false;
   std::unique_ptr<FileLock> flock_;
   Mutex mutex_;
   Condition wake_;
+  std::string claim_ CKPTD_GUARDED_BY(mutex_);
+  double renewed_at_s_ CKPTD_GUARDED_BY(mutex_) = 0;
+  bool lapsed_ CKPTD_GUARDED_BY(mutex_) = false;
   bool released_ CKPTD_GUARDED_BY(mutex_) = false;
   std::thread renewer_;
+};
+
+// Stands in for a lock whose file does not exist, so that nobody holds it, and cannot be made.
+class AbsentLock final : public FileLock {
+ public:
+  [[nodiscard]] bool enforced() const override { return false; }
+  std::uint64_t swap_note(std::uint64_t /*note*/) override { return 0; }
 };
 
 std::unique_ptr<FileLock> keep_trying(Disk& disk, const std::string& path, double timeout_s, double pause_s,
@@ -148,12 +183,18 @@ std::unique_ptr<FileLock> keep_trying(Disk& disk, const std::string& path, doubl
 
 std::unique_ptr<FileLock> lock_on_all_nodes(Disk& disk, const std::string& path, double timeout_s,
                                             const std::function<void()>& on_wait) {
-  if (!disk.may_be_shared())
-    return keep_trying(disk, path, timeout_s, 0.01, on_wait, [&] { return disk.try_lock(path); });
-  return keep_trying(disk, path, timeout_s, 0.1, on_wait, [&] {
-    auto lock = std::make_unique<ClaimedLock>(disk, path);
-    return lock->try_take() ? std::move(lock) : nullptr;
-  });
+  try {
+    if (!disk.may_be_shared())
+      return keep_trying(disk, path, timeout_s, 0.01, on_wait, [&] { return disk.try_lock(path); });
+    return keep_trying(disk, path, timeout_s, 0.1, on_wait, [&] {
+      auto lock = std::make_unique<ClaimedLock>(disk, path);
+      return lock->try_take() ? std::move(lock) : nullptr;
+    });
+  } catch (const SystemError& error) {
+    const bool frees_space = path == paths::kWriteLock || path == paths::kPinLock;
+    if (!frees_space || !is_out_of_space(error) || disk.exists(path)) throw;
+    return std::make_unique<AbsentLock>();
+  }
 }
 
 std::unique_ptr<FileLock> lock_on_this_node(Disk& disk, const std::string& path, double timeout_s) {

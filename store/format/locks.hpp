@@ -7,7 +7,8 @@
 //   1. it makes its claim, and then lists the directory;
 //   2. if another node has a claim there, it removes its own and tries again later.
 // Of two that do so at once, at least one sees the other. The name holds the time of the claim's last
-// renewal, so that a lost node's claim lapses as its lease does.
+// renewal, so that a lost node's claim lapses as its lease does. A holder that was only frozen learns of that
+// from FileLock::confirm.
 
 #include <functional>
 #include <memory>
@@ -20,7 +21,8 @@ namespace ckptd {
 inline constexpr double kLeaseRenewal_s = 10;
 inline constexpr double kLeaseLapse_s = 50;
 
-// Both throw Error when another process keeps it for `timeout_s`. `disk` must outlive the lock.
+// Both throw Error when another process keeps it for `timeout_s`. `disk` must outlive the lock. Freeing space
+// needs the write and pin locks, so where there is no room to make their files, they are granted unenforced.
 std::unique_ptr<FileLock> lock_on_all_nodes(Disk& disk, const std::string& path, double timeout_s,
                                             const std::function<void()>& on_wait = {});
 std::unique_ptr<FileLock> lock_on_this_node(Disk& disk, const std::string& path, double timeout_s);

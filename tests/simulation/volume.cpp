@@ -67,7 +67,7 @@ class Volume::Mount final : public Disk, public std::enable_shared_from_this<Mou
     return answer == 0;
   }
 
-  [[nodiscard]] const std::string& root() const override { return root_; }
+  [[nodiscard]] std::string root() const override { return root_; }
   std::unique_ptr<File> open(const std::string& path, bool direct) override;
   std::unique_ptr<File> create(const std::string& path, bool direct) override;
   std::unique_ptr<IoQueue> make_queue(unsigned depth) override;

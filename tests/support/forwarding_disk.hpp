@@ -10,7 +10,7 @@ class ForwardingDisk : public Disk {
   explicit ForwardingDisk(std::shared_ptr<Disk> real) : real_(std::move(real)) {}
 
   using Path = const std::string&;
-  [[nodiscard]] Path root() const override { return real_->root(); }
+  [[nodiscard]] std::string root() const override { return real_->root(); }
   std::unique_ptr<File> open(Path path, bool direct) override { return real_->open(path, direct); }
   std::unique_ptr<File> create(Path path, bool direct) override { return real_->create(path, direct); }
   std::optional<std::uint64_t> size_of(Path path) override { return real_->size_of(path); }

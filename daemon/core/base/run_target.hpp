@@ -27,7 +27,8 @@ struct RunTarget {
   std::shared_ptr<const Fd> directory;
   Config config;
   Duties duties;
-  std::string path;       // as the trainer knows it
+  std::string path;       // as the trainer opened it; `disk` knows where it is now
+  std::string uuid;       // empty for a ring that was recovered without its trainer
   std::string id;         // the trainer's, or else run.json's
   std::string remote_id;  // the trainer's, or else empty: a remote needs an id that the user chose
   std::string label;      // names the run and the rank in messages

@@ -190,8 +190,8 @@ void Persister::report_commit(const WriteJob& job, double took_s) {
   totals_.write_s += took_s;
   if (took_s > 0) totals_.last_bytes_per_s = static_cast<double>(result.written_bytes) / took_s;
   if (result.state == CommitState::committed) {
-    services_.on_commit(
-        {target_.directory, target_.path, target_.id, id, target_.config.disk.umask, target_.config.hooks});
+    services_.on_commit({target_.directory, target_.disk, target_.path, target_.id, id,
+                         target_.config.disk.umask, target_.config.hooks});
   }
   log::info(target_.label, ": step ", id.step, " is durable, since ", detail_of(job.snapshot.cause),
             ": wrote ", format_bytes(result.written_bytes), " in ", format_seconds(took_s),
@@ -209,6 +209,7 @@ void Persister::on_failed(const WriteJob& job, const protocol::Failure& failure)
   });
   if (hopeless) forget(sequence);
   ++totals_.failures;
+  found_run_deleted_ = job.fault == WriteJob::Fault::run_deleted;
   newest_committed_attempt_ = job.newest_committed_attempt;
   // The first retry comes at once, and the trainer is not told. It is all that a failed sync needs, or a disk
   // that was full of leftovers.

@@ -54,6 +54,8 @@ class Persister {
   void advance(bool exiting);
   // Calls back once nothing up to `sequence` is owed, or with the next failure.
   void when_settled(std::uint64_t sequence, Until until, OnSettled on_settled);
+  // Ends the pause after a failed write, since its cause may have gone.
+  void retry_now() { retry_at_s_ = 0; }
   // Stops owing what cannot be written, if a later attempt has a checkpoint.
   void give_up_superseded();
   // Takes the newest checkpoint that was found on disk when the run was opened.
@@ -71,6 +73,8 @@ class Persister {
   [[nodiscard]] const std::optional<SnapshotHeader>& durable() const { return durable_; }
   [[nodiscard]] CheckpointId durable_id() const { return durable_ ? durable_->id : CheckpointId{}; }
   [[nodiscard]] const std::optional<protocol::Failure>& failure() const { return failure_; }
+  // Whether the last failure was that, so that no snapshot can ever be written.
+  [[nodiscard]] bool found_run_deleted() const { return failure_ && found_run_deleted_; }
   [[nodiscard]] const Totals& totals() const { return totals_; }
   [[nodiscard]] std::uint64_t progress() const { return progress_; }
   [[nodiscard]] std::uint64_t others_progress() const { return committers_.others_progress(); }
@@ -117,6 +121,7 @@ class Persister {
   std::vector<Waiter> waiters_;
 
   std::optional<protocol::Failure> failure_;
+  bool found_run_deleted_ = false;
   int failures_in_a_row_ = 0;
   double retry_at_s_ = 0;
   std::uint32_t newest_committed_attempt_ = 0;  // as of the last failure

@@ -1,5 +1,6 @@
 #include "daemon/core/commit/write_job.hpp"
 
+#include "daemon/core/upkeep/space.hpp"
 #include "store/format/attempt.hpp"
 #include "store/format/files.hpp"
 
@@ -21,8 +22,9 @@ Snapshot validated_snapshot(WriteJob& job) {
     throw;
   }
   job.header = snapshot.header;
+  remake_attempt(*job.target.disk, job.target.uuid, snapshot.header.id.attempt);
   if (!knows_attempt_of(*job.target.disk, snapshot.header)) {
-    job.fault = WriteJob::Fault::lasting;
+    job.fault = WriteJob::Fault::run_deleted;
     fail(ErrorCode::not_found, "the run in ", in_quotes(job.target.disk->root()), " was deleted");
   }
   if (snapshot.header.world_size != job.world_size) {
@@ -30,6 +32,15 @@ Snapshot validated_snapshot(WriteJob& job) {
     fail(ErrorCode::corrupt, "a snapshot in shared memory was overwritten");
   }
   return snapshot;
+}
+
+void remake_directories(const RunTarget& target) {
+  Disk& disk = *target.disk;
+  if (disk.exists(paths::kCheckpoints) && disk.exists(paths::kPacks)) return;
+  disk.make_directory(paths::kCheckpoints);
+  disk.make_directory(paths::kPacks);
+  disk.sync_directory(".");
+  target.archive->inspect();  // so that it forgets the checkpoints that are gone
 }
 
 std::uint32_t attempt_of_newest_record(Disk& disk) {
@@ -46,7 +57,12 @@ std::uint32_t attempt_of_newest_record(Disk& disk) {
 void WriteJob::run(Pacer& pacer) {
   try {
     const Snapshot validated = validated_snapshot(*this);
-    result = work({SlotChunks(validated), target, deleter, pacer});
+    remake_directories(target);
+    retry_with_room(
+        [&] {
+          result = work({SlotChunks(validated), target, deleter, pacer});
+        },
+        [this] { return deleter.free_space(); });
   } catch (const Error&) {
     newest_committed_attempt = attempt_of_newest_record(*target.disk);
     throw;

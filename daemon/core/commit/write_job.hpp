@@ -12,9 +12,10 @@ namespace ckptd {
 // a background thread, and the core reads those once it has ended.
 struct WriteJob {
   enum class Fault : std::uint8_t {
-    passing,     // a retry may work
-    lasting,     // no retry can help
-    unreadable,  // nor is the snapshot of use to a restore
+    passing,      // a retry may work
+    lasting,      // no retry can help
+    run_deleted,  // the same, since there is no run to write to
+    unreadable,   // nor is the snapshot of use to a restore
   };
 
   // Checks the snapshot and the run's directory, and then does the committer's work.

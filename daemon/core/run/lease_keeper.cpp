@@ -9,6 +9,7 @@ namespace ckptd {
 namespace {
 
 constexpr std::size_t kMostQueuedRequests = 64;
+constexpr double kReleaseRetry_s = 1;
 
 }  // namespace
 
@@ -26,6 +27,7 @@ void LeaseKeeper::hand_over(std::shared_ptr<RunLease> next, LeaseWork claim, Com
       },
       std::move(completion));
   lease_ = std::move(next);
+  unrecorded_.reset();
   state_ = Attempt::State::live;
   renewed_at_s_ = services_.now_s();
   // Other ranks may be watching the last attempt's lease, which the next renewal closes.
@@ -77,29 +79,45 @@ bool LeaseKeeper::is_renewal_due(const std::set<std::uint32_t>& awaited) const {
   return services_.now_s() - renewed_at_s_ >= period_s || earlier_attempt_is_done || renewal_requested_;
 }
 
-void LeaseKeeper::advance() {
+void LeaseKeeper::advance(bool exiting) {
+  if (exiting) unrecorded_.reset();
+  if (unrecorded_ && services_.now_s() - renewed_at_s_ >= kReleaseRetry_s)
+    renew(std::exchange(unrecorded_, nullptr), state_, {});
   if (!lease_) return;
   const auto awaited = persister_.awaited_attempts();
   const Attempt::State state = wanted_state(!awaited.empty());
   if (state == state_ && (strand_.is_working() || !is_renewal_due(awaited))) return;
   state_ = state;
   awaited_attempts_ = awaited;
-  renewed_at_s_ = services_.now_s();
   renewal_requested_ = false;
-  strand_.push([lease = lease_, state, awaited, progress = progress_,
-                wall_s = services_.wall_s] { lease->renew(state, awaited, progress, wall_s()); },
-               [this, peer = trainer_.peer()](const std::exception_ptr& error) {
-                 if (!error) return;
-                 const protocol::Failure failure = protocol::failure_from(error);
-                 log::warning(target_.label, ": cannot renew the lease: ", failure.message);
-                 // Another job has taken the run, which ends this trainer's session.
-                 if (failure.code == ErrorCode::busy && peer == trainer_.peer()) trainer_.tell(failure);
-               });
-  if (state >= Attempt::State::closed) lease_.reset();
+  renew(lease_, state, awaited);
+  if (state < Attempt::State::closed) return;
+  lease_.reset();
+  released_at_s_ = services_.now_s();
+}
+
+void LeaseKeeper::renew(const std::shared_ptr<RunLease>& lease, Attempt::State state,
+                        const std::set<std::uint32_t>& awaited) {
+  renewed_at_s_ = services_.now_s();
+  strand_.push(
+      [lease, state, awaited, progress = progress_, wall_s = services_.wall_s] {
+        lease->renew(state, awaited, progress, wall_s());
+      },
+      [this, lease, state, is_retry = !lease_, peer = trainer_.peer()](const std::exception_ptr& error) {
+        if (!error) return;
+        if (state >= Attempt::State::closed && !lease_) unrecorded_ = lease;
+        if (is_retry) return;
+        const protocol::Failure failure = protocol::failure_from(error);
+        log::warning(target_.label, ": cannot renew the lease: ", failure.message);
+        // Another job has taken the run, which ends this trainer's session.
+        if (failure.code == ErrorCode::busy && peer == trainer_.peer()) trainer_.tell(failure);
+      });
 }
 
 bool LeaseKeeper::is_working() const {
-  return strand_.is_working() || (lease_ && !trainer_.is_present() && !persister_.owes());
+  // Once the lease has lapsed for other nodes too, recording its end is no reason to keep the Run.
+  const bool retries = unrecorded_ && services_.now_s() - released_at_s_ < kLeaseLapse_s;
+  return strand_.is_working() || retries || (lease_ && !trainer_.is_present() && !persister_.owes());
 }
 
 }  // namespace ckptd

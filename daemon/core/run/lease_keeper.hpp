@@ -32,7 +32,8 @@ class LeaseKeeper {
   void after_queued(std::function<void()> done);
 
   // Writes the lease if its state has changed or a renewal is due, and releases it once nothing needs it.
-  void advance();
+  // A release that the disk could not record is tried again, until the daemon is `exiting`.
+  void advance(bool exiting = false);
   // Makes the next `advance` renew it.
   void renew_soon() { renewal_requested_ = true; }
   // What each renewal shows to those who wait for this rank.
@@ -43,6 +44,8 @@ class LeaseKeeper {
 
  private:
   void check_room() const;
+  void renew(const std::shared_ptr<RunLease>& lease, Attempt::State state,
+             const std::set<std::uint32_t>& awaited);
   [[nodiscard]] Attempt::State ending() const;
   [[nodiscard]] Attempt::State wanted_state(bool is_awaited) const;
   [[nodiscard]] bool is_renewal_due(const std::set<std::uint32_t>& awaited) const;
@@ -51,7 +54,9 @@ class LeaseKeeper {
   const RunTarget& target_;
   const TrainerLink& trainer_;
   const Persister& persister_;
-  std::shared_ptr<RunLease> lease_;  // null once released; its methods are called on the strand only
+  std::shared_ptr<RunLease> lease_;       // null once released; its methods are called on the strand only
+  std::shared_ptr<RunLease> unrecorded_;  // released, but writing that has failed
+  double released_at_s_ = 0;
   // These three are as of the last renewal.
   Attempt::State state_ = Attempt::State::closed;
   std::set<std::uint32_t> awaited_attempts_;

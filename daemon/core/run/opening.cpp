@@ -5,6 +5,17 @@
 
 namespace ckptd {
 
+std::optional<Retention> Opening::retention_asked_for() const {
+  if (request.resume || !duties.maintains_directory) return std::nullopt;
+  Config own = config;
+  own.retention = file.retention;
+  own.origins.clear();
+  apply_config(own, request.config_text, request.config_name, ConfigScope::run);
+  const auto first = own.origins.lower_bound("retention.");
+  if (first == own.origins.end() || !first->first.starts_with("retention.")) return std::nullopt;
+  return own.retention;
+}
+
 std::uint32_t Opening::read_remote(std::uint32_t unwritten_attempt) {
   if (newest_remote_attempt) return *newest_remote_attempt;
   remote::Context context(disk, directory_fd->get(), config.remote, request.run_id, request.umask, *monitor);

@@ -24,6 +24,11 @@ struct Opening {
   std::shared_ptr<remote::Monitor> monitor;  // set when the remote is to be read before the run opens
   std::optional<std::uint32_t> newest_remote_attempt;
 
+  // What may be applied before the trainer has saved anything: the retention that the run has recorded,
+  // changed by the keys that the trainer's own config sets. Empty if that sets none, since it may only want
+  // to read.
+  [[nodiscard]] std::optional<Retention> retention_asked_for() const;
+
   // Returns the remote's newest attempt. The first call blocks, and turns an empty directory into the
   // remote's run. `unwritten_attempt` is that of a snapshot which is only in memory so far.
   std::uint32_t read_remote(std::uint32_t unwritten_attempt = 0);

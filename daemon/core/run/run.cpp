@@ -8,6 +8,7 @@
 #include "daemon/core/base/log.hpp"
 #include "daemon/core/commit/committers.hpp"
 #include "daemon/core/run/run_status.hpp"
+#include "daemon/core/upkeep/space.hpp"
 
 namespace ckptd {
 
@@ -66,6 +67,7 @@ void Run::on_claimed(Opening& opening, const RunClaim& claim, const Reply& reply
   bind(opening, resumes ? attempt : attempt - 1, resumes ? target_.first_attempt : attempt);
   stage_ = Stage::serving;
   if (claim.durable) persister_.set_durable(*claim.durable);
+  persister_.retry_now();
   for (const SlotView& view : claim.stale) Ring::forget(view);
   ring_.adopt(std::move(opening.slots));
   if (!resumes) ring_.abandon_captures();
@@ -135,6 +137,7 @@ void Run::bind(const Opening& opening, std::uint32_t deleting_attempt, std::uint
              .config = opening.config,
              .duties = opening.duties,
              .path = request.path,
+             .uuid = opening.file.uuid,
              .id = request.run_id.empty() ? opening.file.id : request.run_id,
              .remote_id = request.run_id,
              .rank = request.rank,
@@ -171,6 +174,8 @@ void Run::reconfigure(const Config& daemon_config) {
   std::tie(fresh.slots, fresh.client, fresh.disk, fresh.remote.url) =
       std::tie(old.slots, old.client, old.disk, old.remote.url);
   old = std::move(fresh);
+  // A tighter retention may be what a write on a full disk waits for.
+  if (persister_.owes() && target_.archive) pruner_.request_retention();
 }
 
 void Run::handle(const protocol::Body& request, const Reply& reply) {
@@ -198,8 +203,9 @@ void Run::flush(const protocol::Flush& request, const Reply& reply) {
 void Run::begin(const protocol::Begin& request, const Reply& reply) {
   const auto attempt = std::make_shared<protocol::AttemptKey>();
   lease_.submit(
-      [request, attempt, wall_s = services_.wall_s](RunLease& lease) {
-        lease.begin(request, wall_s());
+      [request, attempt, deleter = pruner_.deleter_of(trainer_.attempt().number),
+       wall_s = services_.wall_s](RunLease& lease) {
+        run_with_room([&] { lease.begin(request, wall_s()); }, deleter, [] { return true; });
         *attempt = lease.attempt();
       },
       [this, attempt, reply](const std::exception_ptr& error) {
@@ -210,6 +216,7 @@ void Run::begin(const protocol::Begin& request, const Reply& reply) {
           if (trainer_.is_open()) trainer_.control().skipped_below_step = 0;
         }
         target_.deleting_attempt = std::max(target_.deleting_attempt, attempt->number);
+        persister_.retry_now();
         mirror_.claim_for(*attempt);
         keep_ring();
         reply(protocol::Begun{*attempt});
@@ -261,8 +268,23 @@ void Run::reserve(numa::Node node, const std::optional<Ring::Grant>& grant, cons
 }
 
 void Run::announce_ring(const std::string& error) {
-  if (trainer_.is_open())
+  if (!trainer_.is_open()) return;
+  try {
     trainer_.tell(protocol::Ring{ring_.granted_slots(), ring_.slot_bytes(), error}, ring_.descriptors());
+  } catch (const SystemError& failure) {
+    // Without a grant, the trainer's next save asks again.
+    trainer_.tell(protocol::Ring{.error = cat("the daemon cannot hand over the ring: ", failure.what())});
+  }
+}
+
+void Run::keep_ring() {
+  try {
+    ring_keeper_.keep(mirror_.owes());
+    must_keep_ring_ = false;
+  } catch (const SystemError& error) {
+    if (!std::exchange(must_keep_ring_, true))
+      log::warning(label(), ": cannot store its ring yet: ", error.what());
+  }
 }
 
 void Run::free_ring() {
@@ -275,7 +297,12 @@ void Run::expire_ring() {
 }
 
 void Run::when_settled(std::uint64_t sequence, Until until, OnSettled on_settled) {
-  persister_.when_settled(sequence, until, std::move(on_settled));
+  persister_.when_settled(
+      sequence, until,
+      [this, until, on_settled = std::move(on_settled)](const std::optional<protocol::Failure>& failure) {
+        const bool is_moot = persister_.found_run_deleted() && (until == Until::delivered || !has_trainer());
+        on_settled(is_moot ? std::nullopt : failure);
+      });
 }
 
 void Run::advance(bool exiting) {
@@ -290,7 +317,8 @@ void Run::advance(bool exiting) {
   mirror_.advance();
   // Once the uploads are over, the next daemon has no use for a run without slots.
   if (ring_keeper_.is_kept_for_uploads() && !mirror_.owes() && !exiting && ring_.size() == 0) keep_ring();
-  lease_.advance();
+  if (must_keep_ring_) keep_ring();
+  lease_.advance(exiting);
 }
 
 void Run::publish_progress(std::uint64_t node_progress) {

@@ -79,6 +79,7 @@ class Run {
 
   // Owes the floor and all snapshots above it. Returns the newest one's sequence number, or 0.
   std::uint64_t owe_newest(Cause cause) { return persister_.owe_newest(cause); }
+  // A deleted run counts as a failure only while its trainer can still use the snapshot, and not for an exit.
   void when_settled(std::uint64_t sequence, Until until, OnSettled on_settled);
   void start_write() { persister_.start_write(); }
   [[nodiscard]] bool owes(std::uint64_t up_to_sequence = UINT64_MAX, Until until = Until::durable) const {
@@ -112,7 +113,7 @@ class Run {
   void bind(const Opening& opening, std::uint32_t deleting_attempt, std::uint32_t first_attempt);
   void on_claimed(Opening& opening, const RunClaim& claim, const Reply& reply);
   void resume_mirror();
-  void keep_ring() { ring_keeper_.keep(mirror_.owes()); }
+  void keep_ring();
   void announce_ring(const std::string& error = {});
 
   void flush(const protocol::Flush& request, const Reply& reply);
@@ -124,6 +125,7 @@ class Run {
   const Services& services_;
   DirectoryId directory_;
   Stage stage_ = Stage::unbound;
+  bool must_keep_ring_ = false;  // the last try failed
   // Each part holds references only to those above it.
   RunTarget target_;
   TrainerLink trainer_;

@@ -6,6 +6,19 @@
 
 namespace ckptd {
 
+namespace {
+
+// Empty when it cannot be read.
+std::string uuid_of(Disk& disk) {
+  try {
+    return RunFile::read(disk).value_or(RunFile{}).uuid;
+  } catch (const CorruptCheckpoint&) {
+    return {};
+  }
+}
+
+}  // namespace
+
 void refuse_held_run(const std::string& path, const ProcessId& holder) {
   fail(ErrorCode::busy, "the run in ", in_quotes(path), " is held by a live job: ", holder.describe(),
        ". Stop that job or choose another directory. To read beside it, use `load`");
@@ -21,8 +34,12 @@ void RunLease::succeed(RunLease& previous, Attempt::State ending, double now) {
 void RunLease::retire(std::optional<Lease> lease, Attempt::State ending, double now) {
   if (!lease || disk_->is_deleted()) return;
   const Attempt attempt = lease->attempt();
-  if (attempt.world_size == 1) return lease->renew(ending, now);
-  earlier_.emplace(attempt.number, std::move(*lease)).first->second.renew(Attempt::State::draining, now);
+  try {
+    if (attempt.world_size == 1) return lease->renew(ending, now);
+    earlier_.emplace(attempt.number, std::move(*lease)).first->second.renew(Attempt::State::draining, now);
+  } catch (const SystemError&) {
+    return;  // what keeps the last lease from being written must not keep the next job out
+  }
 }
 
 // No regular renewal runs during a claim, and the other ranks would take a long one for a lost node.
@@ -36,6 +53,7 @@ void RunLease::renew_earlier(double now) {
 std::optional<protocol::Retry> RunLease::claim(const Clock& wall_s,
                                                const std::function<std::uint32_t()>& newest_elsewhere) {
   const double now = wall_s();
+  uuid_ = uuid_of(*disk_);
   if (request_.resume) {
     // The last daemon may have begun this trainer's next attempt, and died before it could say so.
     protocol::AttemptKey key = *request_.resume;
@@ -55,7 +73,7 @@ std::optional<protocol::Retry> RunLease::claim(const Clock& wall_s,
   if (auto retry = check_free(newest, now)) return retry;
   const std::uint32_t last = std::max(newest, newest_elsewhere ? newest_elsewhere() : 0);
   if (last == UINT32_MAX)
-    fail(ErrorCode::corrupt, "the run in ", in_quotes(request_.path), " has no attempt number left");
+    fail(ErrorCode::corrupt, "the run in ", in_quotes(disk_->root()), " has no attempt number left");
   const bool overtaken = newest_elsewhere && newest_attempt(*disk_) != newest;
   renew_earlier(wall_s());
   if (overtaken || !start_attempt(last + 1, std::nullopt, wall_s()))
@@ -74,7 +92,7 @@ std::optional<protocol::Retry> RunLease::check_free(std::uint32_t newest, double
   const protocol::Sighting& seen = request_.seen;
   const bool renewed_since = seen.renewed != 0 && seen.rank == lease.rank && seen.renewed != lease.renewed;
   if (holder == Holder::trainer || (holder == Holder::elsewhere && renewed_since))
-    refuse_held_run(request_.path, lease.trainer);
+    refuse_held_run(disk_->root(), lease.trainer);
   if (job_is_over) announce_successor(*disk_, newest);
   const std::string who = lease.trainer.describe();
   return protocol::Retry{holder == Holder::elsewhere ? cat(who, " holds its lease")
@@ -105,6 +123,7 @@ bool RunLease::start_attempt(std::uint32_t number, const std::optional<Checkpoin
 
 void RunLease::begin(const protocol::Begin& request, double now) {
   const std::uint32_t number = attempt().number;
+  remake_attempt(*disk_, uuid_, number);
   if (!duties_.leads_job) {
     if (!request.join || request.join->number == number) return;
     retire(std::exchange(lease_, Lease::join(disk_, new_attempt(*request.join, request.parent, now))),
@@ -113,7 +132,7 @@ void RunLease::begin(const protocol::Begin& request, double now) {
   }
   if (request.after_attempt == number) {
     if (!start_attempt(number + 1, request.parent, now)) {
-      fail(ErrorCode::busy, "another job has taken over the run in ", in_quotes(request_.path));
+      fail(ErrorCode::busy, "another job has taken over the run in ", in_quotes(disk_->root()));
     }
   } else {
     lease_->set_parent(request.parent);
@@ -130,8 +149,13 @@ void RunLease::begin(const protocol::Begin& request, double now) {
 void RunLease::renew(Attempt::State state, const std::set<std::uint32_t>& awaited_attempts,
                      std::uint64_t progress, double now) {
   // Leases that end are moved out first, so that their locks are released even if a write below fails.
-  std::optional<Lease> ending =
+  const std::optional<Lease> ending =
       state >= Attempt::State::closed ? std::exchange(lease_, std::nullopt) : std::nullopt;
+  if (ending) {
+    unrecorded_ = ending->attempt();
+    unrecorded_->state = state;
+    unrecorded_->renewed = now;
+  }
   std::vector<Lease> drained;
   for (auto lease = earlier_.begin(); lease != earlier_.end();) {
     const auto current = lease++;
@@ -139,11 +163,16 @@ void RunLease::renew(Attempt::State state, const std::set<std::uint32_t>& awaite
       drained.push_back(std::move(earlier_.extract(current).mapped()));
   }
   if (disk_->is_deleted()) return;
+  if (lease_ && state == Attempt::State::live) remake_attempt(*disk_, uuid_, lease_->attempt().number);
   for (Lease& lease : drained) lease.renew(Attempt::State::closed, now);
   for (auto& [number, lease] : earlier_) lease.renew(Attempt::State::draining, now, progress);
-  if (ending) ending->renew(state, now);
+  if (unrecorded_) record_ending(*disk_, *unrecorded_);
+  unrecorded_.reset();
   if (!lease_) return;
-  if (state == Attempt::State::live) check_not_taken_over(*disk_, lease_->attempt());
+  if (state == Attempt::State::live) {
+    check_not_taken_over(*disk_, lease_->attempt());
+    lease_->keep_locked();
+  }
   lease_->renew(state, now, progress);
 }
 
@@ -154,7 +183,7 @@ void RunLease::finish(const CheckpointId& last) {
 void RunLease::update_run_file(const std::function<void(RunFile&)>& change) {
   auto run = RunFile::read(*disk_);
   if (!run)
-    fail(ErrorCode::not_found, "the run in ", in_quotes(request_.path), " was deleted while it was open");
+    fail(ErrorCode::not_found, "the run in ", in_quotes(disk_->root()), " was deleted while it was open");
   const std::string before = run->serialize();
   change(*run);
   if (run->serialize() != before) run->write(*disk_);

@@ -35,7 +35,8 @@ class RunLease {
                                        const std::function<std::uint32_t()>& newest_elsewhere = {});
   // Records what the trainer is about to do; until then, opening a run has changed nothing in run.json.
   void begin(const protocol::Begin& request, double now);
-  // Throws when another job has taken the run.
+  // Throws when another job has taken the run. A last state that it fails to write is tried again by the next
+  // call, though the lock is released at once.
   void renew(Attempt::State state, const std::set<std::uint32_t>& awaited_attempts, std::uint64_t progress,
              double now);
   void finish(const CheckpointId& last);
@@ -58,7 +59,9 @@ class RunLease {
   protocol::Open request_;
   Retention retention_;
   Duties duties_;
+  std::string uuid_;  // of the run, as it was when it was claimed
   std::optional<Lease> lease_;
+  std::optional<Attempt> unrecorded_;       // has ended, which its file does not say yet
   std::map<std::uint32_t, Lease> earlier_;  // by attempt: those that are still draining
 };
 

@@ -44,13 +44,36 @@ std::set<CheckpointId> Deleter::tidy(std::set<CheckpointId> unwanted, bool with_
                                      Pacer& pacer) const {
   std::set<CheckpointId> deferred;
   if_allowed([&] {
+    deferred = unwanted;  // in case this fails
     auto access = target_.lock_archive();
     if (with_retention) remove_or_defer(access, access.plan(target_.config.retention));
     std::erase_if(unwanted, [&](const CheckpointId& id) { return !access.history().entries.contains(id); });
-    if (!unwanted.empty()) deferred = remove_or_defer(access, {unwanted.begin(), unwanted.end()});
+    deferred = unwanted.empty() ? unwanted : remove_or_defer(access, {unwanted.begin(), unwanted.end()});
     access.sweep(pacer);
   });
   return deferred;
+}
+
+Deleter Deleter::beside_writes() const {
+  RunTarget target = target_;
+  target.archive = std::make_shared<Archive>(target.disk, true);
+  target.config.client.timeout_s = kBusyLeaseRenewal_s;
+  return {std::move(target), backlog_};
+}
+
+bool Deleter::free_space() const {
+  bool removed = false;
+  if_allowed([&] {
+    auto access = target_.lock_archive();
+    const auto unwanted = access.plan(target_.config.retention);
+    const std::size_t before = access.history().entries.size();
+    remove_or_defer(access, unwanted);
+    removed = access.history().entries.size() < before;
+    Pacer unhurried;
+    access.sweep(unhurried);
+  });
+  if (removed) log::info(target_.label, ": applied retention early, since the disk is full");
+  return removed;
 }
 
 }  // namespace ckptd

@@ -26,8 +26,14 @@ class Deleter {
   // Has the next `tidy` look for what the ranks have left of a checkpoint that was given up.
   void note_given_up() const;
   // Removes the `unwanted` checkpoints, and frees the space of all that have been removed. Returns those that
-  // must be uploaded first.
+  // must be uploaded first, or that a failure kept it from removing.
   std::set<CheckpointId> tidy(std::set<CheckpointId> unwanted, bool with_retention, Pacer& pacer) const;
+  // Applies retention and frees the space at once. Returns whether it removed a checkpoint.
+  [[nodiscard]] bool free_space() const;
+
+  // A copy for another thread than the writes'. It waits only briefly for one of those to end.
+  [[nodiscard]] Deleter beside_writes() const;
+  [[nodiscard]] const RunTarget& target() const { return target_; }
 
  private:
   void if_allowed(const std::function<void()>& work) const;

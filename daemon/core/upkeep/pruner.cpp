@@ -7,7 +7,7 @@ namespace ckptd {
 void Pruner::tidy(Pacer& pacer, std::function<void()> done) {
   unwanted_.merge(deferred_);
   deferred_.clear();
-  const auto deferred = std::make_shared<std::set<CheckpointId>>();
+  const auto deferred = std::make_shared<std::set<CheckpointId>>(unwanted_);  // all, if the work cannot run
   services_.background([deleter = deleter(), unwanted = std::exchange(unwanted_, {}),
                         with_retention = std::exchange(retention_due_, false), deferred,
                         &pacer] { *deferred = deleter.tidy(unwanted, with_retention, pacer); },

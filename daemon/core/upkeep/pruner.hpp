@@ -26,6 +26,12 @@ class Pruner {
   void tidy(Pacer& pacer, std::function<void()> done);
   // For a write that applies retention right after its commit.
   [[nodiscard]] Deleter deleter() const { return {target_, backlog_}; }
+  // For an attempt that is about to begin saving, and so to delete.
+  [[nodiscard]] Deleter deleter_of(std::uint32_t attempt) const {
+    RunTarget target = target_;
+    target.deleting_attempt = attempt;
+    return {std::move(target), backlog_};
+  }
 
  private:
   const Services& services_;
