@@ -58,7 +58,8 @@ struct RestoreOptions {
   // Makes a tensor that has no place to go, given a node with its dtype, shape, strides and device.
   // By default it is in host memory.
   std::function<Tensor(const Value& like)> allocate;
-  // Sees the tree before any tensor is read or anything is changed, and may throw to refuse it.
+  // Sees the tree before any tensor is read or anything is changed, and may throw to refuse it. To keep
+  // to that when it falls back, a restore in place from disk that names no step then reads its chunks twice.
   std::function<void(const Value& tree)> check;
   // For `load`: whose per-rank values to take. Both default to the launcher's. A rank alone names one of the
   // job that saved.

@@ -5,8 +5,10 @@
 #include "common/os/assert.hpp"
 #include "common/os/scope.hpp"
 #include "common/os/system.hpp"
+#include "common/state/json.hpp"
 #include "libclient/ranks/missing_rank.hpp"
 #include "libclient/restore/run_history.hpp"
+#include "store/format/files.hpp"
 #include "store/format/locks.hpp"
 
 namespace ckptd {
@@ -38,10 +40,12 @@ Client::Client(std::shared_ptr<Disk> disk, std::unique_ptr<Session> session, Gro
   saver_ = std::make_unique<Saver>(*session_, group_, std::move(config), std::move(options.mesh), warn_);
   bool is_occupied = false;
   group_.together([&] {
-    is_occupied = !options.fresh && group_.rank() == 0 &&
-                  (!session_->snapshots().empty() || has_any_checkpoint(*disk_, has_remote_));
+    is_occupied = group_.rank() == 0 && (!session_->snapshots().empty() ||
+                                         has_any_checkpoint(*disk_, has_remote_ && !options.fresh));
   });
-  must_restore_first_ = group_.any(is_occupied);
+  const auto any = group_.max({is_occupied ? 1 : 0, is_occupied && !options.fresh ? 1 : 0});
+  if (any[0] == 0) saver_->expect_baseline(*disk_);
+  must_restore_first_ = any[1] != 0;
   if (!opened.changed_settings.empty() && !options.fresh)
     warn_(cat("the settings differ from the run's recorded ones: ", join(opened.changed_settings, "; ")));
 }
@@ -182,28 +186,31 @@ CheckpointInfo Client::wait(const Ticket* ticket, Timeout timeout) {
        " was replaced before it was written. Wait before the next save, or save with `persist`");
 }
 
+RestoreContext Client::restore_context() const {
+  return {.disk = *disk_,
+          .group = group_,
+          .viewer = {group_.rank(), group_.size(), true},
+          .warn = warn_,
+          .on_wait = on_wait_,
+          .session = session_.get(),
+          .ranks_have_floor = saver_->agreement() && saver_->agreement()->has_floor(),
+          .has_remote = has_remote_,
+          .copy_threads = session_->opened().config.copy_threads};
+}
+
 std::optional<Restored> Client::restore(const Value* into, const RestoreOptions& options,
                                         std::uint64_t growth_bytes) {
   const Lock lock(own_mutex());
   claim_ring();
-  if (const auto* pick = std::get_if<Pick>(&options.step); pick != nullptr && *pick == Pick::best)
-    group_.together([this] { flush({}); });
+  const Pick* const pick = std::get_if<Pick>(&options.step);
+  if (pick != nullptr && *pick == Pick::best) group_.together([this] { flush({}); });
   check_is_open();  // a signal handler may have closed it during those waits
   CKPTD_ASSERT(stage_ == Stage::open);
   stage_ = Stage::restoring;
   const AtScopeExit reopen([this] {
     if (stage_ == Stage::restoring) stage_ = Stage::open;
   });
-  auto recovered = recover({.disk = *disk_,
-                            .group = group_,
-                            .viewer = {group_.rank(), group_.size(), true},
-                            .warn = warn_,
-                            .on_wait = on_wait_,
-                            .session = session_.get(),
-                            .ranks_have_floor = saver_->agreement() && saver_->agreement()->has_floor(),
-                            .has_remote = has_remote_,
-                            .copy_threads = session_->opened().config.copy_threads},
-                           into, options);
+  auto recovered = recover(restore_context(), into, options);
   must_restore_first_ = false;
   if (into != nullptr && options.keys.empty()) {
     // The ring is made while the first step runs. If it does not fit, `save` will say so.
@@ -213,11 +220,40 @@ std::optional<Restored> Client::restore(const Value* into, const RestoreOptions&
     session_->notify(wanted);
   }
   if (!recovered) return std::nullopt;
-  saver_->on_restored(recovered->id);
+  // The ranks may have asked for different keys, and must still go back together.
+  const auto any = group_.max({options.keys.empty() && recovered->restored.differences.empty() ? 0 : 1,
+                               pick != nullptr && *pick == Pick::newest ? 0 : 1});
+  saver_->on_restored({.id = recovered->id,
+                       .newest_listed = recovered->newest_listed,
+                       .is_whole = any[0] == 0,
+                       .named_no_step = any[1] == 0});
   return std::move(recovered->restored);
 }
 
 std::vector<CheckpointInfo> Client::history() const { return read_history(*disk_, has_remote_); }
+std::vector<CheckpointInfo> Client::captured() {
+  const Lock lock(own_mutex());
+  check_is_open();
+  saver_->synchronize();
+  std::vector<CheckpointInfo> infos;
+  for (const auto& [slot, state] : session_->snapshots()) {
+    // The daemon may retire a slot at any time, so what was read counts only if the slot is still there.
+    try {
+      const Snapshot snapshot = slot->snapshot();
+      if (state.tentative || !slot->state().holds(state.sequence)) continue;
+      const CheckpointId& id = snapshot.header.id;
+      infos.push_back({.step = id.step,
+                       .attempt = id.attempt,
+                       .time = snapshot.header.time,
+                       .path = std::filesystem::path(disk_->root()) / paths::checkpoint(id),
+                       .metadata = from_json(snapshot.description.metadata)});
+    } catch (const CorruptCheckpoint&) {
+      continue;
+    }
+  }
+  return infos;
+}
+
 std::optional<CheckpointInfo> Client::latest() const { return read_latest(*disk_, has_remote_); }
 
 void Client::flush(Timeout timeout) {
@@ -266,10 +302,11 @@ Ticket Client::last_snapshot() const {
          " was offered but not captured. Pass the final step and state to `finish`");
   }
   if (const auto& newest = timeline.newest()) return {newest->sequence, newest->id};
-  if (!timeline.restored())
-    fail(ErrorCode::invalid_argument, "nothing was saved. Pass the final step and state to `finish`");
   // A job that resumes at its last step has nothing more to save.
-  Ticket restored{.id = *timeline.restored()};
+  auto id = timeline.resumed();
+  if (!id && timeline.has_restored_or_saved()) id = find_newest(restore_context());
+  if (!id) fail(ErrorCode::invalid_argument, "nothing was saved. Pass the final step and state to `finish`");
+  Ticket restored{.id = *id};
   for (const auto& [slot, state] : session_->snapshots()) {
     if (const auto header = slot->header(state.sequence); header && header->id == restored.id)
       restored.sequence = state.sequence;

@@ -42,6 +42,9 @@ class Client : public std::enable_shared_from_this<Client> {
   // With what only the remote has.
   [[nodiscard]] std::vector<CheckpointInfo> history() const;
   [[nodiscard]] std::optional<CheckpointInfo> latest() const;
+  // The snapshots in this rank's ring that all ranks captured, oldest first. Each has only its step, attempt,
+  // time and metadata, and the path that it has once it is durable, by which `restore` tells it from others.
+  std::vector<CheckpointInfo> captured();
 
   void flush(Timeout timeout);
   // For a trainer that does its own retention, on rank 0. The daemon removes these checkpoints unless they
@@ -72,6 +75,7 @@ class Client : public std::enable_shared_from_this<Client> {
   // Waits until the last save is over on all ranks. Throws when something else is using the ring.
   void claim_ring() CKPTD_REQUIRES(mutex_);
   [[nodiscard]] bool saves_end_on_return() const;
+  [[nodiscard]] RestoreContext restore_context() const CKPTD_REQUIRES(mutex_);
   [[nodiscard]] Ticket last_snapshot() const CKPTD_REQUIRES(mutex_);
   void close(Closing how, const std::optional<CheckpointId>& finished_at);
 

@@ -3,6 +3,7 @@
 #include "common/os/assert.hpp"
 #include "common/os/system.hpp"
 #include "common/state/json.hpp"
+#include "store/format/baseline.hpp"
 
 namespace ckptd {
 namespace {
@@ -79,8 +80,7 @@ Saver::Offer Saver::make_offer(std::int64_t step, const Value& state, const Save
   CKPTD_ASSERT(!pending_);
   check_metrics(options.metrics);
   SlotLayout layout = lay_out(flatten_noting_device(state), options, mesh_, loan);
-  session_.control()->newest_step_seen = step;
-  observe(step, options.metrics);
+  arrive_at(step, options.metrics);
   return {step, std::move(layout),
           decide_save(config_, {.step = step,
                                 .previous_step = timeline_.previous_step(),
@@ -159,7 +159,7 @@ std::shared_ptr<Saver::Pending> Saver::start_copy(Offer offer, const CheckpointI
 CheckpointId Saver::next_id(std::int64_t step) {
   using Transition = Timeline::Transition;
   const Transition transition = timeline_.transition_to(step);
-  protocol::Begin request{.parent = timeline_.restored()};
+  protocol::Begin request{.parent = timeline_.parent()};
   if (transition == Transition::begin) {
     begin_attempt(session_, request);
   } else if (transition != Transition::none) {
@@ -230,6 +230,7 @@ void Saver::complete(bool tell_ranks) {
   // After a drop, the device may still be copying into them.
   if (!devices_have_room_ || ticket.dropped) buffers_.clear();
   if (tell_ranks) propose(ticket.id, ticket.dropped ? nullptr : &ticket);
+  if (baseline_disk_ != nullptr && !ticket.dropped) record_baseline(ticket);
   if (!refusal.empty() && !std::exchange(has_warned_of_pinning_, true)) {
     warn_(cat(
         "CUDA refused to register the ring's memory: ", refusal,
@@ -246,6 +247,19 @@ void Saver::on_captured(Pending& pending) {
   alarms_.on_captured(ticket->sequence, ticket->id.step, description.metrics);
   overhead_.on_stall(pending.stall_s);
   session_.control()->stall_us = static_cast<std::uint64_t>(overhead_.stall_s() * 1e6);
+}
+
+void Saver::record_baseline(const Ticket& ticket) {
+  const auto view = session_.find_snapshot(ticket.sequence);
+  if (!view) return;
+  Disk& disk = *std::exchange(baseline_disk_, nullptr);
+  try {
+    const Snapshot first = view->slot->snapshot();
+    write_baseline(disk, group_.rank(), first.description, find_nonfinite(first, config_.copy_threads));
+  } catch (const Error& error) {
+    warn_(cat("a tensor that turns to NaN before the first checkpoint will not count as unhealthy: ",
+              error.what()));
+  }
 }
 
 void Saver::on_dropped(Pending& pending) {
@@ -302,18 +316,20 @@ void Saver::observe(std::int64_t step, const Metrics& metrics) {
   session_.notify(protocol::Wake{});
 }
 
-void Saver::on_restored(const CheckpointId& id) {
-  if (!timeline_.on_restored(id)) return;
-  alarms_.forget_history();
-  alarms_.set_waiting(Cause::none);
+void Saver::arrive_at(std::int64_t step, const Metrics& metrics) {
+  if (timeline_.go_back_for(step)) {
+    alarms_.forget_history();
+    alarms_.set_waiting(Cause::none);
+  }
+  session_.control()->newest_step_seen = step;
+  observe(step, metrics);
 }
 
 bool Saver::should_checkpoint(std::int64_t step, const Metrics& metrics) {
   if (agreement_) complete_pending();  // every rank must start its reductions in the same order
   if (agreement_ && agreement_->proposed_step() != step) synchronize();
-  observe(step, metrics);
+  arrive_at(step, metrics);
   const auto control = session_.control();
-  control->newest_step_seen = step;
   const double now_s = monotonic_seconds();
   const bool needed = alarms_.waiting() != Cause::none || control->wants_snapshot != 0;
   const bool scheduled = is_scheduled(config_.schedule, timeline_.previous_step(), step);

@@ -10,6 +10,7 @@
 #include "libclient/capture/timeline.hpp"
 #include "libclient/ranks/agreement.hpp"
 #include "libclient/session/warn.hpp"
+#include "store/disk/disk.hpp"
 
 namespace ckptd {
 
@@ -44,7 +45,9 @@ class Saver {
   // Shows the health monitor a step's metrics, which may be those of an earlier step that arrived late.
   void observe(std::int64_t step, const Metrics& metrics);
   bool should_checkpoint(std::int64_t step, const Metrics& metrics);
-  void on_restored(const CheckpointId& id);
+  void on_restored(const Timeline::Reading& reading) { timeline_.on_restored(reading); }
+  // For a run that holds nothing yet: the first snapshot becomes its baseline (store/format/baseline.hpp).
+  void expect_baseline(Disk& disk) { baseline_disk_ = &disk; }
 
   // Ends a copy that runs in the background, and proposes its snapshot to the other ranks. If it has to be
   // dropped, `raise_drop` throws the reason, once.
@@ -93,10 +96,13 @@ class Saver {
                                   const std::function<std::unique_ptr<SlotLoan>()>& take_slot);
   std::shared_ptr<Pending> start_copy(Offer offer, const CheckpointId& id, std::unique_ptr<SlotLoan> loan,
                                       const SaveOptions& options, SaveExtras& extras);
+  // The trainer offers this step, or asks about it.
+  void arrive_at(std::int64_t step, const Metrics& metrics);
   CheckpointId next_id(std::int64_t step);
   void describe(Pending& pending);
   void complete(bool tell_ranks);
   void on_captured(Pending& pending);
+  void record_baseline(const Ticket& ticket);
   void on_dropped(Pending& pending);
   void propose(const CheckpointId& id, const Ticket* ticket);
 
@@ -110,6 +116,7 @@ class Saver {
   Alarms alarms_;
   Overhead overhead_;
   cuda::DeviceBuffers buffers_;
+  Disk* baseline_disk_ = nullptr;  // null unless a baseline is still to be written
   bool devices_have_room_ = true;
   bool has_warned_of_pinning_ = false;
   std::shared_ptr<Pending> pending_;

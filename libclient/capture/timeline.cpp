@@ -1,19 +1,45 @@
 #include "libclient/capture/timeline.hpp"
 
+#include <algorithm>
+
 #include "common/os/assert.hpp"
 
 namespace ckptd {
 
-bool Timeline::on_restored(const CheckpointId& id) {
-  restored_ = id;
-  previous_step_ = id.step;
-  restored_earlier_ = last_id_ && id < *last_id_;
-  return restored_earlier_;
+void Timeline::on_restored(const Reading& reading) {
+  if (!last_id_) {
+    if (reading.named_no_step && (reading.is_whole || !resumed_)) {
+      head_ = resumed_ = reading.id;  // damage may have ruled out what is listed above it
+    } else if (reading.is_whole) {
+      resumed_ = std::max(resumed_.value_or(reading.id), reading.id);
+    }
+    if (!head_) head_ = reading.newest_listed;
+  }
+  // A look at a part says less of where training will go on than a whole restore before it.
+  if (!reading.is_whole && earlier_ && (earlier_->is_whole || is_going_back_)) return;
+  const CheckpointId head = head_.value_or(reading.id);
+  if (std::exchange(is_going_back_, false) || !last_id_) previous_step_ = head.step;
+  if (reading.id < head) {
+    earlier_ = reading;
+  } else if (reading.is_whole) {
+    earlier_.reset();
+  }
+}
+
+bool Timeline::go_back_for(std::int64_t step) {
+  if (is_going_back_ || !earlier_ || !head_) return false;
+  // After a whole restore, the newest step is being trained again. Or the restored one is of an older
+  // attempt that had got further.
+  const std::int64_t restored = earlier_->id.step;
+  const bool follows_restored = step == head_->step || (restored > head_->step && step >= restored);
+  is_going_back_ = step < head_->step || (earlier_->is_whole && follows_restored);
+  if (is_going_back_) previous_step_ = restored;
+  return is_going_back_;
 }
 
 Timeline::Transition Timeline::transition_to(std::int64_t step) const {
   if (!last_id_) return Transition::begin;
-  if (restored_earlier_) return Transition::back_after_restore;
+  if (is_going_back_) return Transition::back_after_restore;
   return step < last_id_->step ? Transition::back_to_lower_step : Transition::none;
 }
 
@@ -21,8 +47,10 @@ CheckpointId Timeline::assign_id(std::uint32_t attempt, std::int64_t step) {
   const bool again = last_id_ && last_id_->attempt == attempt && last_id_->step == step;
   const CheckpointId id{attempt, step, again ? last_id_->repeat + 1 : 0};
   CKPTD_ASSERT(!last_id_ || *last_id_ < id);
-  restored_earlier_ = false;
-  last_id_ = id;
+  resumed_ = parent();
+  earlier_.reset();
+  is_going_back_ = false;
+  head_ = last_id_ = id;
   return id;
 }
 

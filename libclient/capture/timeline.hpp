@@ -14,9 +14,26 @@ class Timeline {
   // `last_sequence` is that of the newest snapshot that an earlier trainer left in the ring.
   explicit Timeline(std::uint64_t last_sequence) : last_sequence_(last_sequence) {}
 
-  // Returns whether that is before this handle's last save.
-  bool on_restored(const CheckpointId& id);
-  [[nodiscard]] const std::optional<CheckpointId>& restored() const { return restored_; }
+  // What a restore returned. It is alike on all ranks.
+  struct Reading {
+    CheckpointId id;
+    CheckpointId newest_listed;  // in the run
+    bool is_whole;               // no part of the state was left out
+    bool named_no_step;
+  };
+  // Reading an earlier state does not go back to it. Only `go_back_for` does.
+  void on_restored(const Reading& reading);
+  // The trainer is at this step. If that continues an earlier state which it has read, and not the newest,
+  // the next snapshot will begin a new attempt. Returns true the first time.
+  bool go_back_for(std::int64_t step);
+
+  // The state that the next snapshot descends from, as far as restores have shown.
+  [[nodiscard]] std::optional<CheckpointId> parent() const {
+    return is_going_back_ && earlier_ ? earlier_->id : resumed_;
+  }
+  // Before the first save: the state that the job has taken up. A look at part of an old one does not count.
+  [[nodiscard]] const std::optional<CheckpointId>& resumed() const { return resumed_; }
+  [[nodiscard]] bool has_restored_or_saved() const { return head_.has_value(); }
 
   // What must happen before a snapshot of this step can be given its id.
   enum class Transition : std::uint8_t {
@@ -51,9 +68,11 @@ class Timeline {
   [[nodiscard]] std::optional<std::int64_t> uncaptured_step() const { return uncaptured_step_; }
 
  private:
-  std::optional<CheckpointId> restored_;
-  std::optional<CheckpointId> last_id_;
-  bool restored_earlier_ = false;  // than `last_id_`, and nothing was saved since
+  std::optional<CheckpointId> resumed_;
+  std::optional<CheckpointId> last_id_;  // that this handle gave out
+  std::optional<CheckpointId> head_;     // that, or before the first save, the run's newest
+  std::optional<Reading> earlier_;       // than `head_`, and nothing was saved since
+  bool is_going_back_ = false;           // to `earlier_`
   std::uint64_t last_sequence_;
   std::optional<std::int64_t> previous_step_;
   std::shared_ptr<Ticket> newest_;

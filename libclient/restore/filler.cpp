@@ -12,9 +12,9 @@ Filler::Filler(const std::vector<Array>& arrays, const std::vector<Fill>& fills)
     const Array& stored = arrays[array];
     Target target{&tensor, Strided(tensor, stored.order)};
     if (window) target.window.emplace(stored.dtype, stored.shape, stored.order, *window);
-    if (tensor.memory == Memory::cuda && !target.strided.contiguous())
-      target.staged.resize(tensor.size_bytes());
-    if (tensor.memory == Memory::cuda && tensor.size_bytes() > 0) target.device = device_.follow(tensor);
+    const bool uploads = tensor.writable && tensor.memory == Memory::cuda;
+    if (uploads && !target.strided.contiguous()) target.staged.resize(tensor.size_bytes());
+    if (uploads && tensor.size_bytes() > 0) target.device = device_.follow(tensor);
     targets_[array].push_back(std::move(target));
   }
 }
@@ -30,7 +30,7 @@ bool Filler::wants(const ChunkPlace& place) const {
 void Filler::deliver(const ChunkPlace& place, std::span<const std::byte> chunk) {
   std::vector<std::byte> scratch;
   for (Target& target : targets_[place.array]) {
-    if (target.is_filled) continue;
+    if (target.is_filled || !target.tensor->writable) continue;
     const std::uint64_t offset = target.window ? target.window->bytes_before(place.offset) : place.offset;
     const auto bytes = target.window ? target.window->cut(place.offset, chunk, scratch) : chunk;
     if (bytes.empty()) continue;
@@ -51,6 +51,7 @@ void Filler::deliver(const ChunkPlace& place, std::span<const std::byte> chunk) 
 void Filler::deliver_all(std::span<const std::byte> slot_data, cuda::Pins* pins, unsigned threads) {
   for (std::size_t i = 0; i < arrays_.size() && pins != nullptr; ++i) {
     for (Target& target : targets_[i]) {
+      if (!target.tensor->writable) continue;
       const std::uint64_t size = arrays_[i].size_bytes();
       target.is_filled = target.tensor->memory == Memory::cuda && !target.window && target.staged.empty();
       if (target.is_filled && size > 0)

@@ -11,7 +11,7 @@ namespace ckptd {
 
 struct Fill {
   std::size_t array;
-  Tensor target;
+  Tensor target;              // if it is not `writable`, its chunks are only read, which checks those on disk
   std::optional<Box> window;  // the part of the array that it gets, unless that is all
 };
 

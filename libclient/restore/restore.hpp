@@ -25,9 +25,17 @@ struct RestoreContext {
   unsigned copy_threads = 0;
 };
 
+// A `check` hook that has no effects. It may also be shown checkpoints that are not restored, which saves
+// reading the chosen one twice: see fallback.hpp.
+struct PureCheck {
+  std::function<void(const Value& tree)> check;
+  void operator()(const Value& tree) const { check(tree); }
+};
+
 struct Recovered {
   Restored restored;  // its state may hold kSkipped nodes when there was an `into`
   CheckpointId id;
+  CheckpointId newest_listed;    // by any source, whichever step was asked for
   std::uint64_t slot_bytes = 0;  // what saving the same state again would take; 0 after a change of layout
 };
 
@@ -35,6 +43,9 @@ struct Recovered {
 // at all.
 std::optional<Recovered> recover(const RestoreContext& context, const Value* into,
                                  const RestoreOptions& options);
+
+// The state that `recover` would try first when no step is named. It reads no tensors.
+std::optional<CheckpointId> find_newest(const RestoreContext& context);
 
 // From disk alone. Throws when nothing is there.
 Restored load_tree(const RestoreContext& context, const Value* into, const RestoreOptions& options);

@@ -5,8 +5,10 @@
 #include <unordered_set>
 
 #include "common/os/system.hpp"
+#include "common/state/key_set.hpp"
 #include "common/state/tree.hpp"
 #include "common/state/tree_codec.hpp"
+#include "libclient/restore/fallback.hpp"
 #include "libclient/restore/plan.hpp"
 #include "libclient/restore/snapshot_source.hpp"
 #include "store/format/run_file.hpp"
@@ -17,6 +19,23 @@ namespace {
 // How often a reader chooses again because a live job removed its checkpoint.
 constexpr int kMostRounds = 100;
 constexpr std::size_t kShownPaths = 8;
+
+// Says why a step was tried that the caller did not expect.
+class MismatchAfterDamage final : public StateMismatch {
+ public:
+  MismatchAfterDamage(const StateMismatch& mismatch, const std::string& preface)
+      : StateMismatch(mismatch.differences()), message_(preface + mismatch.what()) {}
+  [[nodiscard]] const char* what() const noexcept override { return message_.what(); }
+
+ private:
+  std::runtime_error message_;  // unlike a string, it is copied without throwing
+};
+
+struct Listing {
+  std::vector<CheckpointId> candidates;  // in the order in which to try them
+  CheckpointId newest;                   // of all, whether a candidate or not
+  CKPTD_FIELDS(candidates, newest)
+};
 
 class Restorer {
  public:
@@ -32,18 +51,51 @@ class Restorer {
     }
   }
 
+  // Its errors say so if `into` may have been changed.
   std::optional<Recovered> run() {
+    std::optional<CheckpointId> id;
+    try {
+      id = choose();
+      if (!id && written_step_)
+        fail(ErrorCode::not_found, "the checkpoints in ", in_quotes(context_.disk.root()),
+             " have been removed");
+    } catch (const StateMismatch& mismatch) {
+      if (query_.faults.empty()) throw;
+      throw MismatchAfterDamage(mismatch, fallback_preface());
+    } catch (const Error& error) {
+      const bool lacks_key = error.code() == ErrorCode::not_found && !query_.faults.empty();
+      const std::string message = cat(lacks_key ? fallback_preface() : "", error.what());
+      if (written_step_) throw_after_writing(error.code(), message);
+      if (lacks_key) fail(error.code(), message);
+      throw;
+    }
+    return id ? std::optional(report(*id)) : std::nullopt;
+  }
+
+  std::optional<CheckpointId> locate() {
+    reads_ = false;
+    return choose();
+  }
+
+ private:
+  using Parts = SnapshotSource::Parts;
+
+  // Goes through the candidates until one is restored.
+  std::optional<CheckpointId> choose() {
     const bool leads = group_.rank() == 0;
     for (int round = 0; round < kMostRounds; ++round) {
       query_.faults.clear();
-      std::vector<CheckpointId> ids;
       group_.together([&] {
-        if (leads) ids = list_candidates();
+        if (leads) listing_.candidates = list_candidates();
       });
+      listing_ = group_.share(listing_);
+      untried_ = listing_.candidates;
       Finding finding = Finding::absent;
-      for (const CheckpointId& id : group_.share(ids)) {
+      for (const CheckpointId& id : listing_.candidates) {
+        untried_ = untried_.subspan(1);
+        tried_step_ = id.step;
         finding = restore_from_anywhere(id);
-        if (finding == Finding::ready) return report(id);
+        if (finding == Finding::ready) return id;
         if (finding == Finding::overtaken) break;
       }
       if (finding == Finding::overtaken || group_.any(leads && has_any_source_changed())) continue;
@@ -57,18 +109,32 @@ class Restorer {
          "one");
   }
 
- private:
-  using Parts = SnapshotSource::Parts;
+  [[noreturn]] void throw_after_writing(ErrorCode code, const std::string& message) const {
+    fail(code, message,
+         "\nThe state was being filled in place, so it may have been changed, and hold parts of step ",
+         written_step_.value_or(0), ". Build it anew before you use it or restore into it");
+  }
+
+  [[nodiscard]] std::string fallback_preface() const {
+    return cat(query_.faults.empty() ? "a checkpoint was removed while it was read" : query_.faults.back(),
+               ". Step ", tried_step_, " cannot take its place: ");
+  }
+
+  // StateMismatch promises that nothing was changed.
+  [[noreturn]] void throw_mismatch(std::vector<std::string> differences) const {
+    if (!written_step_) throw StateMismatch(std::move(differences));
+    throw CorruptCheckpoint(fallback_preface() + join(differences, "; "));
+  }
 
   [[nodiscard]] bool picks(Pick pick) const {
     const auto* chosen = std::get_if<Pick>(&options_.step);
     return chosen != nullptr && *chosen == pick;
   }
 
-  // In the order in which to try them.
   std::vector<CheckpointId> list_candidates() {
     Candidates found;
     for (const auto& source : sources_) source->list(found);
+    if (!found.ids.empty()) listing_.newest = *found.ids.rbegin();
     if (query_.wants_best) {
       ranking_ = RunFile::read(context_.disk).value_or(RunFile{}).retention.ranking;
       for (const auto& [id, fault] : found.damaged) {
@@ -115,12 +181,21 @@ class Restorer {
       finding = vote(id, [&] { return plan(id, Parts::all); });
       if (finding == Finding::ready) check_claims();
     }
-    if (finding != Finding::ready) return finding;
-    group_.together([this] {
-      if (options_.strict && !plan_->differences.empty()) throw StateMismatch(std::move(plan_->differences));
+    if (finding != Finding::ready || !reads_) return finding;
+    group_.together([this] { accept_plan(); });
+    return read(id);
+  }
+
+  void accept_plan() {
+    if (options_.strict && !plan_->differences.empty()) throw_mismatch(std::move(plan_->differences));
+    if (!overwrites_all(plan_->fills, written_))
+      throw CorruptCheckpoint(fallback_preface() + "it lacks some of the tensors that were being filled");
+    try {
       if (options_.check) options_.check(plan_->state);
-    });
-    return vote(id, [&] { return read(id); });
+    } catch (const std::exception& refusal) {
+      if (!written_step_) throw;
+      throw CorruptCheckpoint(fallback_preface() + refusal.what());
+    }
   }
 
   // Runs `work` on each rank, and returns the worst of their findings.
@@ -133,6 +208,8 @@ class Restorer {
       } catch (const CorruptCheckpoint& error) {
         fault = cat("the checkpoint of step ", id.step, " is damaged: ", error.what());
         own = source_->on_damage(id, error);
+      } catch (const StateMismatch& mismatch) {
+        throw_mismatch(mismatch.differences());
       } catch (const SystemError& error) {
         // On a network file system, that is how a file reads once another node has removed it.
         if (error.number() != ESTALE) throw;
@@ -148,6 +225,7 @@ class Restorer {
   }
 
   Finding plan(const CheckpointId& id, Parts parts) {
+    parts_ = parts;
     plan_.reset();
     opened_.reset();
     for (const auto& source : sources_) {
@@ -214,8 +292,47 @@ class Restorer {
     allocate_new_tensors(plan, options_);
   }
 
+  // Fills the plan's tensors on all ranks. Where damage would leave `into` mixed, it first fills only the
+  // new ones, and checks the chunks of the others.
   Finding read(const CheckpointId& id) {
-    place_new_tensors();
+    std::vector<Fill>& fills = plan_->fills;
+    const std::size_t in_place = fills.size();
+    const bool from_disk = opened_->source != Source::memory;
+    const auto any = group_.max({in_place > 0 ? 1 : 0, from_disk ? 1 : 0});
+    const bool changes_into = any[0] != 0;
+    const bool checks_first = changes_into && any[1] != 0 && group_.any(wants_check_first());
+    const auto set_writable = [&fills](std::size_t begin, std::size_t end, bool writable) {
+      for (std::size_t i = begin; i < end; ++i) fills[i].target.writable = writable;
+    };
+    Finding finding = vote(id, [&] {
+      place_new_tensors();
+      set_writable(in_place, fills.size(), true);
+      if (!checks_first) return Finding::ready;
+      set_writable(0, in_place, false);
+      return read_fills(id);
+    });
+    if (finding != Finding::ready) return finding;
+    if (checks_first) {
+      fills.resize(in_place);
+      set_writable(0, in_place, true);
+    }
+    if (changes_into) written_step_ = id.step;
+    finding = vote(id, [&] { return read_fills(id); });
+    if (finding != Finding::ready)
+      written_.assign(fills.begin(), fills.begin() + static_cast<std::ptrdiff_t>(in_place));
+    return finding;
+  }
+
+  [[nodiscard]] bool wants_check_first() const {
+    if (into_ == nullptr) return false;
+    if (!query_.faults.empty()) return !written_step_;  // where there is damage, there may be more
+    const bool may_fall_back =
+        std::holds_alternative<Pick>(options_.step) && context_.viewer.world_size <= group_.size();
+    return may_fall_back &&
+           should_check_first({context_, *into_, options_, *opened_, *plan_, parts_ == Parts::all}, untried_);
+  }
+
+  Finding read_fills(const CheckpointId& id) {
     double polled_at_s = monotonic_seconds();
     const auto poll = [&] {
       if (!context_.on_wait || monotonic_seconds() - polled_at_s < 0.05) return;
@@ -227,7 +344,8 @@ class Restorer {
   }
 
   void warn_of(std::vector<std::string> paths, const std::string& before, std::string_view after) {
-    std::erase_if(paths, [this](const std::string& path) { return !is_selected(options_.keys, path); });
+    const KeySet keys(options_.keys);
+    std::erase_if(paths, [&keys](const std::string& path) { return !keys.touches(path); });
     if (paths.empty()) return;
     const std::size_t more = paths.size() - std::min(paths.size(), kShownPaths);
     paths.resize(paths.size() - more);
@@ -260,6 +378,7 @@ class Restorer {
     for (const auto& each : sources_) source = each->origin(id, source);
     return {{std::move(plan_->state), id.step, source, std::move(info), std::move(plan_->differences)},
             id,
+            listing_.newest,
             slot_bytes};
   }
 
@@ -289,7 +408,15 @@ class Restorer {
   SourceQuery query_;
   std::vector<std::unique_ptr<SnapshotSource>> sources_;
   Ranking ranking_;
+  bool reads_ = true;
+  Listing listing_;
+  std::span<const CheckpointId> untried_;
+  // Set on all ranks once any may have written to `into`, with this rank's fills of a read that failed.
+  std::optional<std::int64_t> written_step_;
+  std::vector<Fill> written_;
   // For the candidate in hand.
+  std::int64_t tried_step_ = 0;
+  Parts parts_ = Parts::own;
   SnapshotSource* source_ = nullptr;
   std::optional<OpenedSnapshot> opened_;
   std::unique_ptr<Plan> plan_;
@@ -300,6 +427,11 @@ class Restorer {
 std::optional<Recovered> recover(const RestoreContext& context, const Value* into,
                                  const RestoreOptions& options) {
   return Restorer(context, into, options).run();
+}
+
+std::optional<CheckpointId> find_newest(const RestoreContext& context) {
+  const RestoreOptions options;
+  return Restorer(context, nullptr, options).locate();
 }
 
 }  // namespace ckptd

@@ -111,9 +111,7 @@ class RingSource final : public SnapshotSource {
     } catch (const CorruptCheckpoint& error) {
       context_.warn(error.what());
     }
-    // Without a checkpoint to compare with, no NaN is new.
-    const auto nonfinite = holds_checkpoints(disk) ? find_nonfinite(snapshot, context_.copy_threads)
-                                                   : std::vector<std::uint32_t>();
+    const auto nonfinite = find_nonfinite(snapshot, context_.copy_threads);
     return {.step = header.id.step,
             .attempt = header.id.attempt,
             .time = header.time,

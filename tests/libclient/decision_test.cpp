@@ -26,11 +26,16 @@ TEST_CASE("A snapshot that must reach the disk waits for a slot, and is never ov
 TEST_CASE("Only a lower step, or a restore from before the last save, starts a new attempt") {
   using Transition = Timeline::Transition;
   Timeline timeline(0);
-  CHECK((!timeline.on_restored({1, 50}) && timeline.transition_to(3) == Transition::begin));
+  const Timeline::Reading step_50{
+      .id = {1, 50}, .newest_listed = {1, 50}, .is_whole = true, .named_no_step = false};
+  timeline.on_restored(step_50);
+  CHECK((!timeline.go_back_for(3) && timeline.transition_to(3) == Transition::begin));
   timeline.assign_id(2, 5);
   CHECK((timeline.transition_to(5) == Transition::none && timeline.assign_id(2, 5).repeat == 1));
   CHECK(timeline.transition_to(4) == Transition::back_to_lower_step);
-  CHECK((timeline.on_restored({1, 50}) && timeline.transition_to(51) == Transition::back_after_restore));
+  timeline.on_restored(step_50);
+  CHECK((!timeline.go_back_for(6) && timeline.transition_to(6) == Transition::none));
+  CHECK((timeline.go_back_for(51) && timeline.transition_to(51) == Transition::back_after_restore));
   timeline.assign_id(3, 51);
   CHECK(timeline.transition_to(52) == Transition::none);
 }
