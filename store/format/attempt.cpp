@@ -324,13 +324,14 @@ void record_ending(Disk& disk, const Attempt& attempt) {
   if (disk.exists(paths::attempt(attempt.number)) && !is_replaced(disk, attempt)) write_lease(disk, attempt);
 }
 
-void remake_attempt(Disk& disk, const std::string& uuid, std::uint32_t number) {
-  if (disk.exists(paths::attempt(number))) return;
-  if (const auto run = RunFile::read(disk); !run || run->uuid != uuid) return;
+bool remake_attempt(Disk& disk, const std::string& uuid, std::uint32_t number) {
+  if (disk.exists(paths::attempt(number))) return false;
+  if (const auto run = RunFile::read(disk); !run || run->uuid != uuid) return false;
   disk.make_directory(paths::kAttempts);
   disk.make_directory(paths::attempt(number));
   disk.sync_directory(paths::kAttempts);
   disk.sync_directory(".");
+  return true;
 }
 
 }  // namespace ckptd

@@ -125,7 +125,8 @@ class Lease {
 void record_ending(Disk& disk, const Attempt& attempt);
 
 // Makes an attempt's directory again if it was removed, provided that the run is still the one of that UUID.
-void remake_attempt(Disk& disk, const std::string& uuid, std::uint32_t number);
+// Returns whether it did.
+bool remake_attempt(Disk& disk, const std::string& uuid, std::uint32_t number);
 
 // Whether a later attempt exists. It looks by name, since listings may lag.
 bool is_superseded(Disk& disk, std::uint32_t attempt);

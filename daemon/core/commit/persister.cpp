@@ -106,6 +106,7 @@ void Persister::start_write() {
 void Persister::on_write_ended(const WriteJob& job, Committer& committer, const std::exception_ptr& error) {
   CKPTD_ASSERT(stage_ == Stage::writing);
   pacer_->set_urgent(false);
+  lease_was_lost_ = lease_was_lost_ || job.remade_attempt;
   const bool waits = !error && job.result.state == CommitState::open;
   // Also after a failure, which may have left files behind.
   target_.duties.maintains_directory && !waits ? tidy() : enter(Stage::idle);

@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 #include <set>
+#include <utility>
 #include <vector>
 
 #include "daemon/core/base/disk_share.hpp"
@@ -56,6 +57,8 @@ class Persister {
   void when_settled(std::uint64_t sequence, Until until, OnSettled on_settled);
   // Ends the pause after a failed write, since its cause may have gone.
   void retry_now() { retry_at_s_ = 0; }
+  // Whether a write has found the lease's file gone since the last call.
+  bool take_lease_loss() { return std::exchange(lease_was_lost_, false); }
   // Stops owing what cannot be written, if a later attempt has a checkpoint.
   void give_up_superseded();
   // Takes the newest checkpoint that was found on disk when the run was opened.
@@ -122,6 +125,7 @@ class Persister {
 
   std::optional<protocol::Failure> failure_;
   bool found_run_deleted_ = false;
+  bool lease_was_lost_ = false;
   int failures_in_a_row_ = 0;
   double retry_at_s_ = 0;
   std::uint32_t newest_committed_attempt_ = 0;  // as of the last failure

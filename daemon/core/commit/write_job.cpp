@@ -22,7 +22,7 @@ Snapshot validated_snapshot(WriteJob& job) {
     throw;
   }
   job.header = snapshot.header;
-  remake_attempt(*job.target.disk, job.target.uuid, snapshot.header.id.attempt);
+  job.remade_attempt = remake_attempt(*job.target.disk, job.target.uuid, snapshot.header.id.attempt);
   if (!knows_attempt_of(*job.target.disk, snapshot.header)) {
     job.fault = WriteJob::Fault::run_deleted;
     fail(ErrorCode::not_found, "the run in ", in_quotes(job.target.disk->root()), " was deleted");

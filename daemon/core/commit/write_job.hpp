@@ -30,6 +30,7 @@ struct WriteJob {
 
   std::optional<SnapshotHeader> header;  // once it has been validated
   CommitResult result;
+  bool remade_attempt = false;  // whose directory had been removed, with its leases
   // These two are for when `run` throws.
   Fault fault = Fault::passing;
   std::uint32_t newest_committed_attempt = 0;

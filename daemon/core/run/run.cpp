@@ -318,6 +318,7 @@ void Run::advance(bool exiting) {
   // Once the uploads are over, the next daemon has no use for a run without slots.
   if (ring_keeper_.is_kept_for_uploads() && !mirror_.owes() && !exiting && ring_.size() == 0) keep_ring();
   if (must_keep_ring_) keep_ring();
+  if (persister_.take_lease_loss()) lease_.renew_soon();
   lease_.advance(exiting);
 }
 
