@@ -21,7 +21,10 @@ inline constexpr std::string_view kShards = "shards";  // a list of one rank's b
 // These occur only during a restore, never in a file.
 inline constexpr std::string_view kLike = "ckptd.like";  // a box, for the tensors of that full shape in here
 inline constexpr std::string_view kOpen = "ckptd.open";  // the checkpoint decides the structure
-inline constexpr std::string_view kExact = "ckptd.exact";      // keys or length must match
+inline constexpr std::string_view kExact = "ckptd.exact";  // keys or length must match
+inline constexpr std::string_view kSame = "ckptd.same";    // on a list of one value, which must not change
+inline constexpr std::string_view kHint = "ckptd.hint";    // these two: see libclient/restore/hints.hpp
+inline constexpr std::string_view kCallback = "ckptd.callback";
 inline constexpr std::string_view kSkipped = "ckptd.skipped";  // was not loaded
 }  // namespace tags
 

@@ -1,11 +1,16 @@
 #include "libclient/restore/plan.hpp"
 
 #include <algorithm>
+#include <cstring>
+#include <deque>
 #include <set>
 #include <unordered_map>
 
 #include "common/state/boxes.hpp"
+#include "common/state/key_set.hpp"
 #include "common/state/tree.hpp"
+#include "libclient/restore/hints.hpp"
+#include "libclient/restore/modules.hpp"
 #include "libclient/restore/optimizers.hpp"
 
 namespace ckptd {
@@ -33,7 +38,9 @@ std::string describe(const Value& value) {
 
 std::unordered_map<std::string, const Value*> index_of(const Dict& entries) {
   std::unordered_map<std::string, const Value*> index;
-  for (const auto& [key, value] : entries) index.emplace(key_identity(key), &value);
+  for (const auto& [key, value] : entries) {
+    if (!is_hint(key)) index.emplace(key_identity(key), &value);
+  }
   return index;
 }
 
@@ -62,18 +69,6 @@ std::vector<std::string> graph_changes(const Value& saved, const Value& current)
   return changes;
 }
 
-// A prefix ends at a slash, or at a dot as within a module's keys.
-bool lies_within(const std::string& path, std::string_view prefix) {
-  return prefix.empty() ||
-         (path.starts_with(prefix) &&
-          (path.size() == prefix.size() || path[prefix.size()] == '/' || path[prefix.size()] == '.'));
-}
-
-std::string trimmed(std::string key) {
-  while (key.ends_with('/')) key.pop_back();
-  return key;
-}
-
 void replace_content(Value& node, Value content) {
   content.set_tag(node.tag());
   content.set_per_rank(node.is_per_rank());
@@ -95,6 +90,20 @@ bool fits(const Value& saved, const Value& into) {
   });
 }
 
+// Whether a module's saved entries are those that it has, with the same dtypes and shapes.
+bool has_same_entries(const Value& saved, const Value& into) {
+  const auto index = index_of(into.as_dict());
+  return index.size() == saved.as_dict().size() &&
+         std::ranges::all_of(saved.as_dict(), [&index](const auto& entry) {
+           const auto found = index.find(key_identity(entry.first));
+           return found != index.end() &&
+                  (tensor_pieces(*found->second).empty() || fits(entry.second, *found->second));
+         });
+}
+
+// PyTorch's name for the device of a tensor that has a shape and no memory.
+bool is_on_meta(const Tensor& tensor) { return tensor.device == "meta"; }
+
 // Has a saved tensor stand for the boxes that `like` has.
 void cut(Value& saved, const Value& like) {
   const Value first = tensor_pieces(saved)[0];
@@ -106,7 +115,7 @@ void cut(Value& saved, const Value& like) {
     box.shape = wanted.shape;
     box.full_shape = wanted.full_shape;
     box.offset = wanted.offset;
-    if (like.tag() == tags::kLike) box.device = wanted.device;
+    if (like.tag() == tags::kLike && !is_on_meta(wanted)) box.device = wanted.device;
     boxes.push_back(tagged(first.tag(), std::move(box)));
   }
   const bool per_rank = saved.is_per_rank();
@@ -117,19 +126,17 @@ void cut(Value& saved, const Value& like) {
 class Planner {
  public:
   Planner(Plan& plan, const Assembly& saved, const RestoreOptions& options, bool in_place, bool among_ranks)
-      : plan_(plan), saved_(saved), in_place_(in_place), among_ranks_(among_ranks) {
-    for (const std::string& key : options.keys) keys_.emplace_back(trimmed(key), false);
-  }
+      : plan_(plan), saved_(saved), in_place_(in_place), among_ranks_(among_ranks), keys_(options.keys) {}
 
   void run(const Value* into) {
     const bool blank =
         into != nullptr && into->tag().empty() && into->is(Kind::dict) && into->as_dict().empty();
     match(plan_.state, into, blank, true);
-    for (const auto& [key, found] : keys_) {
-      if (!found)
-        fail(ErrorCode::not_found, "the checkpoint has nothing at ", in_quotes(key),
-             ". `ckpt show` lists its paths");
-    }
+    // Optimizers come last, since the modules show how to take the names of their parameters.
+    model_.fits = plan_.differences.empty();
+    for (; !optimizers_.empty(); optimizers_.pop_front()) match_optimizer(optimizers_.front());
+    keys_.require_all_found();
+    compare_unchangeable();
     // Tensors that must stay in place claim their memory before those that may be replaced.
     for (const bool open : {false, true}) {
       for (Wanted& wanted : wanted_) {
@@ -150,16 +157,18 @@ class Planner {
     std::string path;
   };
 
+  // A node and its counterpart, which are matched once the rest has been.
+  struct Deferred {
+    Value* saved;
+    const Value* into;
+    bool open;
+    std::string path;
+  };
+
   Selection selection(bool in_checkpoint) {
-    if (keys_.empty()) return Selection::all;
-    Selection result = Selection::none;
-    for (auto& [key, found] : keys_) {
-      const bool inside = lies_within(path_, key);
-      found = found || (inside && in_checkpoint);
-      if (inside) result = Selection::all;
-      if (path_.empty() || key.starts_with(path_ + '/')) result = std::max(result, Selection::part);
-    }
-    return result;
+    if (in_checkpoint) keys_.note_found(path_);
+    if (keys_.covers(path_)) return Selection::all;
+    return keys_.leads_to_key(path_) ? Selection::part : Selection::none;
   }
 
   template <class... Parts>
@@ -174,11 +183,20 @@ class Planner {
       saved = skipped();
       return;
     }
-    if (into != nullptr && into->tag() == tags::kLike) return match_like(saved, *into);
+    if (into == nullptr) return match_content(saved, nullptr, open, root);
+    if (into->tag() == tags::kLike) return match_like(saved, *into);
+    if (into->tag() == tags::kSame) return match_unchangeable(saved, into->as_list().at(0));
+    if (saved.tag().starts_with(tags::kOptimizer) || find_hint(*into, kOptimizerHint) != nullptr)
+      return optimizers_.push_back({&saved, into, open, path_});
+    if (find_hint(*into, kModuleHint) != nullptr && saved.is(Kind::dict) && !has_same_entries(saved, *into))
+      into = &as_its_loader_takes_it(saved, *into);
+    match_content(saved, into, open, root);
+  }
+
+  void match_content(Value& saved, const Value* into, bool open, bool root) {
     bool strict = false;
     if (into != nullptr) {
       if (into->is_per_rank()) saved.set_per_rank(true);
-      if (saved.tag().starts_with(tags::kOptimizer)) align(saved, *into);
       open = into->tag() == tags::kOpen || (open && into->tag() != tags::kExact);
       strict = !open && (holds_structure(*into) || (root && is_container(*into)));
       if (into->tag() == tags::kGraph) {
@@ -228,14 +246,59 @@ class Planner {
     match(saved, nullptr, true);
   }
 
-  void align(Value& saved, const Value& into) {
-    std::vector<std::string> missing;
-    for (const std::string& name : align_optimizer(saved, into, missing)) {
+  const Value& as_its_loader_takes_it(Value& saved, const Value& module) {
+    auto [entries, keys] = ask_module(saved, module);
+    for (const std::string& key : keys) {
+      const PathScope scope(path_, key);
+      std::string name = path_;
+      std::ranges::replace(name, '/', '.');
+      model_.resized.insert(std::move(name));
+    }
+    Value& adapted = adapted_modules_.emplace_back(tagged(module.tag(), std::move(entries)));
+    adapted.set_per_rank(module.is_per_rank());
+    return adapted;
+  }
+
+  void match_optimizer(const Deferred& optimizer) {
+    path_ = optimizer.path;
+    const Alignment alignment = align_optimizer(*optimizer.saved, *optimizer.into, model_);
+    for (const std::string& name : alignment.left_over) {
       const PathScope scope(path_, name);
       note_extra({});
     }
-    for (const std::string& name : missing)
-      differ("has no parameter ", in_quotes(name), " in that group in the checkpoint");
+    for (const std::string& difference : alignment.differences) differ(difference);
+    match_content(*optimizer.saved, optimizer.into, optimizer.open, path_.empty());
+  }
+
+  void differ_unchangeably() {
+    differ("has another value in the checkpoint, and its module's load_state_dict does not take that key");
+  }
+
+  // `own` is a scalar, or a row-major tensor on the host.
+  void match_unchangeable(Value& saved, const Value& own) {
+    if (own.is(Kind::tensor) && fits(saved, own))
+      return unchangeable_.push_back({&saved, &own, false, path_});
+    if (!fits(saved, own) || key_identity(saved) != key_identity(own)) differ_unchangeably();
+    saved = skipped();
+  }
+
+  void compare_unchangeable() {
+    if (unchangeable_.empty()) return;
+    std::vector<Fill> copies;
+    for (const Deferred& each : unchangeable_) {
+      const Tensor& own = each.into->as_tensor();
+      copies.push_back({placeholder_of(tensor_pieces(*each.saved)[0].as_tensor()).array,
+                        Tensor::zeros(own.dtype, own.shape)});
+      saved_.check(copies.back().array, box_of(own));
+    }
+    saved_.read(copies);
+    for (std::size_t i = 0; i < copies.size(); ++i) {
+      const Tensor& own = unchangeable_[i].into->as_tensor();
+      path_ = unchangeable_[i].path;
+      if (own.size_bytes() > 0 && std::memcmp(own.data, copies[i].target.data, own.size_bytes()) != 0)
+        differ_unchangeably();
+      *unchangeable_[i].saved = skipped();
+    }
   }
 
   void note_extra(const Value& child) {
@@ -257,7 +320,7 @@ class Planner {
       return false;
     if (strict) {
       note_extra(child);
-      for (auto& [prefix, found] : keys_) found = found || prefix.starts_with(path_ + '/');
+      keys_.note_found_below(path_);
     }
     // What is merely another rank's goes only to a state that asks for it.
     return !strict && !(in_place_ && saved_.merged.foreign.contains(path_));
@@ -312,7 +375,7 @@ class Planner {
     const Tensor& target = *wanted.target;
     const Tensor& saved = wanted.node->as_tensor();
     const std::size_t array = placeholder_of(saved).array;
-    if (!target.writable || overlaps_itself(target)) {
+    if (!target.writable || is_on_meta(target) || overlaps_itself(target)) {
       wanted.target = nullptr;
       return;
     }
@@ -347,8 +410,12 @@ class Planner {
   const Assembly& saved_;
   bool in_place_;
   bool among_ranks_;
-  std::vector<std::pair<std::string, bool>> keys_;  // with whether the checkpoint has it
+  KeySet keys_;
   std::string path_;
+  ModelFindings model_;
+  std::deque<Value> adapted_modules_;
+  std::deque<Deferred> optimizers_;
+  std::vector<Deferred> unchangeable_;
   std::vector<Wanted> wanted_;
   std::unordered_map<const Tensor*, std::pair<std::size_t, const Wanted*>, SameView, SameView> claimed_;
 };
@@ -413,12 +480,6 @@ void allocate_new_tensors(Plan& plan, const RestoreOptions& options) {
     }
     settle(node, tensor);
   }
-}
-
-bool is_selected(const std::vector<std::string>& keys, const std::string& path) {
-  return keys.empty() || std::ranges::any_of(keys, [&path](const std::string& key) {
-           return lies_within(path, trimmed(key)) || lies_within(key, path);
-         });
 }
 
 void fill_skipped(Value& loaded, const Value& into) {

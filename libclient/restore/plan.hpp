@@ -35,9 +35,6 @@ std::unique_ptr<Plan> plan_restore(Assembly& saved, const Value* into, const Res
 void use_own_devices(Plan& plan, bool or_current);
 void allocate_new_tensors(Plan& plan, const RestoreOptions& options);
 
-// Whether `keys` ask for the value at this path, or for a part of it.
-bool is_selected(const std::vector<std::string>& keys, const std::string& path);
-
 // Replaces each kSkipped node of `loaded` by its counterpart in `into`.
 void fill_skipped(Value& loaded, const Value& into);
 
