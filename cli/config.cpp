@@ -1,6 +1,7 @@
 #include "daemon/core/base/config.hpp"
 
 #include "cli/cli.hpp"
+#include "cli/width.hpp"
 #include "common/os/system.hpp"
 #include "common/state/json.hpp"
 
@@ -46,8 +47,8 @@ void print_toml(const std::vector<ConfigEntry>& entries) {
       table = key.substr(0, dot);
       print_line(cat('[', table, ']'));
     }
-    std::string line = cat(key.substr(dot + 1), " = ", toml_of(value));
-    line.resize(std::max(line.size(), kCommentColumn), ' ');
+    const std::string line =
+        padded(printable(cat(key.substr(dot + 1), " = ", toml_of(value))), kCommentColumn);
     print_line(cat(line, "  # ", origin.empty() ? "built-in" : origin));
   }
 }

@@ -4,17 +4,11 @@
 #include <iostream>
 
 #include "cli/cli.hpp"
+#include "cli/width.hpp"
 #include "common/state/json.hpp"
 #include "common/state/tree.hpp"
 
 namespace ckptd::cli {
-namespace {
-
-std::size_t width_of(const std::string& text) {
-  return std::count_if(text.begin(), text.end(), [](char byte) { return (byte & 0xc0) != 0x80; });
-}
-
-}  // namespace
 
 void print_line(const std::string& line) { std::cout << printable(line) << '\n'; }
 void print_json(const Value& value) { std::cout << to_json(value, 2) << '\n'; }
@@ -27,10 +21,7 @@ void print_table(const std::vector<std::vector<std::string>>& rows) {
   }
   for (const auto& row : rows) {
     std::string line;
-    for (std::size_t i = 0; i < row.size(); ++i) {
-      const std::string text = printable(row[i]);
-      line += text + std::string(widths[i] - width_of(text) + 2, ' ');
-    }
+    for (std::size_t i = 0; i < row.size(); ++i) line += padded(printable(row[i]), widths[i] + 2);
     print_line(line.substr(0, line.find_last_not_of(' ') + 1));
   }
 }

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <iostream>
 
+#include "cli/width.hpp"
 #include "common/os/system.hpp"
 #include "common/os/text.hpp"
 
@@ -48,7 +49,7 @@ void Progress::draw(const std::string& bar, const std::string& figures) {
   std::string line = cat(label_, " [", bar, std::string(kBarWidth - bar.size(), ' '), "] ", figures);
   // A line that wraps cannot be drawn over.
   if (winsize size{}; ::ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0)
-    line.resize(std::min<std::size_t>(line.size(), size.ws_col - 1));
+    line.resize(cut_to_width(line, size.ws_col - 1).size());
   std::cerr << kClearLine + line;
 }
 

@@ -2,6 +2,7 @@
 #include <set>
 
 #include "cli/cli.hpp"
+#include "cli/width.hpp"
 #include "common/state/json.hpp"
 #include "common/state/tree.hpp"
 #include "exchange/batch.hpp"
@@ -45,7 +46,8 @@ Value describe_leaf(const std::string& path, const Value& node, const Assembly& 
   if (node.tag() == tags::kSkipped) return Dict{{"path", path}, {"value", "each rank has its own"}};
   if (!node.is(Kind::tensor)) {
     const std::string text = value_text(node);
-    return Dict{{"path", path}, {"value", text.size() > kShown ? text.substr(0, kShown) + "..." : text}};
+    const std::string_view start = cut_to_width(text, kShown);
+    return Dict{{"path", path}, {"value", cat(start, start.size() < text.size() ? "..." : "")}};
   }
   const Tensor& tensor = node.as_tensor();
   const auto [whole, is_bytes] = placeholder_of(tensor);

@@ -62,7 +62,7 @@ std::string without_nonfinite(std::string_view text) {
 
 [[noreturn]] void refuse(const Value& value, std::string_view what, std::string_view wanted) {
   constexpr std::size_t kShown = 60;
-  fail(ErrorCode::corrupt, what, " must be ", wanted, ", not ", to_json(value).substr(0, kShown));
+  fail(ErrorCode::corrupt, what, " must be ", wanted, ", not ", shortened(to_json(value), kShown));
 }
 
 }  // namespace

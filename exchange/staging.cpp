@@ -68,7 +68,7 @@ void Staging::claim() {
 
   // The name is fixed, so that the next export clears away what a killed one left.
   constexpr std::size_t kLongestStem = 200;
-  hidden_ = plan_.folder / cat('.', plan_.names.back().substr(0, kLongestStem), ".partial");
+  hidden_ = plan_.folder / cat('.', cut_text(plan_.names.back(), kLongestStem), ".partial");
   if (::mkdir(hidden_.c_str(), 0777) != 0 && errno != EEXIST) cannot_write("into " + folder);
   Fd lock(::open(hidden_.c_str(), O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC));
   if (!lock) fail_errno("cannot open ", in_quotes(hidden_.native()));

@@ -277,7 +277,7 @@ Rclone::Result Rclone::run(std::string_view purpose, std::vector<std::string> wo
       why += cat(". The rclone of ", program_invocation_short_name,
                  " does not know that remote: see `rclone config`, or set remote.rclone_config");
     }
-    fail(code, "cannot ", purpose, ' ', label(), ": ", printable(why.substr(0, kLongestComplaint)));
+    fail(code, "cannot ", purpose, ' ', label(), ": ", printable(cut_text(why, kLongestComplaint)));
   };
   std::uint64_t done = 0;
   std::uint64_t traffic = 0;

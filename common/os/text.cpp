@@ -16,7 +16,15 @@ std::string printed(const char* format, Args... args) {
   return buffer.data();
 }
 
-// The code point and its size in bytes, which is 0 for what is not UTF-8.
+// Whether it only modifies the character before it: an accent, a joiner, a variation or a skin tone.
+bool is_modifier(std::uint32_t point) {
+  return (point >= 0x300 && point <= 0x36f) || point == 0x200d || (point >= 0x20d0 && point <= 0x20ff) ||
+         point == 0x3099 || point == 0x309a || (point >= 0xfe00 && point <= 0xfe0f) ||
+         (point >= 0x1f3fb && point <= 0x1f3ff);
+}
+
+}  // namespace
+
 std::pair<std::uint32_t, std::size_t> first_character(std::string_view text) {
   const auto lead = static_cast<unsigned char>(text[0]);
   const auto size = static_cast<std::size_t>(std::countl_one(lead));
@@ -32,7 +40,22 @@ std::pair<std::uint32_t, std::size_t> first_character(std::string_view text) {
   return {point, size};
 }
 
-}  // namespace
+std::string_view cut_text(std::string_view text, std::size_t most_bytes) {
+  if (text.size() <= most_bytes) return text;
+  std::size_t end = 0;
+  bool is_joined = false;
+  for (std::size_t at = 0; at <= most_bytes;) {
+    const auto [point, size] = first_character(text.substr(at));
+    if (!is_joined && !is_modifier(point)) end = at;
+    is_joined = point == 0x200d;
+    at += std::max<std::size_t>(size, 1);
+  }
+  return text.substr(0, end);
+}
+
+std::string shortened(std::string_view text, std::size_t most_bytes) {
+  return cat(cut_text(text, most_bytes), text.size() > most_bytes ? "..." : "");
+}
 
 std::string format_real(double value) { return printed("%.6g", value); }
 

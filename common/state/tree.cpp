@@ -86,7 +86,7 @@ PathScope::PathScope(std::string& path, const Value& key) : path_(path), length_
 std::string path_label(std::string_view path) {
   constexpr std::size_t kShown = 200;
   if (path.empty()) return "the state";
-  return path.size() <= kShown ? in_quotes(path) : in_quotes(cat(path.substr(0, kShown), "..."));
+  return in_quotes(shortened(path, kShown));
 }
 
 void walk_tree(const Value& root, const std::function<bool(const std::string&, const Value&)>& visit) {

@@ -85,7 +85,7 @@ void Heartbeat::beat(const std::string& status, bool stopping, std::uint64_t pro
   beat_at_s_ = monotonic_seconds();
   std::string message = watchdog_s_ > 0 ? "WATCHDOG=1\n" : "";
   if (std::exchange(status_, status) != status)
-    message += cat("STATUS=", printable(status.substr(0, kLongestStatus)), '\n');
+    message += cat("STATUS=", printable(cut_text(status, kLongestStatus)), '\n');
   if (stopping && !std::exchange(stopping_, true)) message += "STOPPING=1\n";
   if (std::exchange(progress_, progress) != progress && stopping)
     message += cat("EXTEND_TIMEOUT_USEC=", kExtension_us, '\n');

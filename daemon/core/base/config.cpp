@@ -46,7 +46,8 @@ struct Setting {
     const std::string text = word();
     const bool is_bare = text == "true" || text == "false" ||
                          (!text.empty() && text.find_first_not_of("0123456789._") == std::string::npos);
-    refuse(cat("must be ", what, ", not ", is_bare ? "the text " : "", printable(found.str().substr(0, 80))));
+    refuse(
+        cat("must be ", what, ", not ", is_bare ? "the text " : "", printable(shortened(found.str(), 80))));
   }
   [[nodiscard]] std::string word() const { return folded(node.value_or(std::string_view())); }
 

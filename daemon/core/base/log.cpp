@@ -43,7 +43,7 @@ void write(Level level, std::string_view line) {
   // The journal would break a longer line, and read a priority at the start of the rest.
   constexpr std::size_t kLongestLine = 32'000;
   const std::string text = cat(writes_to_journal() ? kPriorities.at(static_cast<std::size_t>(level)) : "",
-                               printable(line).substr(0, kLongestLine));
+                               cut_text(printable(line), kLongestLine));
   logger().log(severity(level), spdlog::string_view_t(text));
 }
 
