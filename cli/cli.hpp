@@ -14,6 +14,7 @@ namespace ckptd::cli {
 
 struct Arguments {
   std::string directory;
+  std::vector<std::string> sources;
   std::vector<std::string> checkpoints;
   bool json = false;
   bool graph = false;
@@ -33,6 +34,7 @@ struct Arguments {
 };
 
 int config(const Arguments& arguments);
+int cp(const Arguments& arguments);
 int diff(const Arguments& arguments);
 int doctor(const Arguments& arguments);
 int export_files(const Arguments& arguments);

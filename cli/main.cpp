@@ -5,6 +5,8 @@
 #include "cli/cli.hpp"
 #include "cli/grammar.hpp"
 #include "daemon/core/base/units.hpp"
+#include "libclient/session/opening.hpp"
+#include "store/format/run_path.hpp"
 
 namespace ckptd::cli {
 namespace {
@@ -42,6 +44,7 @@ class CommandLine {
                  "--help`\n");
     });
     add_run_verbs();
+    add_copy();
     add_export();
     add_import();
     add_remote_verbs();
@@ -88,9 +91,16 @@ class CommandLine {
     return command;
   }
 
+  static Action on_run(const Action& action) {
+    return [action](const Arguments& arguments) {
+      if (!arguments.directory.empty()) check_run_path(absolute_path(arguments.directory));
+      return action(arguments);
+    };
+  }
+
   // Takes a run, and from `least` to `most` of its checkpoints; -1 is any number.
   CLI::App* run_verb(const Help& help, const Action& action, int least = 0, int most = 0) {
-    CLI::App* command = verb(help, action);
+    CLI::App* command = verb(help, on_run(action));
     command->add_option("RUN", arguments_.directory, "The run's directory")->required();
     if (most != 0) {
       command
@@ -137,6 +147,28 @@ class CommandLine {
             flag, [&target](std::int64_t number) { target = number; }, help)
         ->check(CLI::Range(least, most).description(""))
         ->type_name("N");
+  }
+
+  void add_copy() {
+    CLI::App* command = verb({"cp",
+                              "Make a new run that holds only some checkpoints",
+                              {"runs/gpt2 gpt2-last", "runs/gpt2 gpt2-picks --step best --step 5000"}},
+                             cp);
+    // The parser gives RUN every word, so the last is handed on.
+    const auto split = [this, command](const std::vector<std::string>& words) {
+      arguments_.sources = words;
+      if (words.size() < 2) return;
+      command->get_option("DESTINATION")->add_result(words.back());
+      arguments_.sources.pop_back();
+    };
+    command
+        ->add_option_function<std::vector<std::string>>(
+            "RUN", split, "The run's directory, or several directories of one run")
+        ->required();
+    command->add_option("DESTINATION", arguments_.directory, "A directory that is new or empty")->required();
+    command->add_option("--step", arguments_.checkpoints, "Which one; may be repeated (default: latest)")
+        ->allow_extra_args(false)
+        ->type_name("CHECKPOINT");
   }
 
   void add_export() {
@@ -235,7 +267,7 @@ class CommandLine {
     verb({"status", "Show the daemon's runs, and the work at risk", {"", "--watch"}}, status)
         ->add_flag("-w,--watch", arguments_.watch,
                    "Show it anew each second; with --json, one object a line");
-    verb({"persist", "Make the newest snapshot durable now", {"", "runs/gpt2"}}, persist)
+    verb({"persist", "Make the newest snapshot durable now", {"", "runs/gpt2"}}, on_run(persist))
         ->add_option("RUN", arguments_.directory, "By default, all runs");
     verb({"stop", "Persist every run's newest snapshot, then stop the daemon", {""}}, stop)
         ->add_flag("--force", arguments_.force,

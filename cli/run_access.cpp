@@ -7,6 +7,7 @@
 #include "store/format/catalog.hpp"
 #include "store/format/files.hpp"
 #include "store/format/run_file.hpp"
+#include "store/format/run_path.hpp"
 
 namespace ckptd::cli {
 namespace {
@@ -43,8 +44,9 @@ std::set<CheckpointId> matching(Disk& disk, const Catalog& remote, const std::st
 std::shared_ptr<Disk> open_run(const std::string& directory) {
   auto disk = open_disk(absolute_path(directory));
   if (!disk->exists(paths::kRun) && list_checkpoints(*disk).empty()) {
-    fail(ErrorCode::not_found, in_quotes(directory),
-         " is not a run. `ckpt runs DIRECTORY` lists the runs below a directory");
+    fail(ErrorCode::not_found, in_quotes(directory), " is not a run. ",
+         disk->exists(kAdapterRun) ? "Name the one in it, " + disk->label(kAdapterRun)
+                                   : "`ckpt runs DIRECTORY` lists the runs below a directory");
   }
   return disk;
 }

@@ -8,6 +8,7 @@
 #include "store/format/attempt.hpp"
 #include "store/format/files.hpp"
 #include "store/format/run_file.hpp"
+#include "store/format/run_path.hpp"
 
 namespace ckptd::cli {
 namespace {
@@ -16,8 +17,11 @@ namespace fs = std::filesystem;
 
 void find_runs(const fs::path& directory, std::vector<fs::path>& found) {
   std::error_code unreadable;
-  const bool is_run = fs::exists(directory / paths::kRun, unreadable) &&
-                      fs::is_directory(directory / paths::kPacks, unreadable);
+  const auto has = [&](const char* name) { return fs::exists(directory / name, unreadable); };
+  // Other tools also keep a run.json beside a folder of checkpoints.
+  const bool is_run = has(paths::kRun)
+                          ? has(paths::kPacks) || has(paths::kAttempts)
+                          : has(paths::kPacks) && has(paths::kCheckpoints) && !has(kUnfinishedCopy);
   if (is_run) found.push_back(directory);
   for (const auto& entry : fs::directory_iterator(directory, unreadable)) {
     const bool own = is_run && (entry.path().filename() == paths::kCheckpoints ||
@@ -60,6 +64,7 @@ int runs(const Arguments& arguments) {
   const fs::path root = open_disk(absolute_path(arguments.directory))->root();
   std::vector<fs::path> found;
   find_runs(root, found);
+  if (found.empty()) check_run_path(root);
   std::sort(found.begin(), found.end());
   List summaries;
   std::vector<std::vector<std::string>> rows{{"RUN", "STATE", "LAST STEP", "BEST", "CHECKPOINTS", "SIZE"}};

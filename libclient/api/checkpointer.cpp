@@ -6,6 +6,7 @@
 #include "libclient/restore/plan.hpp"
 #include "libclient/restore/run_history.hpp"
 #include "libclient/session/opening.hpp"
+#include "store/format/run_path.hpp"
 
 namespace ckptd {
 namespace {
@@ -58,7 +59,10 @@ Restored load(const std::filesystem::path& directory, Value& into, const Restore
   return restored;
 }
 
-RunHistory::RunHistory(const std::filesystem::path& directory) : directory_(absolute_path(directory)) {}
+RunHistory::RunHistory(const std::filesystem::path& directory) : directory_(absolute_path(directory)) {
+  check_run_path(directory_);
+}
+
 std::vector<CheckpointInfo> RunHistory::history() const { return read_history(*open_disk(directory_)); }
 std::optional<CheckpointInfo> RunHistory::latest() const { return read_latest(*open_disk(directory_)); }
 

@@ -3,6 +3,7 @@
 #include "store/format/files.hpp"
 #include "store/format/history.hpp"
 #include "store/format/layout.hpp"
+#include "store/format/run_path.hpp"
 
 namespace ckptd {
 
@@ -11,7 +12,9 @@ DistributedCheckpoint DistributedCheckpoint::open(const std::filesystem::path& p
   if (directory.filename() == "metadata.json") directory = directory.parent_path();
   const auto id = CheckpointId::parse(directory.filename().string());
   const bool is_checkpoint = id && directory.parent_path().filename() == paths::kCheckpoints;
-  const auto disk = open_disk(is_checkpoint ? directory.parent_path().parent_path() : directory);
+  const std::filesystem::path run = is_checkpoint ? directory.parent_path().parent_path() : directory;
+  check_run_path(run);
+  const auto disk = open_disk(run);
   const auto record = is_checkpoint ? read_record(*disk, *id) : newest_record(*disk);
   if (!record) fail(ErrorCode::not_found, "there is no checkpoint in ", in_quotes(directory.native()));
 

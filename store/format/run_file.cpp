@@ -33,7 +33,8 @@ std::string RunFile::serialize() const {
                                        {"max_bytes", retention.max_bytes},
                                        {"metric", retention.ranking.metric},
                                        {"maximize", retention.ranking.maximize}}},
-                    {"finished_at", optional_id_to_value(finished_at)}});
+                    {"finished_at", optional_id_to_value(finished_at)},
+                    {"copied_from", List(copied_from.begin(), copied_from.end())}});
 }
 
 RunFile RunFile::parse(std::string_view text, std::string_view label) {
@@ -49,6 +50,9 @@ RunFile RunFile::parse(std::string_view text, std::string_view label) {
         natural(kept.at("keep_best")), natural(kept.at("keep_protected")),
         natural(kept.at("max_bytes")), {kept.at("metric").as_string(), kept.at("maximize").as_bool()}};
     run.finished_at = optional_id_from(json.at("finished_at"));
+    if (const Value* origins = json.find("copied_from")) {
+      for (const Value& origin : origins->as_list()) run.copied_from.push_back(origin.as_string());
+    }
   });
   return run;
 }
@@ -76,6 +80,12 @@ RunFile RunFile::read_or_create(Disk& disk, const std::string& id, const Retenti
     run = read(disk);
   }
   return *run;
+}
+
+RunFile RunFile::for_copy(const std::string& new_id, double now) const {
+  RunFile copy{new_id, new_uuid(), now, settings, retention, finished_at, copied_from};
+  if (!uuid.empty()) copy.copied_from.insert(copy.copied_from.begin(), uuid);
+  return copy;
 }
 
 void RunFile::write(Disk& disk) const { replace_file(disk, paths::kRun, serialize()); }

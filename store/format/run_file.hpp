@@ -2,10 +2,14 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "store/format/history.hpp"
 
 namespace ckptd {
+
+// An empty file, which is in a new run's directory until `ckpt cp` has written all its checkpoints.
+inline constexpr const char* kUnfinishedCopy = "unfinished-copy";
 
 // run.json.
 struct RunFile {
@@ -15,6 +19,8 @@ struct RunFile {
   Value settings;
   Retention retention;  // as last configured, for `ckpt prune` and for ranking without a daemon
   std::optional<CheckpointId> finished_at;
+  // The UUIDs of the run that `ckpt cp` made this one from, and of the runs before that.
+  std::vector<std::string> copied_from;
 
   // Throws CorruptCheckpoint, naming `label`.
   static RunFile parse(std::string_view text, std::string_view label);
@@ -22,6 +28,8 @@ struct RunFile {
   static std::optional<RunFile> read(Disk& disk);
   // Makes the directory a run if it is not one yet.
   static RunFile read_or_create(Disk& disk, const std::string& id, const Retention& retention, double now);
+  // The file of a new run that is to hold copies of this one's checkpoints.
+  [[nodiscard]] RunFile for_copy(const std::string& new_id, double now) const;
   void write(Disk& disk) const;
   [[nodiscard]] std::string serialize() const;
 };
