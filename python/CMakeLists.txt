@@ -3,7 +3,8 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_STRIP_TRAILING_WHITESPACE OUTPUT_VARIABLE nanobind_ROOT)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS native/convert.cpp native/module.cpp native/ranks.cpp)
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
+  native/convert.cpp native/gil.cpp native/module.cpp native/ranks.cpp)
 ckptd_target(_native)
 ckptd_skip_slow_passes(_native)
 ckptd_skip_slow_passes(nanobind-static)

@@ -68,13 +68,12 @@ void check_metrics(const Metrics& metrics) {
   std::size_t name_bytes = 0;
   for (const auto& [name, metric] : metrics) {
     const auto* list = std::get_if<std::vector<double>>(&metric);
-    values += list != nullptr ? list->size() + 1 : 1;
-    name_bytes += name.size();
-  }
-  constexpr std::size_t kNameBytes = 64 * kKiB;
-  if (values > limits::kMetricValues || name_bytes > kNameBytes) {
-    fail(ErrorCode::invalid_argument, "the metrics exceed the limit of ", limits::kMetricValues,
-         " numbers or ", format_bytes(kNameBytes), " of names. Put large values in the state");
+    values += list != nullptr ? std::max<std::size_t>(list->size(), 1) : 1;
+    name_bytes += name.size() > kMetricNameBytes ? name.size() : json_size(name);
+    if (values > limits::kMetricValues || name_bytes > kMetricNameBytes) {
+      fail(ErrorCode::invalid_argument, "the metrics exceed the limit of ", limits::kMetricValues,
+           " numbers or ", format_bytes(kMetricNameBytes), " of names. Put large values in the state");
+    }
   }
 }
 

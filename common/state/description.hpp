@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "ckptd/info.hpp"
+#include "common/os/limits.hpp"
 #include "common/os/wire.hpp"
 #include "common/state/checkpoint_id.hpp"
 #include "common/state/strides.hpp"
@@ -58,6 +59,8 @@ struct SnapshotHeader {
 // Throws unless each axis has a name and a size.
 void check_mesh(const Description::Mesh& mesh);
 
+// All of a step's metric names, as JSON spells them. A commit's message must hold them and the metadata.
+inline constexpr std::size_t kMetricNameBytes = 128 * limits::kMetricValues;
 // Throws unless the metrics are within the limits.
 void check_metrics(const Metrics& metrics);
 // The metric's value, or the mean of its values.

@@ -1,7 +1,9 @@
 #include "common/state/json.hpp"
 
+#include <algorithm>
 #include <cmath>
 #include <nlohmann/json.hpp>
+#include <unordered_map>
 
 #include "common/os/fail.hpp"
 #include "common/os/limits.hpp"
@@ -16,7 +18,38 @@ using Kind = Value::Kind;
 // Leaves room for the records that wrap a user's tree.
 constexpr std::size_t kParseDepth = limits::kDepth + 8;
 
-Json convert(const Value& value, std::size_t depth) {
+// Takes at most what the value's own text will take from `left_bytes`, and throws if that is not enough.
+void spend(const Value& value, std::size_t& left_bytes) {
+  const std::size_t least_bytes = value.is(Kind::string) ? value.as_string().size() + 2
+                                  : value.is(Kind::list) ? value.as_list().size()
+                                  : value.is(Kind::dict) ? value.as_dict().size()
+                                                         : 1;
+  if (least_bytes > left_bytes) {
+    fail(ErrorCode::invalid_argument, "as JSON it exceeds the limit of ", format_bytes(limits::kJsonBytes),
+         ". Put large values in the state");
+  }
+  left_bytes -= least_bytes;
+}
+
+Json convert(const Value& value, std::size_t depth, std::size_t& left_bytes);
+
+// The object's own `[]` searches all its entries. Of equal keys, the last one's value counts.
+Json convert_dict(const Dict& entries, std::size_t depth, std::size_t& left_bytes) {
+  Json::object_t object;
+  object.reserve(entries.size());
+  std::unordered_map<std::string, std::size_t> positions;
+  for (const auto& [key, item] : entries) {
+    spend(key, left_bytes);
+    const auto [known, added] = positions.try_emplace(value_text(key), object.size());
+    if (added) object.emplace_back(known->first, nullptr);
+    (object.begin() + static_cast<std::ptrdiff_t>(known->second))->second =
+        convert(item, depth + 1, left_bytes);
+  }
+  return object;
+}
+
+Json convert(const Value& value, std::size_t depth, std::size_t& left_bytes) {
+  spend(value, left_bytes);
   if (depth > kParseDepth) fail(ErrorCode::invalid_argument, "it is nested too deeply");
   switch (value.kind()) {
     case Kind::none:
@@ -33,14 +66,11 @@ Json convert(const Value& value, std::size_t depth) {
       return value.as_string();
     case Kind::list: {
       Json array = Json::array();
-      for (const Value& item : value.as_list()) array.push_back(convert(item, depth + 1));
+      for (const Value& item : value.as_list()) array.push_back(convert(item, depth + 1, left_bytes));
       return array;
     }
-    case Kind::dict: {
-      Json object = Json::object();
-      for (const auto& [key, item] : value.as_dict()) object[value_text(key)] = convert(item, depth + 1);
-      return object;
-    }
+    case Kind::dict:
+      return convert_dict(value.as_dict(), depth, left_bytes);
     default:
       fail(ErrorCode::invalid_argument, "JSON cannot hold ", kind_name(value.kind()));
   }
@@ -113,13 +143,16 @@ double real_from(const Value& value) {
 
 void compare(const Value* before, const Value* after, std::string& path, std::vector<std::string>& out) {
   if (before != nullptr && after != nullptr && before->is(Kind::dict) && after->is(Kind::dict)) {
+    std::unordered_map<std::string, const Value*> unmatched;
+    for (const auto& [key, item] : after->as_dict()) unmatched.emplace(value_text(key), &item);
     for (const auto& [key, item] : before->as_dict()) {
       const PathScope scope(path, key);
-      compare(&item, after->find(value_text(key)), path, out);
+      const auto partner = unmatched.extract(value_text(key));
+      compare(&item, partner.empty() ? nullptr : partner.mapped(), path, out);
     }
     for (const auto& [key, item] : after->as_dict()) {
       const PathScope scope(path, key);
-      if (before->find(value_text(key)) == nullptr) compare(nullptr, &item, path, out);
+      if (unmatched.contains(value_text(key))) compare(nullptr, &item, path, out);
     }
     return;
   }
@@ -133,7 +166,15 @@ void compare(const Value* before, const Value* after, std::string& path, std::ve
 
 }  // namespace
 
-std::string to_json(const Value& value, int indent) { return dump(convert(value, 0), indent); }
+std::string to_json(const Value& value, int indent) {
+  std::size_t left_bytes = SIZE_MAX;
+  return dump(convert(value, 0, left_bytes), indent);
+}
+
+std::size_t json_size(const std::string& text) {
+  const auto is_plain = [](char byte) { return byte >= ' ' && byte <= '~' && byte != '"' && byte != '\\'; };
+  return std::ranges::all_of(text, is_plain) ? text.size() : dump(text, -1).size() - 2;
+}
 
 Value from_json(std::string_view text) {
   Builder builder;
@@ -141,10 +182,24 @@ Value from_json(std::string_view text) {
   return builder.take();
 }
 
+Value from_user_json(std::string_view text, std::string_view what) {
+  constexpr std::size_t kMostBytes = 8 * limits::kJsonBytes;  // leaves room for indentation
+  if (text.size() > kMostBytes) {
+    fail(ErrorCode::invalid_argument, "cannot record ", format_bytes(text.size()), " of ", what,
+         ": that is beyond the limit. Put large values in the state");
+  }
+  try {
+    return from_json(text);
+  } catch (const CorruptCheckpoint& error) {
+    fail(ErrorCode::invalid_argument, "cannot read `", what, "`: ", error.what());
+  }
+}
+
 std::string bounded_json(const Value& value, std::string_view what) {
   std::string text;
   try {
-    text = dump(convert(value, kParseDepth - limits::kDepth), -1);
+    std::size_t left_bytes = limits::kJsonBytes;
+    text = dump(convert(value, kParseDepth - limits::kDepth, left_bytes), -1);
   } catch (const Error& error) {
     fail(ErrorCode::invalid_argument, "cannot record the ", what, ": ", error.what());
   }

@@ -16,6 +16,12 @@ std::string to_json(const Value& value, int indent = -1);
 // Throws CorruptCheckpoint on bad syntax or nesting beyond the limit.
 Value from_json(std::string_view text);
 
+// from_json for what a user hands in. Text that is far beyond every limit is refused unread.
+Value from_user_json(std::string_view text, std::string_view what);
+
+// The size of a string in JSON, without its quotes.
+std::size_t json_size(const std::string& text);
+
 // to_json for what a user hands in; `what` names it in the error when it is too large or not JSON.
 std::string bounded_json(const Value& value, std::string_view what);
 

@@ -17,9 +17,6 @@ constexpr std::uint8_t kBlob = 9;
 constexpr std::uint8_t kPerRank = 0x20;
 constexpr std::uint8_t kTagged = 0x40;
 
-// Longer bytes values become arrays, so that they are chunked and shared like tensors.
-constexpr std::size_t kInlineBytes = 1024;
-
 class Flattener {
  public:
   FlatTree run(const Value& root) {
@@ -62,6 +59,7 @@ class Flattener {
         out_(value.as_real());
         break;
       case Kind::string:
+        check_room(value.as_string().size());
         out_(value.as_string());
         break;
       case Kind::bytes:
@@ -78,10 +76,17 @@ class Flattener {
         out_(add_array(value.as_tensor()), value.as_tensor().device, value.as_tensor().requires_grad);
         break;
     }
-    if (out_.size() + name_bytes_ > limits::kDescriptionBytes / 2) {
-      refuse("keys, strings and scalars take more than ", format_bytes(limits::kDescriptionBytes / 2),
+    check_room(0);
+  }
+
+  void check_room(std::size_t more_bytes) const {
+    constexpr std::size_t kMostBytes = limits::kDescriptionBytes / 2;
+    if (out_.size() + more_bytes > kMostBytes) {
+      refuse("keys, strings and scalars take more than ", format_bytes(kMostBytes),
              ". Use bytes or arrays for large values");
     }
+    if (name_bytes_ > kMostBytes)
+      refuse("the tensors' paths take more than ", format_bytes(kMostBytes), ". Use shorter keys");
   }
 
   void list(const List& items, std::size_t depth, bool in_key) {
@@ -102,13 +107,18 @@ class Flattener {
     }
     for (const auto& [key, item] : entries) {
       const std::size_t start = out_.size();
+      if (key.is(Kind::string)) check_key(key.as_string().size());
+      if (key.is(Kind::bytes)) check_key(key.as_bytes().size());
       node(key, depth + 1, true);
-      const std::size_t key_bytes = key.is(Kind::string) ? key.as_string().size() : out_.size() - start;
-      if (key_bytes > limits::kKeyBytes) refuse("it has a key longer than ", limits::kKeyBytes, " bytes");
+      if (!key.is(Kind::string)) check_key(out_.size() - start);
       steps_.push_back({&key, 0});
       node(item, depth + 1, in_key);
       steps_.pop_back();
     }
+  }
+
+  void check_key(std::size_t size_bytes) const {
+    if (size_bytes > limits::kKeyBytes) refuse("it has a key longer than ", limits::kKeyBytes, " bytes");
   }
 
   std::size_t add_blob(const Bytes& bytes) {

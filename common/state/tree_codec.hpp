@@ -11,6 +11,9 @@
 
 namespace ckptd {
 
+// Longer bytes values become arrays, so that they are chunked and shared like tensors.
+inline constexpr std::size_t kInlineBytes = 1024;
+
 struct FlatTree {
   std::string tree;
   std::vector<Array> arrays;           // `slot_offset` is not set

@@ -80,20 +80,18 @@ void write_struct(T* theirs, T ours) {
 std::string text_of(const char* text) { return text != nullptr ? text : ""; }
 
 Value json_of(const char* text, const char* name) {
-  try {
-    return text != nullptr ? from_json(text) : Value();
-  } catch (const CorruptCheckpoint& error) {
-    fail(ErrorCode::invalid_argument, "cannot read `", name, "`: ", error.what());
-  }
+  return text != nullptr ? from_user_json(text, name) : Value();
 }
 
 Metrics metrics_of(const char* text) {
+  const Value parsed = json_of(text, "metrics");
   try {
-    return text != nullptr ? metrics_from_value(from_json(text)) : Metrics();
+    return text != nullptr ? metrics_from_value(parsed) : Metrics();
   } catch (const Error& error) {
     fail(ErrorCode::invalid_argument, "cannot read `metrics`: ", error.what());
   }
 }
+
 Timeout timeout_of(double seconds) { return seconds >= 0 ? Timeout(seconds) : std::nullopt; }
 
 AllReduceMax reducer_of(const ckptd_options& in) {

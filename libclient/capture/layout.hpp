@@ -9,7 +9,7 @@
 namespace ckptd {
 
 // Room for metrics that are not known yet.
-inline constexpr std::uint64_t kLateMetricsBytes = 128 * kKiB;
+inline constexpr std::uint64_t kLateMetricsBytes = kMetricNameBytes + 16 * limits::kMetricValues;
 
 // A state that has been checked, and given its place in a slot.
 struct SlotLayout {

@@ -4,6 +4,7 @@
 #include "common/os/fail.hpp"
 #include "common/os/limits.hpp"
 #include "common/state/tree.hpp"
+#include "common/state/tree_codec.hpp"
 
 namespace ckptd::python {
 namespace {
@@ -11,6 +12,10 @@ namespace {
 using Kind = Value::Kind;
 
 constexpr std::string_view kPerRankTag = "ckptd.per_rank";
+constexpr Py_ssize_t kShortText = 256;
+constexpr std::uint64_t kFewValues = 200'000;
+constexpr std::uint64_t kFewBytes = 16 * kMiB;
+constexpr std::uint64_t kMostBlobRepeats = 8;
 
 nb::object checked(PyObject* result) {
   if (result == nullptr) throw nb::python_error();
@@ -133,7 +138,8 @@ nb::str from_utf8(std::string_view text) {
 
 std::shared_ptr<nb::object> share(nb::object object) {
   return {new nb::object(std::move(object)), [](nb::object* kept) {
-            const nb::gil_scoped_acquire gil;
+            if (is_finalizing()) return;
+            const WithGil gil;
             delete kept;
           }};
 }
@@ -164,7 +170,49 @@ void Importer::find_frameworks() {
     numpy_array_ = numpy.attr("ndarray");
 }
 
-Value Importer::tree(nb::handle root) { return node(root, 0, false); }
+Value Importer::tree(nb::handle root) {
+  Value value = node(root, 0, false);
+  seen_.clear();
+  if (repeats_ == Repeats::left_out) {
+    const std::uint64_t distinct_bytes = total_.blob_bytes - repeated_.blob_bytes;
+    if (repeated_.blob_bytes > std::max<std::uint64_t>(kGiB, kMostBlobRepeats * distinct_bytes)) {
+      refuse(cat("it holds the same bytes in so many places that the copies would take ",
+                 format_bytes(repeated_.blob_bytes), ". Use an array, which is stored once"));
+    }
+    repeats_ = Repeats::approved;
+    total_ = {};
+    value = {};
+    value = node(root, 0, false);
+  }
+  translations_ = {};
+  return value;
+}
+
+void Importer::Cost::add(const Cost& more) {
+  values += more.values;
+  text_bytes += more.text_bytes;
+  blob_bytes += more.blob_bytes;
+}
+
+Importer::Cost Importer::Cost::since(const Cost& before) const {
+  return {values - before.values, text_bytes - before.text_bytes, blob_bytes - before.blob_bytes};
+}
+
+bool Importer::Cost::exceeds(std::uint64_t most_values, std::uint64_t most_bytes) const {
+  return values > most_values || text_bytes + blob_bytes > most_bytes;
+}
+
+void Importer::charge(const Cost& cost) {
+  total_.add(cost);
+  if (total_.values > limits::kValues)
+    refuse(cat("the state has more than ", limits::kValues, " values. Use arrays"));
+  if (total_.text_bytes > limits::kDescriptionBytes / 2) {
+    refuse(cat("keys, strings and scalars take more than ", format_bytes(limits::kDescriptionBytes / 2),
+               ". Use bytes or arrays for large values"));
+  }
+  if (total_.blob_bytes > limits::kStateBytes)
+    refuse(cat("the state exceeds ", format_bytes(limits::kStateBytes)));
+}
 
 void Importer::refuse(std::string_view why) const {
   std::string path;
@@ -176,11 +224,10 @@ void Importer::refuse(std::string_view why) const {
 Value Importer::node(nb::handle object, std::size_t depth, bool is_key) {
   if (depth > limits::kDepth)
     refuse(cat("it is nested more than ", limits::kDepth, " levels deep, or contains itself"));
-  if (++values_ > limits::kValues)
-    refuse(cat("the state has more than ", limits::kValues, " values. Use arrays"));
+  charge({.values = 1});
   PyObject* raw = object.ptr();
   auto* type = reinterpret_cast<PyObject*>(Py_TYPE(raw));
-  if (PyUnicode_CheckExact(raw)) return to_utf8(object);
+  if (PyUnicode_CheckExact(raw) && PyUnicode_GET_LENGTH(raw) <= kShortText) return text(object, is_key);
   if (type == torch_tensor_.ptr() || type == torch_parameter_.ptr()) {
     Tensor tensor;
     if (read_torch(object, tensor))
@@ -196,25 +243,77 @@ Value Importer::node(nb::handle object, std::size_t depth, bool is_key) {
   if (PyFloat_CheckExact(raw)) return PyFloat_AS_DOUBLE(raw);
   if (PyBool_Check(raw)) return raw == Py_True;
   if (object.is_none()) return {};
-  if (PyBytes_CheckExact(raw))
-    return to_bytes({PyBytes_AS_STRING(raw), static_cast<std::size_t>(PyBytes_GET_SIZE(raw))});
+  return counted(object, depth, is_key);
+}
+
+// A string or bytes, which is measured before it is copied.
+Value Importer::text(nb::handle object, bool is_key) {
+  PyObject* raw = object.ptr();
+  const bool is_string = PyUnicode_CheckExact(raw);
+  const auto size = static_cast<std::size_t>(is_string ? PyUnicode_GET_LENGTH(raw) : PyBytes_GET_SIZE(raw));
+  if (is_key && size > limits::kKeyBytes)
+    refuse(cat("it has a key longer than ", limits::kKeyBytes, " bytes"));
+  charge(is_string || size <= kInlineBytes ? Cost{.text_bytes = size} : Cost{.blob_bytes = size});
+  if (!is_string) return to_bytes({PyBytes_AS_STRING(raw), size});
+  std::string encoded = to_utf8(object);
+  if (encoded.size() > size) charge({.text_bytes = encoded.size() - size});
+  return encoded;
+}
+
+Value Importer::counted(nb::handle object, std::size_t depth, bool is_key) {
+  // An ordinary state never gets this large, and pays for no bookkeeping.
+  if (repeats_ == Repeats::approved || !total_.exceeds(kFewValues, kFewBytes))
+    return expanded(object, depth, is_key);
+  if (const auto known = seen_.find(object.ptr()); known != seen_.end() && !is_key) {
+    const Cost cost = known->second.second;
+    if (repeated_.exceeds(kFewValues, kFewBytes)) {
+      repeats_ = Repeats::left_out;
+      repeated_.add(cost);
+      charge(cost);
+      return {};
+    }
+    Cost repeated = repeated_;
+    Value value = expanded(object, depth, is_key);
+    repeated.add(cost);
+    repeated_ = repeated;  // the repeats within it are part of its cost
+    return value;
+  }
+  const Cost before = total_;
+  Value value = expanded(object, depth, is_key);
+  if (const Cost cost = total_.since(before); cost.exceeds(1, kShortText))
+    seen_.try_emplace(object.ptr(), nb::borrow(object), cost);
+  return value;
+}
+
+Value Importer::expanded(nb::handle object, std::size_t depth, bool is_key) {
+  PyObject* raw = object.ptr();
+  if (PyUnicode_CheckExact(raw) || PyBytes_CheckExact(raw)) return text(object, is_key);
   if (PyDict_CheckExact(raw)) return entries(object, depth, is_key);
   if (PyList_CheckExact(raw)) return items(object, depth, is_key);
   if (PyTuple_CheckExact(raw)) return tagged("tuple", items(object, depth, is_key));
   return translated(object, depth, is_key);
 }
 
-Value Importer::translated(nb::handle object, std::size_t depth, bool is_key) {
-  nb::object simpler = nb::borrow(object);
-  if (!object.type().is(node_type_) && !object.type().is(staged_type_)) {
-    try {
-      simpler = translate_(object, is_key);
-    } catch (const nb::python_error& error) {
-      if (error.matches(refusal_)) refuse(to_utf8(nb::str(error.value())));
-      throw;
-    }
-    find_frameworks();
+nb::object Importer::translation_of(nb::handle object, bool is_key) {
+  if (object.type().is(node_type_) || object.type().is(staged_type_)) return nb::borrow(object);
+  auto& known = translations_.at(is_key ? 1 : 0);
+  if (repeats_ == Repeats::approved) {
+    if (const auto found = known.find(object.ptr()); found != known.end()) return found->second.second;
   }
+  nb::object simpler;
+  try {
+    simpler = translate_(object, is_key);
+  } catch (const nb::python_error& error) {
+    if (error.matches(refusal_)) refuse(to_utf8(nb::str(error.value())));
+    throw;
+  }
+  find_frameworks();
+  known.try_emplace(object.ptr(), nb::borrow(object), simpler);
+  return simpler;
+}
+
+Value Importer::translated(nb::handle object, std::size_t depth, bool is_key) {
+  const nb::object simpler = translation_of(object, is_key);
   if (simpler.type().is(node_type_)) {
     const std::string tag = to_utf8(simpler.attr("tag"));
     // A marked value may be marked again, so it counts as a level.
@@ -237,9 +336,9 @@ Value Importer::translated(nb::handle object, std::size_t depth, bool is_key) {
 
 // It goes over a copy, since translating an item runs code that may change the container.
 Value Importer::items(nb::handle sequence, std::size_t depth, bool is_key) {
-  const auto copy = nb::borrow<nb::tuple>(checked(PySequence_Tuple(sequence.ptr())));
-  if (copy.size() > limits::kValues)
+  if (nb::len(sequence) > limits::kValues)
     refuse(cat("it has more than ", limits::kValues, " values. Use an array"));
+  const auto copy = nb::borrow<nb::tuple>(checked(PySequence_Tuple(sequence.ptr())));
   List list;
   list.reserve(copy.size());
   for (const nb::handle item : copy) {
@@ -252,6 +351,8 @@ Value Importer::items(nb::handle sequence, std::size_t depth, bool is_key) {
 
 Value Importer::entries(nb::handle dict, std::size_t depth, bool is_key) {
   const Py_ssize_t size = PyDict_Size(dict.ptr());
+  if (2 * static_cast<std::size_t>(size) > limits::kValues)
+    refuse(cat("it has more than ", limits::kValues, " keys and values. Use arrays"));
   Dict out;
   out.reserve(static_cast<std::size_t>(size));
   PyObject* raw_name = nullptr;

@@ -5,6 +5,7 @@
 
 #include <nanobind/nanobind.h>
 
+#include <array>
 #include <string>
 #include <string_view>
 #include <unordered_map>
@@ -12,10 +13,15 @@
 
 #include "ckptd/value.hpp"
 #include "python/native/dlpack.hpp"
+#include "python/native/gil.hpp"
 
 namespace ckptd::python {
 
 namespace nb = nanobind;
+
+// Each function that Python can call is bound with one of these.
+using Guarded = nb::call_guard<NativeCall>;
+using Released = nb::call_guard<WithoutGil>;
 
 // Lone surrogates survive both ways.
 std::string to_utf8(nb::handle text);
@@ -36,7 +42,23 @@ class Importer {
   Tensor tensor(nb::handle array);
 
  private:
+  // What the values so far add up to.
+  struct Cost {
+    std::uint64_t values = 0;
+    std::uint64_t text_bytes = 0;  // of keys, strings and short bytes
+    std::uint64_t blob_bytes = 0;  // of long bytes
+
+    void add(const Cost& more);
+    [[nodiscard]] Cost since(const Cost& before) const;
+    [[nodiscard]] bool exceeds(std::uint64_t most_values, std::uint64_t most_bytes) const;
+  };
+
+  void charge(const Cost& cost);
   Value node(nb::handle object, std::size_t depth, bool is_key);
+  Value text(nb::handle object, bool is_key);
+  Value counted(nb::handle object, std::size_t depth, bool is_key);
+  Value expanded(nb::handle object, std::size_t depth, bool is_key);
+  nb::object translation_of(nb::handle object, bool is_key);
   Value translated(nb::handle object, std::size_t depth, bool is_key);
   Value items(nb::handle sequence, std::size_t depth, bool is_key);
   Value entries(nb::handle dict, std::size_t depth, bool is_key);
@@ -62,7 +84,16 @@ class Importer {
   std::unordered_map<int, std::uintptr_t> streams_;  // by device
   std::vector<nb::object> kept_;
   std::vector<Step> steps_;
-  std::size_t values_ = 0;
+
+  // A state may hold one object in many places, and so be far larger than the memory that it takes. Once
+  // much has been repeated, the walk only counts further repeats. If the total is within the limits, a second
+  // walk copies everything.
+  enum class Repeats : std::uint8_t { watched, left_out, approved };
+  Repeats repeats_ = Repeats::watched;
+  Cost total_, repeated_;
+  std::unordered_map<PyObject*, std::pair<nb::object, Cost>> seen_;
+  // Objects and their translations, as values and as keys, so that the second walk runs no handler again.
+  std::array<std::unordered_map<PyObject*, std::pair<nb::object, nb::object>>, 2> translations_;
 };
 
 // Tagged nodes become Node objects, and tensors Loaded objects.

@@ -22,24 +22,23 @@
 #include "python/native/convert.hpp"
 #include "python/native/ranks.hpp"
 #include "store/format/attempt.hpp"
+#include "store/format/run_path.hpp"
 
 namespace ckptd::python {
 namespace {
-
-using Released = nb::call_guard<nb::gil_scoped_release>;
 
 // Python issues them once the call is over, where a filter may turn one into an exception.
 thread_local std::vector<std::string> pending_warnings;
 void collect_warning(const std::string& message) { pending_warnings.push_back(message); }
 
 void run_signal_handlers() {
-  const nb::gil_scoped_acquire gil;
+  const WithGil gil;
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
 }
 
 template <class Body>
 auto without_gil(Body body) {
-  const nb::gil_scoped_release released;
+  const WithoutGil released;
   return body();
 }
 
@@ -47,11 +46,7 @@ std::string text_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size(
 Timeout timeout_of(std::optional<double> seconds) { return seconds ? Timeout(*seconds) : std::nullopt; }
 
 Value parse_json(const std::string& text, const char* what) {
-  try {
-    return text == "null" ? Value() : from_json(text);
-  } catch (const CorruptCheckpoint& error) {
-    fail(ErrorCode::invalid_argument, "cannot record the ", what, ": ", error.what());
-  }
+  return text == "null" ? Value() : from_user_json(text, what);
 }
 
 nb::object export_info(const CheckpointInfo& info) {
@@ -97,7 +92,7 @@ class Restore {
 
  private:
   Tensor allocate(const Value& like) {
-    const nb::gil_scoped_acquire gil;
+    const WithGil gil;
     const Tensor& wanted = like.as_tensor();
     Tensor made =
         importer_.tensor(request_.attr("allocate")(from_utf8(like.tag()), from_utf8(dtype_name(wanted.dtype)),
@@ -121,7 +116,7 @@ class Restore {
       });
     };
     collect(tree, nullptr);
-    const nb::gil_scoped_acquire gil;
+    const WithGil gil;
     for (const auto& [tag, path] : first_paths)
       request_.attr("check")(from_utf8(tag), from_utf8(path_label(path)));
   }
@@ -157,7 +152,7 @@ Save save(Client& client, std::int64_t step, nb::handle state, const nb::object&
   SaveExtras extras{.began_at_s = monotonic_seconds(), .is_final = is_final};
   if (!late_metrics.is_none()) {
     extras.late_metrics = [read = share(late_metrics)] {
-      const nb::gil_scoped_acquire gil;
+      const WithGil gil;
       return nb::cast<Metrics>((*read)());
     };
   }
@@ -172,7 +167,7 @@ Save save(Client& client, std::int64_t step, nb::handle state, const nb::object&
       options.guarded.push_back(Tensor::view(data, DType::uint8, {size}));
     }
     extras.find_change = [kept = share(guard)] {
-      const nb::gil_scoped_acquire gil;
+      const WithGil gil;
       return to_utf8(kept->attr("find_change")());
     };
   }
@@ -197,6 +192,7 @@ bool is_held(const nb::bytes& directory) {
 }
 
 void translate_error(const std::exception_ptr& thrown, void* /*payload*/) {
+  const NativeCall call;
   try {
     std::rethrow_exception(thrown);
   } catch (const Error& error) {
@@ -226,26 +222,32 @@ void bind_client(nb::module_& module) {
           [](const Save& self, std::optional<double> timeout) {
             return export_info(without_gil([&] { return self.wait(timeout_of(timeout)); }));
           },
-          "timeout"_a.none());
+          "timeout"_a.none(), Guarded());
   nb::class_<Client>(module, "Client")
       .def("save", save, "step"_a, "state"_a.none(), "packer"_a, "metrics"_a, "late_metrics"_a.none(),
-           "metadata"_a, "persist"_a, "is_final"_a)
-      .def("restore",
-           [](Client& self, const nb::object& request) {
-             std::optional<Restore> restore;
-             without_gil([&] {
-               self.group().together([&] {
-                 const nb::gil_scoped_acquire gil;
-                 restore.emplace(request);
-               });
-             });
-             const auto growth_bytes =
-                 nb::cast<std::uint64_t>(request.attr("translate").attr("growth_bytes"));
-             return restore->run([&](const Value* into, const RestoreOptions& options) {
-               return self.restore(into, options, growth_bytes);
-             });
-           })
+           "metadata"_a, "persist"_a, "is_final"_a, Guarded())
+      .def(
+          "restore",
+          [](Client& self, const nb::object& request) {
+            std::optional<Restore> restore;
+            without_gil([&] {
+              self.group().together([&] {
+                const WithGil gil;
+                restore.emplace(request);
+              });
+            });
+            const auto growth_bytes = nb::cast<std::uint64_t>(request.attr("translate").attr("growth_bytes"));
+            return restore->run([&](const Value* into, const RestoreOptions& options) {
+              return self.restore(into, options, growth_bytes);
+            });
+          },
+          Guarded())
       .def_prop_ro("overlaps", &Client::overlaps)
+      .def_prop_ro("directory",
+                   [](Client& self) {
+                     const std::string root = without_gil([&] { return std::string(self.disk().root()); });
+                     return nb::bytes(root.data(), root.size());
+                   })
       .def("fence", &Client::fence, Released())
       .def(
           "reserve",
@@ -255,13 +257,17 @@ void bind_client(nb::module_& module) {
             const auto growth_bytes = nb::cast<std::uint64_t>(packer.attr("growth_bytes"));
             without_gil([&] { self.reserve(tree, growth_bytes); });
           },
-          "state"_a.none(), "packer"_a)
-      .def("history", [](Client& self) { return export_infos(without_gil([&] { return self.history(); })); })
-      .def("latest",
-           [](Client& self) {
-             const auto info = without_gil([&] { return self.latest(); });
-             return info ? export_info(*info) : nb::none();
-           })
+          "state"_a.none(), "packer"_a, Guarded())
+      .def(
+          "history", [](Client& self) { return export_infos(without_gil([&] { return self.history(); })); },
+          Guarded())
+      .def(
+          "latest",
+          [](Client& self) {
+            const auto info = without_gil([&] { return self.latest(); });
+            return info ? export_info(*info) : nb::none();
+          },
+          Guarded())
       .def("observe", &Client::observe, Released())
       .def("should_checkpoint", &Client::should_checkpoint, Released())
       .def(
@@ -274,41 +280,64 @@ void bind_client(nb::module_& module) {
             self.close(abandon ? Closing::abandon : alone ? Closing::alone : Closing::together);
           },
           "abandon"_a, "alone"_a = false, Released())
-      .def("gather",
-           [](Client& self, nb::handle shard_and_whole, const nb::object& packer) {
-             Importer importer(packer);
-             const List tensors = importer.tree(shard_and_whole).as_list();
-             without_gil([&] { self.group().gather(tensors.at(0).as_tensor(), tensors.at(1).as_tensor()); });
-           })
-      .def("finish", [](Client& self) { return export_info(without_gil([&] { return self.finish(); })); });
+      .def(
+          "gather",
+          [](Client& self, nb::handle shard_and_whole, const nb::object& packer) {
+            Importer importer(packer);
+            const List tensors = importer.tree(shard_and_whole).as_list();
+            without_gil([&] { self.group().gather(tensors.at(0).as_tensor(), tensors.at(1).as_tensor()); });
+          },
+          Guarded())
+      .def(
+          "finish", [](Client& self) { return export_info(without_gil([&] { return self.finish(); })); },
+          Guarded());
   module.def("open", open, "directory"_a, "config_file"_a, "config"_a, "run_id"_a, "settings"_a, "fresh"_a,
-             "rank"_a.none(), "world_size"_a.none(), "reduce"_a.none(), "job_timeout_s"_a.none(),
-             "program"_a);
+             "rank"_a.none(), "world_size"_a.none(), "reduce"_a.none(), "job_timeout_s"_a.none(), "program"_a,
+             Guarded());
 }
 
 void bind_runs(nb::module_& module) {
-  module.def("load", [](const nb::bytes& directory, const nb::object& request) {
-    return Restore(request).run(
-        [path = text_of(directory)](const Value* into, const RestoreOptions& options) {
-          return load_tree(path, into, options, collect_warning, run_signal_handlers);
-        });
-  });
-  module.def("history", [](const nb::bytes& directory) {
-    return export_infos(without_gil([path = text_of(directory)] { return RunHistory(path).history(); }));
-  });
-  module.def("latest", [](const nb::bytes& directory) {
-    const auto info = without_gil([path = text_of(directory)] { return RunHistory(path).latest(); });
-    return info ? export_info(*info) : nb::none();
-  });
-  module.def("is_held", is_held);
-  module.def("check_run_ids", check_run_ids);
-  module.def("is_cached", [](const nb::bytes& directory, const std::string& settings) {
-    return without_gil(
-        [&, path = text_of(directory)] { return is_cached(path, parse_json(settings, "settings")); });
-  });
-  module.def("free_ring", [](const nb::bytes& directory) {
-    without_gil([path = text_of(directory)] { free_ring(path); });
-  });
+  module.def(
+      "load",
+      [](const nb::bytes& directory, const nb::object& request) {
+        return Restore(request).run(
+            [path = text_of(directory)](const Value* into, const RestoreOptions& options) {
+              return load_tree(path, into, options, collect_warning, run_signal_handlers);
+            });
+      },
+      Guarded());
+  module.def(
+      "history",
+      [](const nb::bytes& directory) {
+        return export_infos(without_gil([path = text_of(directory)] { return RunHistory(path).history(); }));
+      },
+      Guarded());
+  module.def(
+      "latest",
+      [](const nb::bytes& directory) {
+        const auto info = without_gil([path = text_of(directory)] { return RunHistory(path).latest(); });
+        return info ? export_info(*info) : nb::none();
+      },
+      Guarded());
+  module.def("is_held", is_held, Guarded());
+  module.def(
+      "check_run_path",
+      [](const nb::bytes& directory) {
+        without_gil([path = text_of(directory)] { check_run_path(absolute_path(path)); });
+      },
+      Guarded());
+  module.def("check_run_ids", check_run_ids, Guarded());
+  module.def(
+      "is_cached",
+      [](const nb::bytes& directory, const std::string& settings) {
+        return without_gil(
+            [&, path = text_of(directory)] { return is_cached(path, parse_json(settings, "settings")); });
+      },
+      Guarded());
+  module.def(
+      "free_ring",
+      [](const nb::bytes& directory) { without_gil([path = text_of(directory)] { free_ring(path); }); },
+      Guarded());
 }
 
 }  // namespace
@@ -322,14 +351,20 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
   bind_client(module);
   bind_runs(module);
   bind_layouts(module);
-  module.def("take_warnings", [] {
-    nb::list messages;
-    for (const std::string& message : std::exchange(pending_warnings, {}))
-      messages.append(from_utf8(message));
-    return messages;
-  });
+  module.def(
+      "take_warnings",
+      [] {
+        nb::list messages;
+        for (const std::string& message : std::exchange(pending_warnings, {}))
+          messages.append(from_utf8(message));
+        return messages;
+      },
+      Guarded());
   nb::list dtypes;
   for (std::size_t i = 0; i < kDTypeCount; ++i) dtypes.append(from_utf8(dtype_name(static_cast<DType>(i))));
   module.attr("DTYPES") = dtypes;
+  module.attr("MAX_JSON_BYTES") = limits::kJsonBytes;
+  module.attr("MAX_METRIC_VALUES") = limits::kMetricValues;
+  module.attr("MAX_METRIC_NAME_BYTES") = kMetricNameBytes;
   module.attr("VERSION") = CKPTD_VERSION;
 }

@@ -11,7 +11,7 @@ namespace {
 
 template <class Call>
 auto calling_ranks(Call call) {
-  const nb::gil_scoped_acquire gil;
+  const WithGil gil;
   try {
     return call();
   } catch (const nb::python_error& error) {
@@ -65,17 +65,23 @@ std::optional<DeviceMesh> mesh_of(const nb::object& mesh) {
 }
 
 void bind_layouts(nb::module_& module) {
-  module.def("open_layout", [](const nb::bytes& path) {
-    const auto open = [text = std::string(path.c_str(), path.size())] {
-      const nb::gil_scoped_release released;
-      return DistributedCheckpoint::open(text);
-    };
-    return export_layout(open());
-  });
-  module.def("even_split", [](std::int64_t total, std::int64_t parts, std::int64_t index) {
-    const Range range = even_split(total, parts, index);
-    return nb::make_tuple(range.offset, range.size);
-  });
+  module.def(
+      "open_layout",
+      [](const nb::bytes& path) {
+        const auto open = [text = std::string(path.c_str(), path.size())] {
+          const WithoutGil released;
+          return DistributedCheckpoint::open(text);
+        };
+        return export_layout(open());
+      },
+      Guarded());
+  module.def(
+      "even_split",
+      [](std::int64_t total, std::int64_t parts, std::int64_t index) {
+        const Range range = even_split(total, parts, index);
+        return nb::make_tuple(range.offset, range.size);
+      },
+      Guarded());
 }
 
 }  // namespace ckptd::python

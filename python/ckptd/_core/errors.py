@@ -1,6 +1,9 @@
 """The exceptions that ckptd raises, and the warnings that the native code collects."""
 
+import contextlib
 import enum
+import os
+import threading
 import warnings
 from collections.abc import Callable, Sequence
 from typing import ParamSpec, TypeVar
@@ -59,8 +62,22 @@ def code_of(error: Error) -> ErrorCode | None:
     return error._code
 
 
-def from_native(code: int, message: str, differences: list[str]) -> Error:
+def _is_left_behind() -> bool:
+    """Whether this is a daemon thread of a process that is exiting, and so closing its runs."""
+    main = threading.main_thread()
+    if threading.get_ident() == main.ident or main.is_alive():
+        return False
+    return not any(thread.is_alive() for thread in threading.enumerate() if not thread.daemon)
+
+
+def from_native(code: int, message: str, differences: list[str]) -> Error | SystemExit:
     """The native code calls this to turn a `ckptd::Error` into the exception to raise."""
+    if _is_left_behind():
+        # Python aborts if it ends while a daemon thread holds the lock of sys.stderr, as for a traceback.
+        with contextlib.suppress(OSError):
+            line = f"ckptd: a daemon thread ends with its process: {message}\n"
+            os.write(2, line.encode(errors="backslashreplace"))
+        return SystemExit()
     if code == ErrorCode.MISMATCH:
         return StateMismatch(message, differences)
     subclasses = {ErrorCode.CORRUPT: CorruptCheckpoint, ErrorCode.TIMEOUT: _DeadlineError}

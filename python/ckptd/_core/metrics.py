@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from ckptd import _native
+from ckptd._core.arguments import brief, list_size
 from ckptd._core.errors import Error
 from ckptd._core.frameworks import imported, is_dtensor, is_jax_array, is_torch
 
@@ -18,9 +20,20 @@ def _number(name: str, value: Any) -> float | list[float]:
         return [float(item) for item in value] if isinstance(value, list | tuple) else float(value)
     except (TypeError, ValueError, OverflowError):
         raise Error(
-            f"metric {name!r} must be a number or a list of numbers, not {value!r:.80}. "
+            f"metric {brief(name)} must be a number or a list of numbers, not {brief(value)}. "
             "Other values go in `metadata`"
         ) from None
+
+
+def _count(value: Any) -> int:
+    """How many numbers a metric holds, found without reading them."""
+    if isinstance(value, float | int):
+        return 1
+    if not isinstance(value, list | tuple):
+        return max(list_size(value), 1) if hasattr(value, "tolist") else 1
+    if len(value) > _native.MAX_METRIC_VALUES:
+        return len(value)
+    return max(sum(1 if isinstance(item, list | tuple) else _count(item) for item in value), 1)
 
 
 class Reading:
@@ -35,10 +48,19 @@ class Reading:
             raise Error(
                 f"metrics must be a dict such as {{'loss': loss}}, not a {type(metrics).__qualname__}"
             )
+        numbers = name_bytes = 0
         for key, value in (metrics or {}).items():
-            name, before = str(key).encode(errors="backslashreplace").decode(), len(self._waits)
             if value is None:
                 continue
+            name = brief(key) if isinstance(key, int) and key.bit_length() >= 1000 else str(key)
+            numbers, name_bytes = numbers + _count(value), name_bytes + len(name)
+            if numbers > _native.MAX_METRIC_VALUES or name_bytes > _native.MAX_METRIC_NAME_BYTES:
+                raise Error(
+                    f"with {brief(name)}, the metrics exceed the limit of {_native.MAX_METRIC_VALUES} "
+                    f"numbers or {_native.MAX_METRIC_NAME_BYTES >> 10} KiB of names. "
+                    "Put large values in the state"
+                )
+            name, before = name.encode(errors="backslashreplace").decode(), len(self._waits)
             sent = (
                 [self._send(item) for item in value] if isinstance(value, list | tuple) else self._send(value)
             )

@@ -520,3 +520,17 @@ def test_what_format_1_stored_is_resumed(folder):
     assert (weights[:16], first_moments[:16]) == ("96130b9e19ffd2c2", "91c54a59b9cabd5d")
     assert rate == pytest.approx(0.005)
     assert f"epoch=1-step={2 * BATCHES}.ckpt" in files_of(folder)
+
+
+def test_a_copy_of_the_folder_or_of_its_run_is_loaded(folder, tmp_path):
+    stored = FIXTURES / "adapters-1" / "lightning"
+    ckpt("cp", stored, folder)
+    assert torch.load(folder / "last.ckpt", weights_only=False)["global_step"] == BATCHES
+    fit(folder, 2, "last")
+    assert f"epoch=1-step={2 * BATCHES}.ckpt" in files_of(folder)
+    assert "epoch=0-step=2.ckpt" not in files_of(folder)
+    ckpt("cp", stored / "_ckptd", tmp_path / "alone")
+    (info,) = history(tmp_path / "alone")
+    assert CheckpointIO().load_checkpoint(info.path)["global_step"] == BATCHES
+    with pytest.raises(ckptd.Error, match="a copy of one checkpoint's directory"):
+        CheckpointIO().load_checkpoint(shutil.copytree(info.path, tmp_path / "best"))

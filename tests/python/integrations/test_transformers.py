@@ -418,3 +418,8 @@ def test_what_format_1_stored_is_resumed(jobs):
     jobs.call("assert_loads", folder=jobs.out / "exported", weights=weights)
     resumed = jobs.train(max_steps=6)
     assert (resumed["began_at"], set(resumed["sources"]), resumed["outcome"]["counted"]) == (4, {"disk"}, 6)
+
+
+def test_a_copy_of_the_output_dir_is_resumed(jobs):
+    ckpt("cp", FIXTURES / "adapters-1" / "transformers", jobs.out)
+    assert jobs.train(max_steps=5)["began_at"] == 4

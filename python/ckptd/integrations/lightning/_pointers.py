@@ -81,8 +81,11 @@ def locate(path: Path) -> CheckpointInfo | None:
 
     It calls no other rank, and all that ask get the same answer.
     """
-    if path.is_dir() and (path := path.resolve()).parent.parent.name == RUN:
-        return next((i for i in checkpoints_by_token(path.parent.parent).values() if i.path == path), None)
+    if path.is_dir():
+        run = (path := path.resolve()).parent.parent
+        if path.parent.name == "checkpoints" and (run / "packs").is_dir():
+            return next((i for i in checkpoints_by_token(run).values() if i.path == path), None)
+        files.check_run_path(path)
     if (pointer := Pointer.read(path)) is None:
         return None
     run = pointer.run_of(path)
@@ -90,7 +93,7 @@ def locate(path: Path) -> CheckpointInfo | None:
         raise Error(
             f'"{path}" only points to its data in "{run}", which is not there. Move or copy the whole folder'
         )
-    if (run / "run.json").exists() and files.uuid_of(run) != pointer.run_uuid:
+    if (run / "run.json").exists() and not files.stems_from(run, pointer.run_uuid):
         raise Error(f'"{path}" points into another run than "{run}". Load it in the folder that it came from')
     checkpoints = _wait_for(run, pointer)
     if pointer.token in checkpoints:

@@ -60,6 +60,18 @@ class Request:
     """Whether the user may mean "the last", so that an older state will do if this one is not whole."""
 
 
+def _refuse_run_as_folder(path: Path) -> None:
+    """The stock Trainer would only say that it finds no weights there."""
+    if (path / MARKER).exists() or (path / STATE).exists():
+        return
+    files.check_run_path(path)
+    if (path / "packs").is_dir() and history_of(path):
+        raise Error(
+            f"cannot resume: {path} is a run, not a checkpoint-N folder. Make it the folder {RUN} of the "
+            "output_dir, and pass resume_from_checkpoint=True"
+        )
+
+
 def locate(asked: object, output_dir: Path, latest: CheckpointInfo | None) -> Request | None:
     """None when there is nothing to resume. `latest` is the run's, which may be only on its remote."""
     newest = Request(Folder(output_dir / "checkpoint", Kind.NEWEST), is_last=True)
@@ -81,6 +93,7 @@ def locate(asked: object, output_dir: Path, latest: CheckpointInfo | None) -> Re
         path = folders[-1].path
     else:
         path = Path(str(asked)).resolve()
+        _refuse_run_as_folder(path)
         folders = folders_in(path.parent)
     folder, is_last = Folder.read(path), bool(folders) and folders[-1].path == path
     if is_last and folder.is_broken_stock():
@@ -91,7 +104,7 @@ def locate(asked: object, output_dir: Path, latest: CheckpointInfo | None) -> Re
         warnings.warn(f"{path} is not whole, so {folder.path.name} is resumed instead", stacklevel=1)
     if folder.kind is not Kind.STOCK and not (folder.run / "run.json").exists():
         raise Error(f"cannot resume: {folder.path} only stands for a state in {folder.run}, which is missing")
-    if folder.run_uuid and folder.run_uuid != files.uuid_of(folder.run):
+    if folder.run_uuid and not files.stems_from(folder.run, folder.run_uuid):
         raise Error(
             f"cannot resume: {folder.path} stands for a state of another run. Name it where it came from"
         )
