@@ -5,6 +5,7 @@
 #include "common/os/limits.hpp"
 #include "common/state/tree.hpp"
 #include "common/state/tree_codec.hpp"
+#include "libclient/restore/hints.hpp"
 
 namespace ckptd::python {
 namespace {
@@ -230,7 +231,9 @@ Value Importer::node(nb::handle object, std::size_t depth, bool is_key) {
   if (PyUnicode_CheckExact(raw) && PyUnicode_GET_LENGTH(raw) <= kShortText) return text(object, is_key);
   if (type == torch_tensor_.ptr() || type == torch_parameter_.ptr()) {
     Tensor tensor;
-    if (read_torch(object, tensor))
+    // An empty parameter may stand for one that lives elsewhere, which its handler can tell.
+    if (read_torch(object, tensor) &&
+        (type == torch_tensor_.ptr() || tensor.shape.size() != 1 || tensor.shape[0] != 0))
       return tagged(type == torch_tensor_.ptr() ? "torch" : "torch.Parameter", std::move(tensor));
   } else if (type == numpy_array_.ptr()) {
     Tensor tensor;
@@ -318,6 +321,13 @@ Value Importer::translated(nb::handle object, std::size_t depth, bool is_key) {
     const std::string tag = to_utf8(simpler.attr("tag"));
     // A marked value may be marked again, so it counts as a level.
     if (tag == kPerRankTag) return per_rank(node(simpler.attr("payload"), depth + 1, is_key));
+    if (tag == tags::kCallback) {
+      return callback_node([function = share(simpler.attr("payload"))](const Value& argument) {
+        const WithGil gil;
+        return Importer(nb::none()).tree((*function)(export_tree(argument)));
+      });
+    }
+    charge({.text_bytes = tag.size()});
     return tagged(tag, node(simpler.attr("payload"), depth, is_key));
   }
   if (!simpler.type().is(staged_type_)) return node(simpler, depth + 1, is_key);

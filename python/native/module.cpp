@@ -72,7 +72,7 @@ class Restore {
     options_.rank = nb::cast<std::optional<std::uint32_t>>(request.attr("rank"));
     options_.world_size = nb::cast<std::optional<std::uint32_t>>(request.attr("world_size"));
     options_.allocate = [this](const Value& like) { return allocate(like); };
-    options_.check = [this](const Value& tree) { check(tree); };
+    options_.check = PureCheck{[this](const Value& tree) { check(tree); }};
     if (const nb::object into = request.attr("into"); !into.is_none()) into_ = importer_.tree(into);
   }
 
@@ -248,6 +248,11 @@ void bind_client(nb::module_& module) {
                      const std::string root = without_gil([&] { return std::string(self.disk().root()); });
                      return nb::bytes(root.data(), root.size());
                    })
+      .def(
+          "captured", [](Client& self) { return export_infos(without_gil([&] { return self.captured(); })); },
+          Guarded())
+      .def(
+          "share", [](Client& self, const std::string& text) { return self.group().share(text); }, Released())
       .def("fence", &Client::fence, Released())
       .def(
           "reserve",

@@ -13,9 +13,9 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::array<std::string_view, 7> kRunFolders{
+constexpr std::array<std::string_view, 8> kRunFolders{
     paths::kCheckpoints, paths::kPacks,  paths::kAttempts, paths::kMarks,
-    paths::kDamaged,     paths::kRemote, "locks"};
+    paths::kDamaged,     paths::kRemote, "locks",          "baselines"};
 
 bool is_there(const fs::path& path) {
   std::error_code unreadable;
