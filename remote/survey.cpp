@@ -124,7 +124,7 @@ class Surveyor {
     Paths news;
     const auto want = [&](const std::string& path) {
       const auto file = found_.files.find(path);
-      if (file != found_.files.end() && file->second <= limits::kRecordBytes && !was_sent(path))
+      if (file != found_.files.end() && file->second <= limits::kLargestRecordBytes && !was_sent(path))
         news.push_back(path);
     };
     for (const auto& [id, size_bytes] : records_) {
@@ -144,8 +144,9 @@ class Surveyor {
 
   std::string text_of(const std::string& path) {
     if (was_sent(path)) return options_.sent.at(path);
-    return staging_.files().contains(path) ? read_file(staging_, path, limits::kRecordBytes).value_or("")
-                                           : "";
+    return staging_.files().contains(path)
+               ? read_file(staging_, path, limits::kLargestRecordBytes).value_or("")
+               : "";
   }
 
   [[nodiscard]] std::string label_of(const std::string& path) const {
@@ -163,7 +164,7 @@ class Surveyor {
     try {
       const std::string path = paths::record(id);
       const std::string text = is_known(id, size_bytes) ? "" : text_of(path);
-      if (text == given_up_marker()) {  // in a directory that was copied there by hand
+      if (is_given_up_marker(text)) {  // in a directory that was copied there by hand
         found_.dropped.insert(id);
         return;
       }
@@ -173,7 +174,6 @@ class Surveyor {
       catalog.damaged[id] = error.what();
       return;
     }
-    entry.record.layout = {};
     nonces_[id.attempt] = entry.record.nonce;
     if (std::string fault = fault_of(entry.record); !fault.empty()) {
       catalog.damaged[id] = std::move(fault);

@@ -247,7 +247,7 @@ class Uploader::StepRunner {
         fail(ErrorCode::io, context_.rclone.label(), " does not list ", in_quotes(path),
              " as it was uploaded");
     }
-    const std::string text = read_file(disk_, paths::record(id), limits::kRecordBytes).value_or("");
+    const std::string text = read_file(disk_, paths::record(id), limits::kLargestRecordBytes).value_or("");
     Record::parse(text, disk_.label(paths::record(id)));
     context_.rclone.upload(directory, directory, {name_of(paths::record(id))});
     set_note(disk_, id.name(), kDamagedNote, false);

@@ -25,6 +25,9 @@ inline constexpr std::size_t kManifestBytes = kGiB;
 inline constexpr std::size_t kMetricValues = 4096;
 inline constexpr std::size_t kJsonBytes = 256 * kKiB;  // settings, metadata, metrics and config, each
 inline constexpr std::size_t kRecordBytes = 64 * kMiB;
+// What a reader takes. In format version 1 a record lists every tensor, and no writer checked its size.
+inline constexpr std::size_t kLargestRecordBytes = kGiB;
+inline constexpr std::size_t kCatalogBytes = 16 * kGiB;  // it holds the records of a whole history
 inline constexpr std::size_t kMessageBytes = kMiB;
 inline constexpr std::size_t kSlots = 16;
 inline constexpr std::uint32_t kRanks = 1 << 20;

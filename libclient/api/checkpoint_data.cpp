@@ -11,6 +11,7 @@
 #include "libclient/api/paths.hpp"
 #include "libclient/restore/optimizers.hpp"
 #include "store/format/files.hpp"
+#include "store/format/history.hpp"
 
 namespace ckptd {
 namespace {
@@ -101,9 +102,26 @@ Graph graph_from(const std::string& path, const Value& node) {
   return graph;
 }
 
+// A snapshot in memory has no record, and retention may have removed one since.
+std::uint32_t format_version_of(const CheckpointInfo& info) {
+  const auto id = CheckpointId::parse(info.path.filename().native());
+  try {
+    const auto record =
+        id ? read_record(*open_disk(info.path.parent_path().parent_path()), *id) : std::nullopt;
+    return record ? record->format_version : kFormatVersion;
+  } catch (const Error&) {
+    return kFormatVersion;
+  }
+}
+
 CheckpointMetadata metadata_from(const CheckpointInfo& info) {
-  CheckpointMetadata metadata{
-      info.step, metric_mean(info.metrics, "loss"), {}, {}, info.time, info.checksum, kFormatVersion};
+  CheckpointMetadata metadata{info.step,
+                              metric_mean(info.metrics, "loss"),
+                              {},
+                              {},
+                              info.time,
+                              info.checksum,
+                              format_version_of(info)};
   if (!info.metadata.is(Kind::dict)) return metadata;
   for (const auto& [key, value] : info.metadata.as_dict()) {
     std::string& text =

@@ -20,14 +20,7 @@ DistributedCheckpoint DistributedCheckpoint::open(const std::filesystem::path& p
 
   DistributedCheckpoint checkpoint{std::filesystem::path(disk->root()) / paths::checkpoint(record->id),
                                    record->id.step, static_cast<std::uint32_t>(record->manifests.size())};
-  if (checkpoint.num_ranks > 1) {
-    read_layout(record->layout, checkpoint);
-    return checkpoint;
-  }
-  // A lone rank's record leaves this to the manifest, which keeps a long history quick to list.
-  LayoutBuilder layout;
-  layout.add(0, read_manifest(*disk, *record).description);
-  read_layout(layout.finish(), checkpoint);
+  read_layout(*disk, *record, checkpoint);
   return checkpoint;
 }
 

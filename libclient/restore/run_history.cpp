@@ -39,9 +39,10 @@ bool has_any_checkpoint(Disk& disk, bool has_remote) {
 
 std::optional<CheckpointInfo> info_of_commit(Disk& disk, const Session& session, const Ticket& ticket) {
   const auto committed = session.committed(ticket);
-  // The disk is asked only for what a daemon did not live to tell.
-  const auto record =
-      committed ? Record::parse(committed->record, "the daemon's answer") : read_record(disk, ticket.id);
+  // The disk is asked only for what a daemon did not live to tell, or could not fit into its message.
+  const auto record = committed && !committed->record.empty()
+                          ? Record::parse(committed->record, "the daemon's answer")
+                          : read_record(disk, ticket.id);
   if (!record) return std::nullopt;
   Marks marks = read_marks(disk, ticket.id);
   marks.regular = marks.regular || (committed && committed->promoted);

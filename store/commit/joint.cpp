@@ -31,6 +31,9 @@ struct Offer {
   std::vector<Item> chunks;
   CKPTD_FIELDS(nonce, chunks)
 };
+static_assert((limits::kStateBytes / kChunkBytes + limits::kTensors) * sizeof(Offer::Item) <
+                  limits::kManifestBytes,
+              "the offer of any state that can be saved can also be read");
 
 template <class T>
 std::optional<T> read_sealed(Disk& disk, const std::string& path, std::string_view magic) {
@@ -61,6 +64,10 @@ struct Holders {
 
 }  // namespace
 
+Assignment Assignment::parse(std::string_view bytes, std::string_view label) {
+  return unseal<Assignment>(kAssignmentMagic, bytes, label);
+}
+
 std::optional<Assignment> Assignment::read(Disk& disk, const CheckpointId& id) {
   return read_sealed<Assignment>(disk, paths::assignment(id), kAssignmentMagic);
 }
@@ -72,7 +79,7 @@ CommitState JointCommit::read_state() {
   const bool part_is_there = disk_->exists(paths::manifest(id, header_.rank));
   const bool decided = disk_->exists(paths::record(id));
   if (disk_->exists(paths::given_up(id))) return CommitState::given_up;
-  if (decided && read_record(*disk_, id)) return CommitState::committed;
+  if (decided && read_committed()) return CommitState::committed;
   if (disk_->exists(paths::tombstone(id))) return CommitState::removed;
   if (decided) return is_given_up(*disk_, id) ? CommitState::given_up : CommitState::removed;
   if (has_delivered() && !part_is_there) return CommitState::removed;
@@ -110,6 +117,8 @@ void JointCommit::offer(const ChunkSource& source, Pacer& pacer) {
   if (header_.rank == 0) note_recent(*disk_, header_.id);
   disk_->make_directory(paths::checkpoint(header_.id));
   replace_file(*disk_, paths::offer(header_.id, header_.rank), seal(kOfferMagic, offer));
+  offered_.reserve(offer.chunks.size());
+  for (const Offer::Item& chunk : offer.chunks) offered_.push_back(chunk.hash);
   stage_ = Stage::offered;
 }
 
@@ -139,35 +148,42 @@ void JointCommit::assign(const std::optional<CheckpointId>& parent) {
     load_bytes[rank] += held.size_bytes;
     assignment.lenders.push_back({hash, rank});
   }
-  publish_file(*disk_, paths::assignment(header_.id), seal(kAssignmentMagic, assignment));
+  publish_file(*disk_, paths::assignment(header_.id),
+               within_limit(seal(kAssignmentMagic, assignment), limits::kManifestBytes,
+                            "the list of the chunks that its ranks share", "Save fewer, larger tensors"));
 }
 
 void JointCommit::deliver(const ChunkSource& source, const Terms& terms, const WriteOptions& options,
                           Pacer& pacer) {
   CKPTD_ASSERT(stage_ == Stage::offered);
   const CheckpointId& id = header_.id;
-  const Assignment assignment = Assignment::read(*disk_, id).value_or(Assignment{header_.nonce});
-  if (assignment.nonce != header_.nonce)
+  const auto shares = cache_->shares(*disk_, id);
+  if (shares && shares->nonce != header_.nonce)
     fail(ErrorCode::busy, "another job is writing ", disk_->label(paths::checkpoint(id)));
   HashSet borrowed;
-  for (const auto& [hash, rank] : assignment.lenders) {
-    if (rank != header_.rank) borrowed.insert(hash);
+  if (shares) {
+    for (const Hash& hash : offered_) {
+      const auto lender = shares->lenders.find(hash);
+      if (lender != shares->lenders.end() && lender->second != header_.rank) borrowed.insert(hash);
+    }
   }
-  std::optional<Record> parent;
+  std::shared_ptr<const ParentCheckpoint> parent;
   try {
-    if (assignment.parent) parent = read_record(*disk_, *assignment.parent);
+    if (shares && shares->parent) parent = cache_->parent(*disk_, *shares->parent);
   } catch (const CorruptCheckpoint&) {
     parent.reset();  // the part can do without
   }
-  WrittenPart part = write_part(*disk_, source, terms, parent ? &*parent : nullptr, borrowed, options, pacer);
+  WrittenPart part = write_part(*disk_, source, terms, parent.get(), borrowed, options, pacer);
   disk_->sync_directory(paths::kCheckpoints);
+  const std::string manifest_bytes = part.manifest.serialize();
   if (disk_->exists(paths::given_up(id))) return;
   // Once the manifest has its name, another rank may commit, even if this one then hears of a failure. From
   // here on only the deleter may remove the packs: what is left of a checkpoint that was committed and
   // removed can still be given up, while newer ones share them.
   part.packs->keep();
-  publish_file(*disk_, paths::manifest(id, header_.rank), part.manifest.serialize());
+  publish_file(*disk_, paths::manifest(id, header_.rank), manifest_bytes);
   stage_ = Stage::delivered;
+  offered_ = std::vector<Hash>();
 }
 
 void JointCommit::commit(Pacer& pacer) {
@@ -190,6 +206,7 @@ void JointCommit::commit(Pacer& pacer) {
     pacer.on_progress();
   }
   const auto [record, shared] = builder.finish();
+  const std::string record_text = record.serialize();
   for (const auto& [name, size_bytes] : record.packs) check_pack_size(*disk_, name, size_bytes);
   // This also syncs the manifests' names, which their ranks may not have lived to do.
   publish_file(*disk_, paths::shared(id), shared);
@@ -197,7 +214,7 @@ void JointCommit::commit(Pacer& pacer) {
     fail(ErrorCode::corrupt, disk_->label(paths::shared(id)), " does not hold what was written");
   if (disk_->exists(paths::given_up(id))) return;
   link_ = Link::unconfirmed;
-  link_ = publish_file(*disk_, paths::record(id), record.serialize()) ? Link::made : Link::not_made;
+  link_ = publish_file(*disk_, paths::record(id), record_text) ? Link::made : Link::not_made;
 }
 
 void JointCommit::clean_up(CommitState state) {
@@ -207,9 +224,7 @@ void JointCommit::clean_up(CommitState state) {
     return;
   }
   if (state == CommitState::committed && !disk_->exists(paths::commit_marker(id))) {
-    // After a failed sync, a second sync of the same entry would prove nothing.
-    if (const auto record = link_ == Link::unconfirmed ? read_record(*disk_, id) : std::nullopt)
-      replace_file(*disk_, paths::record(id), record->serialize());
+    if (link_ == Link::unconfirmed) rewrite_record(*disk_, id);
     disk_->sync_directory(paths::checkpoint(id));
     // Other ranks leave the marker alone: they may be so late that the checkpoint is already being removed.
     if (header_.rank == 0 || link_ == Link::made) touch_file(*disk_, paths::commit_marker(id));

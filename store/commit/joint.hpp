@@ -15,6 +15,7 @@
 #include <optional>
 
 #include "store/chunks/writer.hpp"
+#include "store/commit/joint_cache.hpp"
 #include "store/format/history.hpp"
 
 namespace ckptd {
@@ -30,6 +31,8 @@ struct Assignment {
   std::vector<Lender> lenders;
   CKPTD_FIELDS(nonce, parent, lenders)
 
+  // Throws CorruptCheckpoint, naming `label`.
+  static Assignment parse(std::string_view bytes, std::string_view label);
   // Empty when there is none. Throws CorruptCheckpoint.
   static std::optional<Assignment> read(Disk& disk, const CheckpointId& id);
 };
@@ -40,8 +43,9 @@ enum class CommitState : std::uint8_t { open, committed, given_up, removed };
 // has failed or after the daemon has died.
 class JointCommit {
  public:
-  JointCommit(std::shared_ptr<Disk> disk, const SnapshotHeader& header)
-      : disk_(std::move(disk)), header_(header) {}
+  JointCommit(std::shared_ptr<Disk> disk, const SnapshotHeader& header,
+              std::shared_ptr<JointCache> cache = std::make_shared<JointCache>())
+      : disk_(std::move(disk)), header_(header), cache_(std::move(cache)) {}
 
   CommitState read_state();
   [[nodiscard]] bool has_offered() const { return stage_ >= Stage::offered; }
@@ -51,7 +55,13 @@ class JointCommit {
   std::optional<std::uint32_t> missing_offer();
   std::optional<std::uint32_t> missing_part();
 
+  // Null unless it is committed.
+  std::shared_ptr<const JointCache::Committed> read_committed() {
+    return cache_->committed(*disk_, header_.id);
+  }
+
   void offer(const ChunkSource& source, Pacer& pacer);
+  // The next three throw TooLarge when a file would be over its limit.
   // For rank 0, under the archive's lock.
   void assign(const std::optional<CheckpointId>& parent);
   void deliver(const ChunkSource& source, const Terms& terms, const WriteOptions& options, Pacer& pacer);
@@ -71,6 +81,8 @@ class JointCommit {
 
   std::shared_ptr<Disk> disk_;
   SnapshotHeader header_;
+  std::shared_ptr<JointCache> cache_;
+  std::vector<Hash> offered_;  // until it has delivered
   Stage stage_ = Stage::started;
   Link link_ = Link::not_made;
   std::uint32_t offers_seen_ = 0;

@@ -6,13 +6,14 @@
 namespace ckptd {
 namespace {
 
-WrittenPart write_packs(Disk& disk, const ChunkSource& source, const Record* record, const HashSet& borrowed,
-                        const WriteOptions& options, Pacer& pacer) {
+WrittenPart write_packs(Disk& disk, const ChunkSource& source, const ParentCheckpoint* checkpoint,
+                        const HashSet& borrowed, const WriteOptions& options, Pacer& pacer) {
+  const Record* record = checkpoint != nullptr ? &checkpoint->record() : nullptr;
   std::optional<Parent> parent;
   std::uint64_t expected_bytes = source.description().raw_bytes();
   try {
     if (record != nullptr && options.differential && source.header().rank < record->manifests.size()) {
-      parent.emplace(disk, read_manifest(disk, *record, source.header().rank));
+      parent.emplace(disk, *checkpoint, source.header().rank);
       const std::uint64_t before = record->written_bytes / record->manifests.size();
       expected_bytes = std::min(expected_bytes, before + before / 2);
     }
@@ -46,8 +47,9 @@ bool is_own_file(const std::string& name) {
 
 }  // namespace
 
-WrittenPart write_part(Disk& disk, const ChunkSource& source, const Terms& terms, const Record* parent,
-                       const HashSet& borrowed, const WriteOptions& options, Pacer& pacer) {
+WrittenPart write_part(Disk& disk, const ChunkSource& source, const Terms& terms,
+                       const ParentCheckpoint* parent, const HashSet& borrowed, const WriteOptions& options,
+                       Pacer& pacer) {
   WrittenPart part;
   try {
     part = write_packs(disk, source, parent, borrowed, options, pacer);
@@ -59,8 +61,8 @@ WrittenPart write_part(Disk& disk, const ChunkSource& source, const Terms& terms
   Manifest& manifest = part.manifest;
   manifest.terms = terms;
   manifest.validated = options.validate != Validation::off;
-  manifest.healthy =
-      is_healthy(disk, manifest.header, manifest.description, parent, manifest.nonfinite_arrays);
+  manifest.healthy = is_healthy(disk, manifest.header, manifest.description,
+                                parent != nullptr ? &parent->record() : nullptr, manifest.nonfinite_arrays);
   return part;
 }
 

@@ -16,8 +16,9 @@ struct WrittenPart {
 
 // Writes and syncs one rank's packs and their directory, and reads back what `validate` asks for. It shares
 // chunks with `parent`, which may be null, unless that turns out to be damaged.
-WrittenPart write_part(Disk& disk, const ChunkSource& source, const Terms& terms, const Record* parent,
-                       const HashSet& borrowed, const WriteOptions& options, Pacer& pacer);
+WrittenPart write_part(Disk& disk, const ChunkSource& source, const Terms& terms,
+                       const ParentCheckpoint* parent, const HashSet& borrowed, const WriteOptions& options,
+                       Pacer& pacer);
 
 // Throws DamagedPack.
 void check_pack_size(Disk& disk, const std::string& name, std::uint64_t size_bytes);

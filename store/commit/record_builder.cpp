@@ -50,7 +50,6 @@ void RecordBuilder::add(const Manifest& manifest, std::string_view bytes) {
     if (arrays_.insert(hash_of(cat(array.name, to_hex(digests[i])))).second)
       record_.raw_bytes += array.size_bytes();
   }
-  layout_.add(manifest.header.rank, manifest.description);
   add_chunks(manifest);
 }
 
@@ -86,7 +85,6 @@ std::pair<Record, std::string> RecordBuilder::finish() {
   std::string shared = shared_.serialize();
   record_.shared = to_hex(hash_of(shared));
   record_.written_bytes += shared.size();
-  record_.layout = layout_.finish();
   return {std::move(record_), std::move(shared)};
 }
 

@@ -4,7 +4,6 @@
 #include <unordered_map>
 #include <unordered_set>
 
-#include "store/format/layout.hpp"
 #include "store/format/manifest.hpp"
 #include "store/format/record.hpp"
 
@@ -33,7 +32,6 @@ class RecordBuilder {
   HashSet arrays_;
   Record record_;
   SharedChunks shared_;
-  LayoutBuilder layout_;
   std::unordered_map<std::string, std::uint32_t> pack_numbers_;
   std::vector<std::unordered_set<std::uint64_t>> live_offsets_;  // by pack
 };

@@ -51,12 +51,14 @@ std::string Catalog::serialize() const {
   for (const auto& [id, entry] : whole)
     stored.whole.push_back({entry.record.serialize(), record_bytes.at(id), entry.marks});
   for (const auto& [id, fault] : damaged) stored.damaged.push_back({id, fault});
-  return seal(kCatalogMagic, stored);
+  return within_limit(seal(kCatalogMagic, stored), limits::kCatalogBytes,
+                      cat("the list of the remote's ", whole.size(), " checkpoints"),
+                      "Delete old ones there, or choose another run_id");
 }
 
 std::optional<Catalog> Catalog::read_as_listed(Disk& disk) {
   try {
-    const auto bytes = read_file(disk, paths::kCatalog, limits::kManifestBytes);
+    const auto bytes = read_file(disk, paths::kCatalog, limits::kCatalogBytes);
     if (!bytes) return std::nullopt;
     return parse(*bytes, disk.label(paths::kCatalog));
   } catch (const CorruptCheckpoint&) {
@@ -73,7 +75,7 @@ std::optional<Catalog> Catalog::read(Disk& disk) {
 void Catalog::write(Disk& disk) const {
   const std::string bytes = serialize();
   if (disk.size_of(paths::kCatalog) != bytes.size() ||
-      read_file(disk, paths::kCatalog, limits::kManifestBytes) != bytes) {
+      read_file(disk, paths::kCatalog, limits::kCatalogBytes) != bytes) {
     replace_file(disk, paths::kCatalog, bytes);
   }
 }

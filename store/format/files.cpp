@@ -15,6 +15,16 @@ constexpr std::string_view kTemporary = ".ckptd-tmp-";
 
 std::string seal_for(std::string_view rest) { return cat(kSealStart, to_hex(hash_of(rest)), "\","); }
 
+bool is_readable_version(std::int64_t version) {
+  return version >= kOldestFormatVersion && version <= kFormatVersion;
+}
+
+void check_format_version(std::int64_t version, std::string_view label) {
+  if (is_readable_version(version)) return;
+  fail(ErrorCode::invalid_argument, label, " has format version ", version,
+       ", and this release reads versions ", kOldestFormatVersion, " to ", kFormatVersion, ". Upgrade ckptd");
+}
+
 std::string read_up_to(File& file, std::size_t most_bytes) {
   std::string content(most_bytes, '\0');
   std::size_t done = 0;
@@ -113,6 +123,13 @@ std::optional<std::string> read_file(Disk& disk, const std::string& path, std::s
   }
 }
 
+std::string within_limit(std::string content, std::size_t limit_bytes, std::string_view what,
+                         std::string_view cure) {
+  if (content.size() <= limit_bytes) return content;
+  throw TooLarge(cat(what, " would take ", format_bytes(content.size()), ", and the limit is ",
+                     format_bytes(limit_bytes), ". ", cure));
+}
+
 void replace_file(Disk& disk, const std::string& path, std::string_view content) {
   disk.rename(TemporaryFile(disk, path).write(content), path);
   disk.sync_directory(directory_of(path));
@@ -136,28 +153,26 @@ void touch_file(Disk& disk, const std::string& path) {
   }
 }
 
-std::string seal_json(Dict fields) {
-  fields.insert(fields.begin(), {"format", kFormatVersion});
+std::string seal_json(Dict fields, std::uint32_t version) {
+  fields.insert(fields.begin(), {"format", version});
   const std::string rest = to_json(std::move(fields)).substr(1);
   return seal_for(rest) + rest;
 }
 
-void check_format_version(std::int64_t version, std::string_view label) {
-  if (version == kFormatVersion) return;
-  fail(ErrorCode::invalid_argument, label, " has format version ", version,
-       ", and this release reads version ", kFormatVersion, ". Upgrade ckptd");
+bool has_format_version(std::string_view text, std::uint32_t version) {
+  return text.size() > kSealBytes && text.substr(kSealBytes).starts_with(cat(R"("format":)", version, ','));
 }
 
-void unseal_json(std::string_view text, std::string_view label,
-                 const std::function<void(const Value&)>& read) {
+void unseal_json(std::string_view text, std::string_view label, const std::function<void(const Value&)>& read,
+                 std::size_t end) {
   if (text.size() < kSealBytes || text.substr(0, kSealBytes) != seal_for(text.substr(kSealBytes))) {
     fail(ErrorCode::corrupt, label, " fails its checksum");
   }
   std::int64_t version = kFormatVersion;
   try {
-    const Value object = from_json(text);
+    const Value object = end < text.size() ? from_json(cat(text.substr(0, end), '}')) : from_json(text);
     version = object.at("format").as_int();
-    if (version == kFormatVersion) read(object);
+    if (is_readable_version(version)) read(object);
   } catch (const Error& error) {
     fail(ErrorCode::corrupt, label, " is malformed: ", error.what());
   }

@@ -14,7 +14,9 @@
 
 namespace ckptd {
 
-inline constexpr std::uint32_t kFormatVersion = 1;
+// Every file is written in the newest version, and read in any.
+inline constexpr std::uint32_t kFormatVersion = 2;
+inline constexpr std::uint32_t kOldestFormatVersion = 1;
 
 namespace paths {
 inline constexpr const char* kRun = "run.json";
@@ -73,6 +75,15 @@ std::string temporary_name(const std::string& path);
 // it.
 std::optional<std::string> read_file(Disk& disk, const std::string& path, std::size_t limit_bytes);
 
+// A file would be larger than its readers take, so trying again cannot help.
+class TooLarge : public Error {
+ public:
+  explicit TooLarge(const std::string& message) : Error(ErrorCode::invalid_argument, message) {}
+};
+// Returns the content of a file that is about to be written. Throws TooLarge, naming `what` and the `cure`.
+std::string within_limit(std::string content, std::size_t limit_bytes, std::string_view what,
+                         std::string_view cure);
+
 // Both give the file its name only once it is synced, and sync its directory.
 void replace_file(Disk& disk, const std::string& path, std::string_view content);
 bool publish_file(Disk& disk, const std::string& path, std::string_view content);  // false when it exists
@@ -83,11 +94,13 @@ void replace_hint(Disk& disk, const std::string& path, std::string_view content)
 void touch_file(Disk& disk, const std::string& path);
 
 // A JSON object that starts with a checksum of the rest of its text, then the format version.
-std::string seal_json(Dict fields);
+std::string seal_json(Dict fields, std::uint32_t version = kFormatVersion);
 // Checks both, then calls `read` on the object. Any Error from that becomes CorruptCheckpoint naming `label`.
-void unseal_json(std::string_view text, std::string_view label,
-                 const std::function<void(const Value&)>& read);
-void check_format_version(std::int64_t version, std::string_view label);
+// The fields after the comma at `end` count towards the checksum, but are not parsed.
+void unseal_json(std::string_view text, std::string_view label, const std::function<void(const Value&)>& read,
+                 std::size_t end = std::string_view::npos);
+// Whether a JSON file, not yet checked, says that it has this format version.
+bool has_format_version(std::string_view text, std::uint32_t version);
 
 // A binary file: eight bytes of magic, the format version, the encoded value, and a checksum of all that.
 std::string seal_bytes(std::string_view magic, std::string_view encoded);

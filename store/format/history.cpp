@@ -55,28 +55,40 @@ void note_recent(Disk& disk, const CheckpointId& id) {
 }
 
 bool is_given_up(Disk& disk, const CheckpointId& id) {
-  return read_file(disk, paths::record(id), limits::kRecordBytes) == given_up_marker() ||
+  return is_given_up_marker(read_file(disk, paths::record(id), limits::kLargestRecordBytes).value_or("")) ||
          disk.exists(paths::given_up(id));
 }
 
-std::optional<Record> read_record(Disk& disk, const CheckpointId& id) {
+std::optional<std::string> read_record_text(Disk& disk, const CheckpointId& id) {
   const std::string path = paths::record(id);
-  auto text = read_file(disk, path, limits::kRecordBytes);
+  auto text = read_file(disk, path, limits::kLargestRecordBytes);
   if (!text) {
     // A deleter makes the tombstone first and removes it last, and a writer makes the commit marker after the
     // record. In this order, neither can pass for a loss.
     if (disk.exists(paths::tombstone(id)) || !disk.exists(paths::commit_marker(id))) return std::nullopt;
-    text = read_file(disk, path, limits::kRecordBytes);
+    text = read_file(disk, path, limits::kLargestRecordBytes);
     if (!text && (disk.exists(paths::tombstone(id)) || !disk.exists(paths::commit_marker(id))))
       return std::nullopt;
     if (!text) fail(ErrorCode::corrupt, disk.label(path), " is missing");
   }
-  static const std::string kMarker = given_up_marker();
-  if (*text == kMarker) return std::nullopt;
-  Record record = Record::parse(*text, disk.label(path));
-  if (record.id != id)
-    fail(ErrorCode::corrupt, disk.label(path), " belongs to checkpoint ", record.id.name());
+  if (is_given_up_marker(*text)) return std::nullopt;
+  return text;
+}
+
+Record parse_record_of(Disk& disk, const CheckpointId& id, std::string_view text) {
+  const std::string label = disk.label(paths::record(id));
+  Record record = Record::parse(text, label);
+  if (record.id != id) fail(ErrorCode::corrupt, label, " belongs to checkpoint ", record.id.name());
   return record;
+}
+
+std::optional<Record> read_record(Disk& disk, const CheckpointId& id) {
+  const auto text = read_record_text(disk, id);
+  return text ? std::optional(parse_record_of(disk, id, *text)) : std::nullopt;
+}
+
+void rewrite_record(Disk& disk, const CheckpointId& id) {
+  if (const auto text = read_record_text(disk, id)) replace_file(disk, paths::record(id), *text);
 }
 
 History History::read(Disk& disk) {
@@ -85,7 +97,6 @@ History History::read(Disk& disk) {
   for (const CheckpointId& id : list_checkpoints(disk)) {
     try {
       if (auto record = read_record(disk, id)) {
-        record->layout = {};  // it is large, and few need it
         history.entries.emplace(id, Entry{std::move(*record), marks[id]});
       } else {
         history.unfinished.push_back(id);
@@ -134,10 +145,11 @@ std::vector<CheckpointId> ranked(const std::map<CheckpointId, Entry>& entries, c
   return ids;
 }
 
-ManifestReader::ManifestReader(Disk& disk, const Record& record) : disk_(disk), record_(record) {
-  if (record.manifests.size() == 1) return;
+std::shared_ptr<const Lending> read_lending(Disk& disk, const Record& record) {
+  if (record.manifests.size() == 1) return nullptr;
   const std::string path = paths::shared(record.id);
-  lending_.emplace(SharedChunks::parse(read_checked(disk, path, record.shared), disk.label(path)));
+  return std::make_shared<Lending>(
+      SharedChunks::parse(read_checked(disk, path, record.shared), disk.label(path)));
 }
 
 Manifest ManifestReader::read(std::uint32_t rank) const {

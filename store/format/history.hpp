@@ -4,6 +4,7 @@
 
 #include <functional>
 #include <map>
+#include <memory>
 #include <optional>
 #include <set>
 #include <string>
@@ -60,6 +61,12 @@ bool is_given_up(Disk& disk, const CheckpointId& id);
 
 // Empty when the checkpoint is not committed. Throws CorruptCheckpoint when its record is damaged or lost.
 std::optional<Record> read_record(Disk& disk, const CheckpointId& id);
+// Its two halves.
+std::optional<std::string> read_record_text(Disk& disk, const CheckpointId& id);
+Record parse_record_of(Disk& disk, const CheckpointId& id, std::string_view text);
+// Writes the same bytes anew and syncs them. After a failed sync, a second one of the same file proves
+// nothing.
+void rewrite_record(Disk& disk, const CheckpointId& id);
 
 // The newest readable record that `accept` takes, without reading the older ones.
 std::optional<Record> newest_record(Disk& disk, const std::function<bool(const Record&)>& accept = {});
@@ -67,17 +74,23 @@ std::optional<Record> newest_record(Disk& disk, const std::function<bool(const R
 // Whether anything was ever committed and not removed, damaged or not.
 bool holds_checkpoints(Disk& disk);
 
+// Null for a checkpoint of one rank. Throws CorruptCheckpoint.
+std::shared_ptr<const Lending> read_lending(Disk& disk, const Record& record);
+
 // Reads a checkpoint's manifests, with no chunk left borrowed. It throws CorruptCheckpoint unless they are
 // those that the record names.
 class ManifestReader {
  public:
-  ManifestReader(Disk& disk, const Record& record);
+  ManifestReader(Disk& disk, const Record& record)
+      : ManifestReader(disk, record, read_lending(disk, record)) {}
+  ManifestReader(Disk& disk, const Record& record, std::shared_ptr<const Lending> lending)
+      : disk_(disk), record_(record), lending_(std::move(lending)) {}
   [[nodiscard]] Manifest read(std::uint32_t rank) const;
 
  private:
   Disk& disk_;
   const Record& record_;
-  std::optional<Lending> lending_;
+  std::shared_ptr<const Lending> lending_;
 };
 
 inline Manifest read_manifest(Disk& disk, const Record& record, std::uint32_t rank = 0) {

@@ -71,7 +71,10 @@ std::vector<ChunkPlace> chunk_places(const std::vector<Array>& arrays) {
   return places;
 }
 
-std::string Manifest::serialize() const { return seal(kMagic, *this); }
+std::string Manifest::serialize() const {
+  return within_limit(seal(kMagic, *this), limits::kManifestBytes, cat("the manifest of rank ", header.rank),
+                      "Spread the state over more ranks");
+}
 
 Manifest Manifest::parse(std::string_view bytes, std::string_view label) {
   return unseal(kMagic, bytes, label, validate);
@@ -90,7 +93,10 @@ std::vector<Hash> array_digests(const Manifest& manifest) {
   return digests;
 }
 
-std::string SharedChunks::serialize() const { return seal(kSharedMagic, *this); }
+std::string SharedChunks::serialize() const {
+  return within_limit(seal(kSharedMagic, *this), limits::kManifestBytes,
+                      "the index of the chunks that its ranks share", "Save fewer, larger tensors");
+}
 
 SharedChunks SharedChunks::parse(std::string_view bytes, std::string_view label) {
   return unseal(kSharedMagic, bytes, label, validate_shared);

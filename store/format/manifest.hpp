@@ -75,6 +75,7 @@ struct Manifest {
   // Not stored. With several ranks, how much of each pack they all need together.
   std::vector<std::uint64_t> live_bytes;
 
+  // Throws TooLarge.
   [[nodiscard]] std::string serialize() const;
   // Throws CorruptCheckpoint, naming `label`, unless every index and size in it can be trusted.
   static Manifest parse(std::string_view bytes, std::string_view label);
@@ -90,6 +91,7 @@ struct SharedChunks {
   std::vector<Chunk> chunks;
   CKPTD_FIELDS(packs, live_bytes, chunks)
 
+  // Throws TooLarge.
   [[nodiscard]] std::string serialize() const;
   // Throws CorruptCheckpoint, naming `label`.
   static SharedChunks parse(std::string_view bytes, std::string_view label);

@@ -1,8 +1,11 @@
 #include "store/format/record.hpp"
 
+#include <algorithm>
+#include <array>
 #include <charconv>
 #include <set>
 
+#include "common/os/limits.hpp"
 #include "common/state/json.hpp"
 #include "store/format/files.hpp"
 #include "store/format/hash.hpp"
@@ -38,30 +41,33 @@ std::string Record::serialize() const {
   for (const std::string& checksum : manifests) ranks.emplace_back(Dict{{"manifest", checksum}});
   List needed;
   for (const auto& [name, size] : packs) needed.emplace_back(Dict{{"name", name}, {"bytes", size}});
-  return seal_json({{"attempt", id.attempt},
-                    {"step", id.step},
-                    {"repeat", id.repeat},
-                    {"nonce", format_hex(nonce)},
-                    {"time", time},
-                    {"reason", reason},
-                    {"detail", detail},
-                    {"metrics", metrics_to_value(metrics)},
-                    {"metadata", metadata},
-                    {"raw_bytes", raw_bytes},
-                    {"written_bytes", written_bytes},
-                    {"validated", validated},
-                    {"temporary", temporary},
-                    {"protected", protect},
-                    {"healthy", healthy},
-                    {"ranks", std::move(ranks)},
-                    {"packs", std::move(needed)},
-                    {"shared", shared},
-                    {"layout", layout}});
+  std::string text = seal_json({{"attempt", id.attempt},
+                                {"step", id.step},
+                                {"repeat", id.repeat},
+                                {"nonce", format_hex(nonce)},
+                                {"time", time},
+                                {"reason", reason},
+                                {"detail", detail},
+                                {"metrics", metrics_to_value(metrics)},
+                                {"metadata", metadata},
+                                {"raw_bytes", raw_bytes},
+                                {"written_bytes", written_bytes},
+                                {"validated", validated},
+                                {"temporary", temporary},
+                                {"protected", protect},
+                                {"healthy", healthy},
+                                {"ranks", std::move(ranks)},
+                                {"packs", std::move(needed)},
+                                {"shared", shared}});
+  return within_limit(std::move(text), limits::kRecordBytes,
+                      cat("the record of its ", packs.size(), " packs"),
+                      "Raise storage.max_file_size, or save from fewer ranks");
 }
 
 Record Record::parse(std::string_view text, std::string_view label) {
   Record record;
-  unseal_json(text, label, [&record](const Value& json) {
+  const auto read = [&record](const Value& json) {
+    record.format_version = static_cast<std::uint32_t>(json.at("format").as_int());
     record.id = {static_cast<std::uint32_t>(natural(json.at("attempt"), UINT32_MAX)),
                  static_cast<std::int64_t>(natural(json.at("step"))),
                  static_cast<std::uint32_t>(natural(json.at("repeat"), UINT32_MAX))};
@@ -81,22 +87,28 @@ Record Record::parse(std::string_view text, std::string_view label) {
       record.manifests.push_back(rank.at("manifest").as_string());
     if (record.manifests.empty()) fail(ErrorCode::corrupt, "it lists no rank");
     record.shared = json.at("shared").as_string();
-    record.layout = json.at("layout");
     for (const Value& pack : json.at("packs").as_list()) {
       const std::string& name = pack.at("name").as_string();
       if (!pack_owner(name)) fail(ErrorCode::corrupt, in_quotes(name), " is not the name of a pack");
       record.packs[name] = natural(pack.at("bytes"));
     }
-  });
+  };
+  // Version 1 ends with a list of every tensor, which the manifests also hold.
+  unseal_json(text, label, read,
+              has_format_version(text, 1) ? text.rfind(R"(,"layout":)") : std::string_view::npos);
   return record;
 }
 
 std::string given_up_marker() { return seal_json({{"given_up", true}}); }
 
+bool is_given_up_marker(std::string_view text) {
+  static const std::array kMarkers{given_up_marker(), seal_json({{"given_up", true}}, 1)};
+  return std::ranges::find(kMarkers, text) != kMarkers.end();
+}
+
 Record Record::summary() const {
   Record summary = *this;
   summary.manifests = {checksum_of(manifests)};
-  summary.layout = {};
   std::set<std::optional<CheckpointId>> owners;
   std::erase_if(summary.packs,
                 [&owners](const auto& pack) { return !owners.insert(pack_owner(pack.first)).second; });

@@ -33,13 +33,13 @@ struct Record {
   bool healthy = true;
   std::vector<std::string> manifests;          // each rank's checksum
   std::map<std::string, std::uint64_t> packs;  // all that it needs, with their sizes
-  // Only with several ranks: the checksum of shared.manifest, and what store/format/layout.hpp makes.
-  std::string shared;
-  Value layout;
+  std::string shared;                          // with several ranks, the checksum of shared.manifest
+  std::uint32_t format_version = 0;            // of the file that it was read from
 
   // Has all that `info` needs, and is small at any number of ranks.
   [[nodiscard]] Record summary() const;
 
+  // Throws TooLarge.
   [[nodiscard]] std::string serialize() const;
   // Throws CorruptCheckpoint, naming `label`.
   static Record parse(std::string_view text, std::string_view label);
@@ -49,6 +49,8 @@ struct Record {
 
 // Takes the record's name when a checkpoint is given up.
 std::string given_up_marker();
+// In any format version.
+bool is_given_up_marker(std::string_view text);
 
 std::uint64_t parse_hex(const std::string& text);
 // Throws Error unless the value is an integer from 0 to `limit`.

@@ -73,7 +73,6 @@ std::optional<CheckpointId> Archive::Access::parent_for(const CheckpointId& chil
 }
 
 void Archive::Access::adopt(Entry entry) {
-  entry.record.layout = {};
   if (!archive_.history_.entries.contains(entry.record.id)) archive_.add(std::move(entry));
 }
 
@@ -94,8 +93,7 @@ Entry* Archive::Access::already_committed(const SnapshotHeader& header) {
   if (record->nonce != header.nonce)
     fail(ErrorCode::busy, "another job has committed ", disk_.label(paths::checkpoint(header.id)));
   if (!disk_.exists(paths::commit_marker(header.id))) {
-    // Its last sync may have failed, and a second sync of the same entry would prove nothing.
-    replace_file(disk_, paths::record(header.id), record->serialize());
+    rewrite_record(disk_, header.id);  // its last sync may have failed
     touch_file(disk_, paths::commit_marker(header.id));
   }
   return &archive_.history_.entries.at(header.id);
@@ -119,9 +117,12 @@ const Entry& Archive::Access::commit(const ChunkSource& source, Cause cause, boo
 Record Archive::Access::write(const ChunkSource& source, const Terms& terms, const WriteOptions& options,
                               Pacer& pacer) {
   const CheckpointId& id = source.header().id;
-  const WrittenPart part = write_part(disk_, source, terms, record_before(id), {}, options, pacer);
+  std::optional<ParentCheckpoint> parent;
+  if (const Record* before = record_before(id)) parent.emplace(*before);
+  const WrittenPart part = write_part(disk_, source, terms, parent ? &*parent : nullptr, {}, options, pacer);
   const std::string manifest_bytes = part.manifest.serialize();
   Record record = record_of_part(part.manifest, manifest_bytes);
+  const std::string record_text = record.serialize();
 
   if (disk_.exists(paths::checkpoint(id))) clear_checkpoint(disk_, id, paths::tombstone(id));
   note_recent(disk_, id);
@@ -130,7 +131,7 @@ Record Archive::Access::write(const ChunkSource& source, const Terms& terms, con
   replace_file(disk_, paths::manifest(id, 0), manifest_bytes);
   if (options.validate != Validation::off) read_manifest(disk_, record);
   part.packs->keep();  // from here on a failure may still have left the record
-  if (!publish_file(disk_, paths::record(id), record.serialize())) {
+  if (!publish_file(disk_, paths::record(id), record_text)) {
     fail(ErrorCode::busy, "another job has committed ", disk_.label(paths::checkpoint(id)));
   }
   touch_file(disk_, paths::commit_marker(id));

@@ -17,6 +17,7 @@
 #include "remote/backlog.hpp"
 #include "remote/survey.hpp"
 #include "store/chunks/codec.hpp"
+#include "store/chunks/parent.hpp"
 #include "store/format/files.hpp"
 #include "store/format/layout.hpp"
 #include "store/format/run_file.hpp"
@@ -84,6 +85,8 @@ void parse_manifests(std::string_view input) {
   for (const std::string& file : std::span(files).subspan(1)) {
     parts.push_back({Manifest::parse(seal_bytes("ckptdman", file), "manifest")});
     lending.resolve(parts.back().manifest, "manifest");
+    DistributedCheckpoint layout;
+    add_to_layout(0, parts.back().manifest.description, layout);
   }
   static const auto nowhere = open_disk(CKPTD_FIXTURE "/checkpoints");
   Assembly assembly(*nowhere, std::move(parts), {});
@@ -101,8 +104,7 @@ std::string without_checksum(const std::string& json) { return json.substr(json.
 void parse_record(std::string_view input) {
   const Record record = Record::parse(with_checksum(input), "record");
   static_cast<void>(record.summary().info("run", {}));
-  DistributedCheckpoint checkpoint;
-  read_layout(record.layout, checkpoint);
+  static_cast<void>(bases_to_merge(record));
 }
 
 // The chunk's size in two bytes, then its coded form. What decodes must also survive being coded again.

@@ -297,7 +297,7 @@ TEST_CASE_METHOD(Daemon, "All six sections of CheckpointData come back", "[api]"
   const CheckpointMetadata& metadata = back.metadata;
   CHECK((metadata.step == 12 && metadata.loss == 0.25 && metadata.model_description == "tiny" &&
          metadata.user == data.metadata.user));
-  CHECK((metadata.time == info.time && metadata.checksum.size() == 32 && metadata.format_version == 1));
+  CHECK((metadata.time == info.time && metadata.checksum.size() == 32 && metadata.format_version == 2));
 
   for (const char* taken : {"", "model", "model/fc.weight", "optimizer/state"}) {
     data.custom = {{taken, {}}};

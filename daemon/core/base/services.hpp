@@ -11,6 +11,7 @@
 #include "ckptd/value.hpp"
 #include "common/ipc/protocol.hpp"
 #include "common/os/system.hpp"
+#include "daemon/core/base/siblings.hpp"
 #include "store/disk/disk.hpp"
 
 namespace ckptd {
@@ -36,6 +37,9 @@ struct Services {
   std::function<void(const CommitEvent&)> on_commit = [](const CommitEvent&) {};
   std::function<Dict()> about = [] { return Dict(); };  // the first fields of each status
   std::function<void(double)> sleep_s = sleep_seconds;  // for background work
+  // These two come from the core itself, in the copy that each Run has.
+  std::function<void()> advance_soon = [] {};  // has that Run advance after this event, whatever it concerns
+  Sibling::Table* siblings = nullptr;
 };
 
 // The other end of a connection.

@@ -25,7 +25,7 @@ namespace ckptd {
 struct CommitResult {
   CommitState state = CommitState::open;
   // These are set when it is committed.
-  std::string record_summary;
+  std::string record_summary;  // empty when it does not fit a message; the trainer then reads the record
   std::uint64_t raw_bytes = 0;
   std::uint64_t written_bytes = 0;
   bool regular = false;
@@ -35,8 +35,10 @@ struct CommitResult {
 
   static CommitResult committed(const Entry& entry) {
     const Record& record = entry.record;
-    return {CommitState::committed, record.summary().serialize(), record.raw_bytes,
-            record.written_bytes,   !entry.temporary(),           record.healthy};
+    std::string summary = record.summary().serialize();
+    if (summary.size() > limits::kMessageBytes - kKiB) summary.clear();
+    return {CommitState::committed, std::move(summary), record.raw_bytes,
+            record.written_bytes,   !entry.temporary(), record.healthy};
   }
 };
 

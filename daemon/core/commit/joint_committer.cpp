@@ -2,6 +2,8 @@
 //
 // A snapshot takes several writes, with waits for other ranks in between. During a wait the committer polls
 // the directory, so that waiting takes none of the daemon's concurrent writes and holds up no other snapshot.
+// Of a daemon's ranks, only the leader and one other poll often. The rest do so seldom, or when those have
+// news.
 
 #include <algorithm>
 #include <map>
@@ -20,6 +22,10 @@ namespace {
 
 constexpr double kShortestPause_s = 0.002;
 constexpr double kLongestPause_s = 0.2;
+// The ranks that poll seldom take turns at about this pace, but each polls often enough to see progress
+// before it would call the others stalled.
+constexpr double kSeldomTurn_s = 0.02;
+constexpr double kLongestSeldomPause_s = kSilence_s / 3;
 // How long an exiting daemon waits after it has delivered its part. The last rank to deliver commits, so
 // staying only serves to report that.
 constexpr double kLinger_s = 5;
@@ -34,9 +40,9 @@ CommitResult write_jointly(JointWrite& joint, const JointWrite::Situation& situa
   const CommitState state = joint.advance(situation, write.source, write.target, write.pacer);
   if (state == CommitState::given_up) write.deleter.note_given_up();
   if (state != CommitState::committed) return {.state = state, .why_given_up = joint.why_given_up()};
-  auto record = read_record(*write.target.disk, write.source.header().id);
-  if (!record) return {CommitState::removed};
-  Entry entry{std::move(*record), {}};
+  const auto committed = joint.read_committed();
+  if (!committed) return {CommitState::removed};
+  Entry entry{committed->summary, {}};
   raise_terms(*write.target.disk, entry, situation.terms);
   write.deleter.apply_retention();
   return CommitResult::committed(entry);
@@ -56,7 +62,15 @@ class JointCommitter final : public Committer {
 
   CommitWork prepare_write(const SlotState& snapshot, const SnapshotHeader& header) override {
     Pending& pending = pending_[snapshot.sequence];
-    if (!pending.write) pending = {std::make_shared<JointWrite>(context_.target.disk, header), header};
+    if (!pending.write) {
+      pending.sibling = std::make_unique<Sibling>(*context_.services.siblings, header, [this, &pending] {
+        pending.has_news = true;
+        context_.services.advance_soon();
+      });
+      pending.write = std::make_shared<JointWrite>(context_.target.disk, header, pending.sibling->cache());
+      pending.header = header;
+    }
+    pending.has_news = false;
     CKPTD_ASSERT(pending.stage == Stage::writable);
     return [joint = pending.write, situation = situation_of(snapshot)](const WriteContext& write) {
       return write_jointly(*joint, situation, write);
@@ -67,11 +81,16 @@ class JointCommitter final : public Committer {
     Pending& pending = pending_.at(sequence);
     CKPTD_ASSERT(pending.stage == Stage::writable);
     pending.stage = Stage::waiting;
-    pending.progress_at_s = now_s();
+    pending.progress_at_s = pending.polled_at_s = now_s();
     refresh(pending);
   }
 
-  void forget(std::uint64_t sequence) override { pending_.erase(sequence); }
+  void forget(std::uint64_t sequence) override {
+    const auto found = pending_.find(sequence);
+    if (found == pending_.end()) return;
+    found->second.sibling->announce(Sibling::News::decided);
+    pending_.erase(found);
+  }
 
   void advance(bool exiting) override {
     if (!exiting) {
@@ -122,6 +141,9 @@ class JointCommitter final : public Committer {
     bool assigned = false;
     bool delivered = false;
     double progress_at_s = 0;  // when this rank, or the one that it waits for, last advanced
+    double polled_at_s = 0;
+    bool has_news = false;  // from a sibling, since the last poll or write began
+    std::unique_ptr<Sibling> sibling;
   };
   struct Poll {
     std::uint64_t sequence;
@@ -146,6 +168,8 @@ class JointCommitter final : public Committer {
   void refresh(Pending& pending) {
     pending.assigned = pending.write->is_assigned();
     pending.delivered = pending.write->has_delivered();
+    if (pending.assigned) pending.sibling->announce(Sibling::News::assigned);
+    if (pending.stage != Stage::waiting) pending.sibling->stop_watching();
     if (!pending.write->take_progress()) return;
     pending.progress_at_s = now_s();
     ++others_progress_;
@@ -171,18 +195,34 @@ class JointCommitter final : public Committer {
     return situation;
   }
 
-  // The longer nothing has happened, the longer it pauses between polls.
+  // How long to sleep before the next poll. Empty when none is due.
+  std::optional<double> pause_before_poll(Pending& pending) const {
+    if (std::exchange(pending.has_news, false)) return 0;
+    // The longer nothing has happened, the longer it pauses.
+    if (pending.header.rank == JointWrite::kLeader || pending.sibling->try_to_watch())
+      return std::clamp((now_s() - pending.progress_at_s) / 8, kShortestPause_s, kLongestPause_s);
+    const double period_s = std::min({kSeldomTurn_s * static_cast<double>(pending.sibling->count()),
+                                      kLongestSeldomPause_s, context_.target.config.client.timeout_s / 8});
+    return now_s() - pending.polled_at_s >= period_s ? std::optional(0.0) : std::nullopt;
+  }
+
   void poll_waiting(bool exiting) {
     if (poller_.is_working() || pending_.empty()) return;
     const auto polls = std::make_shared<std::vector<Poll>>();
     double pause_s = kLongestPause_s;
-    for (const auto& [sequence, pending] : pending_) {
-      if (pending.stage != Stage::waiting || (exiting && is_left_to_others(sequence))) continue;
+    for (auto& [sequence, pending] : pending_) {
+      if (pending.stage != Stage::waiting || (exiting && is_left_to_others(sequence))) {
+        pending.sibling->stop_watching();
+        continue;
+      }
+      const auto due_in_s = pause_before_poll(pending);
+      if (!due_in_s) continue;
+      pending.polled_at_s = now_s();
       for (const SlotView& view : context_.ring.snapshots()) {
         if (view.state.holds(sequence) && view.state.owed)
           polls->push_back({sequence, pending.write, situation_of(view.state)});
       }
-      pause_s = std::clamp((now_s() - pending.progress_at_s) / 8, kShortestPause_s, pause_s);
+      pause_s = std::min(pause_s, *due_in_s);
     }
     if (polls->empty()) return;
     poller_.push(

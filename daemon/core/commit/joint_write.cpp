@@ -23,12 +23,15 @@ bool has_passed(std::optional<double>& last_at_s, double period_s, double now_s)
 
 CommitState JointWrite::advance(const Situation& situation, const ChunkSource& source,
                                 const RunTarget& target, Pacer& pacer) {
-  const auto or_give_up = [this](const std::function<void()>& work) {
+  const auto give_up_for = [this](const Error& error) {
+    why_given_up_ = error.what();
+    give_up(*disk_, header_.id);
+  };
+  const auto or_give_up = [&give_up_for](const std::function<void()>& work) {
     try {
       work();
     } catch (const CorruptCheckpoint& error) {
-      why_given_up_ = error.what();
-      give_up(*disk_, header_.id);
+      give_up_for(error);
     }
   };
   // No step runs twice in a row, so that a file which this node cannot see yet does not keep it looping.
@@ -36,19 +39,22 @@ CommitState JointWrite::advance(const Situation& situation, const ChunkSource& s
        last = std::exchange(step, next_step(situation))) {
     if (step == Step::clean_up) {
       if (state_ == CommitState::committed && is_leader()) {
-        if (auto record = read_record(*disk_, header_.id))
-          target.lock_archive().adopt({std::move(*record), {}});
+        if (const auto committed = read_committed()) target.lock_archive().adopt({committed->record, {}});
       }
       commit_.clean_up(state_);
       return state_;
     }
     if (step == Step::offer) commit_.offer(source, pacer);
-    if (step == Step::assign) {
-      auto access = target.lock_archive();
-      or_give_up([&] { commit_.assign(access.parent_for(header_.id)); });
+    try {
+      if (step == Step::assign) {
+        auto access = target.lock_archive();
+        or_give_up([&] { commit_.assign(access.parent_for(header_.id)); });
+      }
+      if (step == Step::deliver) commit_.deliver(source, situation.terms, target.config.write, pacer);
+      if (step == Step::commit) or_give_up([&] { commit_.commit(pacer); });
+    } catch (const TooLarge& error) {
+      give_up_for(error);
     }
-    if (step == Step::deliver) commit_.deliver(source, situation.terms, target.config.write, pacer);
-    if (step == Step::commit) or_give_up([&] { commit_.commit(pacer); });
     if (step == Step::give_up) give_up(*disk_, header_.id);
   }
   return CommitState::open;

@@ -30,8 +30,8 @@ class JointWrite {
     bool newer_whole = false;         // a newer one is durable, or offered by all
   };
 
-  JointWrite(std::shared_ptr<Disk> disk, const SnapshotHeader& header)
-      : disk_(disk), header_(header), commit_(std::move(disk), header) {}
+  JointWrite(std::shared_ptr<Disk> disk, const SnapshotHeader& header, std::shared_ptr<JointCache> cache)
+      : disk_(disk), header_(header), commit_(std::move(disk), header, std::move(cache)) {}
 
   // Whether `advance` has anything to do. It moves no tensor data.
   bool has_work(const Situation& situation) { return next_step(situation) != Step::wait; }
@@ -39,6 +39,8 @@ class JointWrite {
   CommitState advance(const Situation& situation, const ChunkSource& source, const RunTarget& target,
                       Pacer& pacer);
 
+  // Null unless it is committed.
+  std::shared_ptr<const JointCache::Committed> read_committed() { return commit_.read_committed(); }
   [[nodiscard]] bool is_assigned() const { return assigned_; }
   [[nodiscard]] bool has_delivered() const { return commit_.has_delivered(); }
   // Whether the awaited ranks have advanced since this was last asked.

@@ -33,6 +33,17 @@ void Node::reconfigure(Config config, std::uint64_t memory_bytes) {
   budget_.configure(config_.daemon, memory_bytes);
   scheduler_.configure(config_.daemon);
   for (Run* run : runs_.all()) run->reconfigure(config_);
+  all_are_touched_ = true;
+}
+
+void Node::recover(KeptRing kept) {
+  runs_.recover(std::move(kept), config_);
+  all_are_touched_ = true;
+}
+
+void Node::stop(bool force) {
+  shutdown_.begin(force || shutdown_.is_forced());
+  all_are_touched_ = true;
 }
 
 void Node::handle(const std::shared_ptr<Peer>& peer, protocol::Message message) {
@@ -51,21 +62,24 @@ void Node::dispatch(protocol::Message message, const Reply& reply) {
     if (is_stopping()) return reply(Retry{"the daemon is stopping"});
     return opener_.open(std::move(*request), std::move(message.fds), config_, reply);
   }
-  if (std::holds_alternative<Wake>(body)) return;  // `advance` follows each event
+  Run* run = runs_.owned_by(*reply.peer);
+  if (run != nullptr) runs_.touch(*run);
+  if (std::holds_alternative<Wake>(body)) return;  // `advance_touched` follows each event
   if (std::holds_alternative<Status>(body)) return reply(Done{to_json(status())});
   if (std::holds_alternative<Persist>(body)) {
+    all_are_touched_ = true;
     const auto runs = runs_named_by(message);
     if (runs.empty() && !message.fds.empty())
       fail(ErrorCode::not_found, "the daemon holds no snapshot of that run");
     return persist_all(runs, Cause::requested, Run::Until::durable, reply.when_settled());
   }
   if (std::holds_alternative<Release>(body)) {
-    for (Run* run : runs_named_by(message)) run->free_ring();
+    all_are_touched_ = true;
+    for (Run* named : runs_named_by(message)) named->free_ring();
     return reply(Done{});
   }
   if (const auto* request = std::get_if<Stop>(&body)) return stop_when_persisted(request->force, reply);
 
-  Run* run = runs_.owned_by(*reply.peer);
   if (run == nullptr || !run->is_open()) fail(ErrorCode::invalid_argument, "this connection has no open run");
   if (const auto* request = std::get_if<Reserve>(&body))
     return run->reserve(request->numa_node, budget_.make_room(*run, request->slot_bytes), reply);
@@ -79,34 +93,54 @@ std::vector<Run*> Node::runs_named_by(const protocol::Message& message) const {
 
 // A daemon that cannot write holds the only copy of a snapshot, so it stays unless it is forced.
 void Node::stop_when_persisted(bool force, const Reply& reply) {
+  all_are_touched_ = true;
   persist_all(runs_.all(), Cause::daemon_stopping, Run::Until::delivered,
               [this, force, reply](const std::optional<protocol::Failure>& failure) {
                 if (failure && !force) return reply(*failure);
                 shutdown_.begin(force);
+                all_are_touched_ = true;
                 reply(protocol::Done{});
               });
 }
 
 void Node::on_gone(const Peer& peer) {
-  if (Run* run = runs_.owned_by(peer)) run->detach(true);
+  Run* run = runs_.owned_by(peer);
+  if (run == nullptr) return;
+  runs_.touch(*run);
+  run->detach(true);
 }
 
 void Node::advance() {
   if (is_stopping()) shutdown_.advance();
-  const auto runs = runs_.all();
   const auto paused = runs_.recovering();
-  std::uint64_t progress = 0;
+  all_are_touched_ = !paused.empty();  // any event may end the pause
+  runs_.take_touched();
+  const auto runs = runs_.all();
+  write_progress_ = 0;
+  for (const Run* run : runs) write_progress_ += run->write_progress();
+  budget_.expire_rings();
+  advance_runs(runs, paused);
+}
+
+void Node::advance_touched() {
+  // A shutdown goes on to its next stage when the writes are over.
+  if (!all_are_touched_) advance_runs(runs_.take_touched(), {});
+  if (all_are_touched_ || (is_stopping() && scheduler_.is_idle())) advance();
+}
+
+void Node::advance_runs(const std::vector<Run*>& runs, const std::set<DirectoryId>& paused) {
   for (Run* run : runs) {
-    if (!paused.contains(run->directory())) run->advance(is_stopping());
-    progress += run->write_progress();
+    const bool is_paused = paused.contains(run->directory());
+    if (!is_paused) run->advance(is_stopping());
+    scheduler_.update(*run, is_paused);
   }
   opener_.advance(is_forced());
-  budget_.expire_rings();
   scheduler_.start_writes();
   for (Run* run : runs) {
-    run->publish_progress(progress);
+    run->publish_progress(write_progress_);
     if (!run->is_idle() || run->ring().size() > 0 || run->is_working()) continue;
     shutdown_.forget(*run);
+    scheduler_.forget(*run);
     runs_.erase(*run);
   }
 }

@@ -23,17 +23,20 @@ class Node {
   // Open runs take the new settings too, except those of the ring, the triggers and the way of I/O.
   void reconfigure(Config config, std::uint64_t memory_bytes);
   // Takes over a ring that the last daemon kept. Throws when it is of no use.
-  void recover(KeptRing kept) { runs_.recover(std::move(kept), config_); }
+  void recover(KeptRing kept);
 
   void handle(const std::shared_ptr<Peer>& peer, protocol::Message message);
   void on_gone(const Peer& peer);
   [[nodiscard]] bool owns_run(const Peer& peer) const { return runs_.owned_by(peer) != nullptr; }
-  // To be called after each event, and several times a second.
+  // Advances every run. To be called several times a second.
   void advance();
+  // To be called after each event. It advances only the runs that this concerned, so that an event costs the
+  // same at any number of ranks.
+  void advance_touched();
 
   // Persists and uploads every run's newest snapshot, after which `may_exit`. With `force`, failing writes
   // and all uploads are given up.
-  void stop(bool force) { shutdown_.begin(force || shutdown_.is_forced()); }
+  void stop(bool force);
   [[nodiscard]] bool is_stopping() const { return shutdown_.has_begun(); }
   [[nodiscard]] bool is_forced() const { return shutdown_.is_forced(); }
   [[nodiscard]] bool may_exit() const { return !opener_.is_working() && shutdown_.is_complete(); }
@@ -44,6 +47,7 @@ class Node {
   [[nodiscard]] Value status() const;
 
  private:
+  void advance_runs(const std::vector<Run*>& runs, const std::set<DirectoryId>& paused);
   void dispatch(protocol::Message message, const Reply& reply);
   void stop_when_persisted(bool force, const Reply& reply);
   [[nodiscard]] std::vector<Run*> runs_named_by(const protocol::Message& message) const;
@@ -56,6 +60,8 @@ class Node {
   MemoryBudget budget_{services_, runs_};
   Shutdown shutdown_{runs_};
   WriteScheduler scheduler_{runs_, shutdown_, share_};
+  bool all_are_touched_ = false;
+  std::uint64_t write_progress_ = 0;  // of all runs, as of the last `advance`
 };
 
 }  // namespace ckptd

@@ -4,6 +4,7 @@
 #include <map>
 #include <memory>
 #include <set>
+#include <unordered_map>
 #include <vector>
 
 #include "daemon/core/run/run.hpp"
@@ -24,16 +25,33 @@ class RunTable {
   // In a fixed order, in which a job's ranks follow each other.
   [[nodiscard]] std::vector<Run*> all() const;
   [[nodiscard]] std::vector<Run*> in(const DirectoryId& directory) const;
+  // Its place in that order.
+  [[nodiscard]] std::uint64_t key_of(const Run& run) const { return keys_.at(&run); }
   // Null when it has none.
   [[nodiscard]] Run* owned_by(const Peer& peer) const;
   // The directories in which some rank is still taking back its lease. Their other ranks must pause, or they
   // would take that one for lost.
   [[nodiscard]] std::set<DirectoryId> recovering() const;
 
+  // Notes that an event has concerned the run. The end of its background work does so by itself.
+  void touch(const Run& run) { touched_.insert(key_of(run)); }
+  // The runs touched since the last call, in order.
+  std::vector<Run*> take_touched();
+
  private:
+  struct Entry {
+    Services services;
+    std::unique_ptr<Run> run;
+  };
+  std::unique_ptr<Entry> make_entry(std::uint64_t key, const DirectoryId& directory);
+  Run& add(std::uint64_t key, std::unique_ptr<Entry> entry);
+
   const Services& services_;
   DiskShare& share_;
-  std::map<std::uint64_t, std::unique_ptr<Run>> runs_;  // by ring key
+  Sibling::Table siblings_;
+  std::map<std::uint64_t, std::unique_ptr<Entry>> runs_;  // by ring key
+  std::unordered_map<const Run*, std::uint64_t> keys_;
+  std::set<std::uint64_t> touched_;
 };
 
 }  // namespace ckptd

@@ -1,9 +1,5 @@
 #include "daemon/core/node/write_scheduler.hpp"
 
-#include <algorithm>
-#include <tuple>
-#include <vector>
-
 namespace ckptd {
 
 void WriteScheduler::configure(const Config::Daemon& config) {
@@ -11,21 +7,27 @@ void WriteScheduler::configure(const Config::Daemon& config) {
   share_.cap.set_rate(config.max_write_rate);
 }
 
+void WriteScheduler::update(Run& run, bool is_paused) {
+  forget(run);
+  if (run.is_writing()) writing_.insert(&run);
+  if (is_paused || !run.can_write() || !shutdown_.allows_write(run)) return;
+  const Turn turn(!run.ring().is_urgent(), run.write_began_at_s(), runs_.key_of(run));
+  waiting_.emplace(turn, &run);
+  turns_.emplace(&run, turn);
+}
+
+void WriteScheduler::forget(const Run& run) {
+  writing_.erase(&run);
+  if (const auto turn = turns_.extract(&run)) waiting_.erase(turn.mapped());
+}
+
 void WriteScheduler::start_writes() {
-  const auto runs = runs_.all();
-  const auto paused = runs_.recovering();
-  std::size_t writing = 0;
-  std::vector<std::tuple<bool, double, std::size_t>> waiting;
-  for (std::size_t index = 0; index < runs.size(); ++index) {
-    const Run& run = *runs[index];
-    writing += run.is_writing() ? 1 : 0;
-    if (run.can_write() && !paused.contains(run.directory()) && shutdown_.allows_write(run))
-      waiting.emplace_back(!run.ring().is_urgent(), run.write_began_at_s(), index);
-  }
-  std::sort(waiting.begin(), waiting.end());
-  for (const auto& [ordinary, began_at_s, index] : waiting) {
-    if (writing++ >= concurrent_writes_ + (ordinary ? 0 : 1)) break;
-    runs[index]->start_write();
+  while (!waiting_.empty()) {
+    const auto [turn, run] = *waiting_.begin();
+    if (writing_.size() >= concurrent_writes_ + (std::get<bool>(turn) ? 0 : 1)) return;
+    forget(*run);
+    run->start_write();
+    if (run->is_writing()) writing_.insert(run);
   }
 }
 
