@@ -62,7 +62,7 @@ class Connection final : public Peer, public std::enable_shared_from_this<Connec
     if (!socket_.is_open()) return;
     try {
       channel_.enqueue(std::move(message));
-    } catch (const Error& error) {
+    } catch (const std::exception& error) {
       return drop(error.what());
     }
     if (!writing_) write();
@@ -115,6 +115,8 @@ class Connection final : public Peer, public std::enable_shared_from_this<Connec
     } catch (const Error& error) {
       send({0, protocol::Failure{error.code(), cat("the daemon refused the connection: ", error.what())}});
       drop(error.what());
+    } catch (const std::bad_alloc&) {
+      drop("the daemon ran out of memory");  // a trainer connects again
     }
   }
 

@@ -124,12 +124,14 @@ Record Archive::Access::write(const ChunkSource& source, const Terms& terms, con
   Record record = record_of_part(part.manifest, manifest_bytes);
   const std::string record_text = record.serialize();
 
+  lock_->confirm();
   if (disk_.exists(paths::checkpoint(id))) clear_checkpoint(disk_, id, paths::tombstone(id));
   note_recent(disk_, id);
   disk_.make_directory(paths::checkpoint(id));
   disk_.sync_directory(paths::kCheckpoints);
   replace_file(disk_, paths::manifest(id, 0), manifest_bytes);
   if (options.validate != Validation::off) read_manifest(disk_, record);
+  lock_->confirm();
   part.packs->keep();  // from here on a failure may still have left the record
   if (!publish_file(disk_, paths::record(id), record_text)) {
     fail(ErrorCode::busy, "another job has committed ", disk_.label(paths::checkpoint(id)));
@@ -182,7 +184,13 @@ bool Archive::Access::end_unfinished(const CheckpointId& id) {
   // Other ranks write without the lock, until a later attempt has a checkpoint.
   const auto& entries = archive_.history_.entries;
   const bool outranked = !entries.empty() && id.attempt < entries.rbegin()->first.attempt;
-  return (!archive_.job_is_live_ || outranked || is_given_up(disk_, id)) && give_up(disk_, id);
+  try {
+    return (!archive_.job_is_live_ || outranked || is_given_up(disk_, id)) && give_up(disk_, id);
+  } catch (const SystemError& error) {
+    if (!is_out_of_space(error)) throw;
+    archive_.look_for_leftovers_ = true;
+    return false;  // giving it up needs room, which removing the others makes
+  }
 }
 
 std::set<CheckpointId> Archive::Access::parents_in_use() {
@@ -204,6 +212,8 @@ std::vector<CheckpointId> Archive::Access::remove(const std::vector<CheckpointId
   std::vector<CheckpointId> taken;
   for (const CheckpointId& id : ids) {
     if (read_marks(disk_, id).pinned || parents.contains(id)) continue;
+    lock_->confirm();
+    pin_lock->confirm();
     if (disk_.exists(paths::record(id))) {
       disk_.rename(paths::record(id), paths::tombstone(id));
     } else if (disk_.exists(paths::checkpoint(id))) {
@@ -233,6 +243,7 @@ void Archive::Access::sweep(Pacer& pacer) {
     packs = disk_.list(paths::kPacks);
   }
   for (const CheckpointId& id : directories) {
+    lock_->confirm();
     if (!end_unfinished(id)) archive_.history_.unfinished.push_back(id);
     pacer.on_progress();
   }
@@ -243,6 +254,7 @@ void Archive::Access::sweep(Pacer& pacer) {
     if (!owner || archive_.ledger_.needs(name) || damaged.lower_bound(*owner) != damaged.end()) continue;
     // Its checkpoint may be under way, or missing from a listing that lags.
     if (!archive_.history_.entries.contains(*owner) && !end_unfinished(*owner)) continue;
+    lock_->confirm();
     disk_.remove(paths::pack(name));
     disk_.remove(cat(paths::kDamaged, '/', name));
     pacer.on_progress();

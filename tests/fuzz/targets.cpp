@@ -88,7 +88,7 @@ void parse_manifests(std::string_view input) {
     DistributedCheckpoint layout;
     add_to_layout(0, parts.back().manifest.description, layout);
   }
-  static const auto nowhere = open_disk(CKPTD_FIXTURE "/checkpoints");
+  static const auto nowhere = open_disk(CKPTD_FIXTURES);
   Assembly assembly(*nowhere, std::move(parts), {});
   const auto plan = plan_restore(assembly, nullptr, {}, false);
   for (const Value* node : plan->new_tensors)
@@ -204,7 +204,7 @@ bool Target::accepts(std::string_view input) const {
 }
 
 std::map<std::string, Target> targets() {
-  const auto disk = open_disk(CKPTD_FIXTURE);
+  const auto disk = open_disk(CKPTD_FIXTURES "/format-2");
   const CheckpointId id{2, 4};
   const auto file = [&disk](const std::string& path) { return read_file(*disk, path, kLongest).value(); };
   std::vector<Manifest> manifests;
@@ -222,7 +222,8 @@ std::map<std::string, Target> targets() {
                   frame_of_each(protocol::Body())}};
   all["slot"] = {parse_slot, {slot_of(manifests[0])}};
   all["manifest"] = {parse_manifests, {encode(files)}};
-  all["record"] = {parse_record, {without_checksum(record)}};
+  const auto old_record = read_file(*open_disk(CKPTD_FIXTURES "/format-1"), paths::record(id), kLongest);
+  all["record"] = {parse_record, {without_checksum(record), without_checksum(old_record.value())}};
   all["chunk"] = {parse_chunk, {chunk_of(1), chunk_of(2), chunk_of(4), chunk_of(8)}};
   all["import"] = {parse_import,
                    {cat('s', exchange::encode_header(header), std::string(32, 'x')),

@@ -1,4 +1,4 @@
-"""A stored run of format version 1, which every release must load, and a reader made from docs/format.md."""
+"""A stored run of each format version, which every release must load, and a reader made from docs/format.md."""
 
 import json
 import math
@@ -11,14 +11,19 @@ import pytest
 import xxhash
 import zstandard
 from programs import ckpt
-from stored_run import FIXTURE, assert_tensors
+from stored_run import VERSIONS, assert_tensors
 
 # Attempt 1 had one rank, and attempt 2 had three.
 CHECKPOINTS = {"0001-000000001": 1, "0001-000000002": 2, "0002-000000003": 3, "0002-000000004": 4}
 
 
-def test_the_stored_run_loads_whole_and_can_be_resumed(run):
-    shutil.copytree(FIXTURE, run)
+@pytest.fixture(params=VERSIONS)
+def version(request):
+    return request.param
+
+
+def test_the_stored_run_loads_whole_and_can_be_resumed(run, version):
+    shutil.copytree(VERSIONS[version], run)
     ckpt("verify", run)
     infos = ckptd.RunHistory(run).history()
     assert {info.path.name: info.step for info in infos} == CHECKPOINTS
@@ -28,16 +33,24 @@ def test_the_stored_run_loads_whole_and_can_be_resumed(run):
         assert_tensors(state, info.step)
         assert state["own"] == rank and state["others"] == (None, True, -1, 0.5, "é", b"x", 2000 * b"y")
         assert info.metrics == {"loss": 1 / info.step}
+    layout = ckptd.DistributedCheckpoint.open(run)
+    assert (layout.num_ranks, list(layout.tensors)) == (3, ["drifting", "frozen", "rows", "smooth"])
+    assert [(box.rank, box.offset[0], box.shape[0]) for box in layout.tensors["rows"].boxes] == [
+        (0, 0, 2),
+        (1, 2, 2),
+        (2, 4, 1),
+    ]
     with ckptd.Checkpointer(run) as checkpointer, pytest.warns(UserWarning, match="per-rank"):
         checkpointer.save(5, checkpointer.restore().state)
     assert_tensors(ckptd.load(run, step=5).state, 4)
 
 
-def test_the_stored_run_is_resumed_from_a_remote(run, tmp_path):
+def test_the_stored_run_is_resumed_from_a_remote(run, tmp_path, version):
     there = tmp_path / "remote" / "job"
-    shutil.copytree(FIXTURE, there)
+    shutil.copytree(VERSIONS[version], there)
     (there / "claims").mkdir()
-    (there / "claims" / "0007.26545810466ae927.2e5927ce-a90a-452d-9bd8-7de47b631f4b").touch()
+    uuid = json.loads((there / "run.json").read_text())["uuid"]
+    (there / "claims" / f"0007.26545810466ae927.{uuid}").touch()
     config = {"remote": {"url": str(there.parent)}}
     with ckptd.Checkpointer(run, run_id="job", config=config) as checkpointer:
         with pytest.warns(UserWarning, match="per-rank"):
@@ -50,11 +63,11 @@ def test_the_stored_run_is_resumed_from_a_remote(run, tmp_path):
 
 
 class Binary:
-    def __init__(self, path, magic):
+    def __init__(self, path, magic, version):
         whole = path.read_bytes()
         self.bytes, self.at = whole[:-16], 0
         assert xxhash.xxh3_128_digest(self.bytes) == whole[-16:]
-        assert (self.take(8), self.number()) == (magic, 1)
+        assert (self.take(8), self.number()) == (magic, version)
 
     def take(self, size):
         self.at += size
@@ -92,9 +105,9 @@ class Binary:
         return self.each(piece, lambda: self.number() and (piece(), self.number(), self.number())[0])
 
 
-def decode(piece, size, base=None):
+def decode(run, piece, size, base=None):
     pack, offset, stored_size, encoding, checksum = piece
-    data = (FIXTURE / "packs" / pack).read_bytes()[offset : offset + stored_size]
+    data = (run / "packs" / pack).read_bytes()[offset : offset + stored_size]
     if encoding > 0:
         width, planes = data[0], []
         at = 1 + 4 * width
@@ -103,14 +116,14 @@ def decode(piece, size, base=None):
             planes.append(plane if length == size // width else zstandard.decompress(plane, size // width))
         lanes = np.stack([np.frombuffer(plane, np.uint8) for plane in planes], 1).view(f"<u{width}").ravel()
         if encoding == 2:
-            lanes = np.frombuffer(decode(base, size), lanes.dtype) + ((lanes >> 1) ^ -(lanes & 1))
+            lanes = np.frombuffer(decode(run, base, size), lanes.dtype) + ((lanes >> 1) ^ -(lanes & 1))
         data = lanes.tobytes()
     assert xxhash.xxh3_128_digest(data) == checksum
     return data
 
 
-def read_part(path, lent, tensors, encodings):
-    file = Binary(path, b"ckptdman")
+def read_part(path, version, lent, tensors, encodings):
+    file = Binary(path, b"ckptdman", version)
     for field in (file.number, file.signed, *[file.number] * 4, file.real, file.number, file.string):
         field()
     order = lambda: file.each(file.number)  # noqa: E731
@@ -125,28 +138,29 @@ def read_part(path, lent, tensors, encodings):
             piece, base = next(chunks)
             encodings.add(piece[3])
             piece, base = lent[piece[4]] if piece[3] == 3 else (piece, base)
-            data += decode(piece, min(size - len(data), 1 << 20), base)
+            data += decode(path.parents[2], piece, min(size - len(data), 1 << 20), base)
         order = order or list(range(len(shape)))
         box = np.frombuffer(data, dtype).reshape([shape[d] for d in order]).transpose(np.argsort(order))
         whole = tensors.setdefault(name.decode(), np.zeros(full_shape or shape, dtype))
         whole[tuple(slice(at, at + length) for at, length in zip(offset, shape, strict=False))] = box
 
 
-def test_the_format_s_page_is_enough_to_read_every_encoding():
+def test_the_format_s_page_is_enough_to_read_every_encoding(version):
     encodings = set()
     for name, step in CHECKPOINTS.items():
-        directory = FIXTURE / "checkpoints" / name
+        directory = VERSIONS[version] / "checkpoints" / name
         text = (directory / "metadata.json").read_bytes()
         record = json.loads(text)
         assert xxhash.xxh3_128_hexdigest(text.split(b",", 1)[1]) == record["checksum"]
+        assert (record["format"], "layout" in record) == (version, version == 1)
         lent, tensors = {}, {}
         if record["shared"]:
-            file = Binary(directory / "shared.manifest", b"ckptdshr")
+            file = Binary(directory / "shared.manifest", b"ckptdshr", version)
             packs, _ = file.packs(), file.each(file.number)
             lent = {piece[4]: (piece, base) for piece, base in file.chunks(packs)}
         for rank, entry in enumerate(record["ranks"]):
             path = directory / f"rank-{rank}.manifest"
             assert xxhash.xxh3_128_hexdigest(path.read_bytes()) == entry["manifest"]
-            read_part(path, lent, tensors, encodings)
+            read_part(path, version, lent, tensors, encodings)
         assert_tensors(tensors, step)
     assert encodings == {0, 1, 2, 3}

@@ -1,9 +1,11 @@
-"""What the stored run of format version 1 holds."""
+"""What the stored runs hold, alike in each format version."""
 
+import ckptd
 import numpy as np
 from trainers import FIXTURES
 
 FIXTURE = FIXTURES / "format-1"
+VERSIONS = {1: FIXTURE, 2: FIXTURES / "format-2"}
 
 
 def tensors_at(step):
@@ -14,6 +16,15 @@ def tensors_at(step):
         "smooth": np.arange(600, dtype=np.int32).reshape(20, 30).T * step,
         "rows": np.arange(10, dtype=np.float64).reshape(5, 2) + step,
     }
+
+
+def part_at(step, rank, size):
+    """What one rank saved."""
+    state = tensors_at(step)
+    if size > 1:
+        offset, rows = ckptd.even_split(5, size, rank)
+        state["rows"] = ckptd.Shard(state["rows"][offset : offset + rows], (5, 2), (offset, 0))
+    return state | {"own": ckptd.PerRank(rank), "others": (None, True, -1, 0.5, "é", b"x", 2000 * b"y")}
 
 
 def assert_tensors(found, step):
