@@ -246,6 +246,7 @@ bool give_up(Disk& disk, const CheckpointId& id) {
       return disk.exists(paths::given_up(id));  // another rank has cleared the directory
     }
     // The mark outlives the directory, and stops a late rank from starting over.
+    disk.make_directory(paths::kAttempts);  // a run may have been copied without it
     disk.make_directory(paths::attempt(id.attempt));
     touch_file(disk, paths::given_up(id));
     disk.sync_directory(paths::attempt(id.attempt));

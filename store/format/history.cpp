@@ -4,6 +4,7 @@
 #include <cmath>
 #include <unordered_set>
 
+#include "store/format/baseline.hpp"
 #include "store/format/catalog.hpp"
 #include "store/format/files.hpp"
 #include "store/format/locks.hpp"
@@ -233,7 +234,7 @@ bool is_healthy(Disk& disk, const SnapshotHeader& header, const Description& des
     }
   };
   if (previous == nullptr || !serves(*previous)) newest_record(disk, serves);
-  if (!baseline) return true;
+  if (!baseline) return !was_finite_at_first(disk, header.rank, description, nonfinite);
   std::unordered_set<std::string_view> finite;
   for (const Array& array : baseline->description.arrays) finite.insert(array.name);
   for (const std::uint32_t index : baseline->nonfinite_arrays)

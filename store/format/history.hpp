@@ -112,9 +112,9 @@ void set_pinned(Disk& disk, const CheckpointId& id, bool pinned);
 std::set<std::string> damaged_packs(Disk& disk);
 void mark_damaged(Disk& disk, const std::string& pack);
 
-// Whether the loss is finite, and so is each tensor that was finite in the last healthy checkpoint. So a mask
-// that always holds infinities does not make a checkpoint unhealthy. `previous` is the checkpoint before this
-// one, if that is at hand.
+// Whether the loss is finite, and so is each tensor that was finite in the last healthy checkpoint, or
+// failing that in the first snapshot (baseline.hpp). So a mask that always holds infinities does not make a
+// checkpoint unhealthy. `previous` is the checkpoint before this one, if that is at hand.
 bool is_healthy(Disk& disk, const SnapshotHeader& header, const Description& description,
                 const Record* previous, const std::vector<std::uint32_t>& nonfinite_arrays);
 

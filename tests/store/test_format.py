@@ -1,4 +1,4 @@
-"""A stored run of each format version, which every release must load, and a reader made from docs/format.md."""
+"""The stored run of each format version, which must load for ever, and a reader made from docs/format.md."""
 
 import json
 import math

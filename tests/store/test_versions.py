@@ -47,6 +47,7 @@ def test_a_run_of_version_1_goes_on_in_version_2(run, tmp_path, size):
     assert versions_in(run) == [1, 1, 1, 1, 2]
 
     copy, remote = tmp_path / "copy", [tmp_path / "remote", "--run-id", "job"]
+    remote[0].mkdir()
     ckpt("push", run, *remote)
     ckpt("pull", copy, *remote, "--all")
     assert versions_in(copy) == [1, 1, 1, 1, 2]
