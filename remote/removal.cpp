@@ -49,6 +49,7 @@ Removal Removal::plan(Context& context, const Survey& survey, const Backlog& bac
     const auto lock = context.lock(paths::kPinLock);
     for (const CheckpointId& id : ids) {
       if (read_marks(disk, id).pinned) continue;
+      lock.confirm();
       set_note(disk, id.name(), kDroppedNote, true);
       removal.checkpoints.insert(id);
     }

@@ -23,6 +23,7 @@ class HeartbeatLock {
  public:
   // Throws when another holder shows nothing for twice as long as rclone may stall.
   HeartbeatLock(Disk& disk, const char* path, double timeout_s, Monitor& monitor);
+  void confirm() const { lock_->confirm(); }  // see FileLock
 
  private:
   std::unique_ptr<FileLock> lock_;

@@ -163,6 +163,7 @@ class Uploader::StepRunner {
         return false;
       }
       begin_action(cat("remove ", removal.checkpoints.size(), join(removal.files, " ")));
+      lock_.confirm();
       removal.carry_out(context_);
       step_.removed = removal.checkpoints;
     } catch (const Error& error) {
@@ -249,6 +250,7 @@ class Uploader::StepRunner {
     }
     const std::string text = read_file(disk_, paths::record(id), limits::kLargestRecordBytes).value_or("");
     Record::parse(text, disk_.label(paths::record(id)));
+    lock_.confirm();
     context_.rclone.upload(directory, directory, {name_of(paths::record(id))});
     set_note(disk_, id.name(), kDamagedNote, false);
     uploader_.sent_[paths::record(id)] = text;

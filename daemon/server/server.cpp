@@ -18,6 +18,7 @@
 #include "common/os/system.hpp"
 #include "daemon/core/base/log.hpp"
 #include "daemon/core/node/node.hpp"
+#include "daemon/server/acceptor.hpp"
 #include "daemon/server/commands.hpp"
 #include "daemon/server/endpoint.hpp"
 #include "daemon/server/metrics.hpp"
@@ -294,7 +295,7 @@ class Server {
     accepting_ = true;
     listener_.async_wait(Descriptor::wait_read, [this](const AsioError&) {
       accepting_ = false;
-      Fd socket(::accept4(listener_.native_handle(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
+      Fd socket = acceptor_.accept(listener_.native_handle());
       if (!socket && errno != EAGAIN) return;  // out of descriptors, perhaps: the next tick tries again
       accept();
       if (socket) admit(std::move(socket));
@@ -345,6 +346,7 @@ class Server {
   bool accepting_ = false;
   asio::io_context io_;
   Descriptor listener_;
+  Acceptor acceptor_;
   asio::steady_timer timer_{io_};
   asio::signal_set signals_{io_, SIGTERM, SIGINT, SIGHUP};
   const std::function<void(Work, Completion)> background_ = [this](Work work, Completion completion) {

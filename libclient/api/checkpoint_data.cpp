@@ -49,10 +49,12 @@ std::map<std::string, Value> to_map(const Value& dict) {
 bool is_optimizer(const Value& node) {
   const Value* state = node.find("state");
   const Value* groups = node.find("param_groups");
+  std::size_t known_keys = 2;
+  for (const std::string_view key : {kParameterNames, kParameterShapes})
+    known_keys += node.find(key) != nullptr ? 1 : 0;
   return node.tag().starts_with(tags::kOptimizer) && state != nullptr && groups != nullptr &&
-         node.as_dict().size() == (node.find(kParameterNames) != nullptr ? 3U : 2U) &&
-         state->is(Kind::dict) && groups->is(Kind::list) && !groups->as_list().empty() &&
-         has_plain_keys(groups->as_list()[0]) &&
+         node.as_dict().size() == known_keys && state->is(Kind::dict) && groups->is(Kind::list) &&
+         !groups->as_list().empty() && has_plain_keys(groups->as_list()[0]) &&
          std::all_of(state->as_dict().begin(), state->as_dict().end(),
                      [](const auto& entry) { return has_plain_keys(entry.second); });
 }
