@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "common/os/limits.hpp"
+#include "common/os/text.hpp"
 
 namespace ckptd {
 namespace {
@@ -42,7 +43,7 @@ protocol::Failure protocol::failure_from(const std::exception_ptr& error) {
   try {
     std::rethrow_exception(error);
   } catch (const Error& known) {
-    return {known.code(), std::string(known.what()).substr(0, kMessageBytes)};
+    return {known.code(), shortened(known.what(), kMessageBytes)};
   } catch (const std::bad_alloc&) {
     return {ErrorCode::out_of_memory, "the daemon ran out of memory" + cure_for(ENOMEM)};
   } catch (const std::exception& other) {

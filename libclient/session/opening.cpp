@@ -6,6 +6,7 @@
 #include "common/os/system.hpp"
 #include "common/state/json.hpp"
 #include "store/disk/disk.hpp"
+#include "store/format/run_path.hpp"
 
 namespace ckptd {
 namespace {
@@ -52,6 +53,10 @@ std::pair<std::uint32_t, std::uint32_t> place_in_job(std::optional<std::uint32_t
 }
 
 protocol::Open open_request(const std::string& path, const Options& options) {
+  if (options.run_id.size() > limits::kKeyBytes)
+    fail(ErrorCode::invalid_argument, "the run's id is longer than ", limits::kKeyBytes, " bytes");
+  if (options.config.size() > limits::kJsonBytes)
+    fail(ErrorCode::invalid_argument, "the config is larger than ", format_bytes(limits::kJsonBytes));
   if (!options.config.empty() && !options.config_file.empty())
     fail(ErrorCode::invalid_argument, "give a config or a config_file, not both");
   const auto [rank, world_size] = place_in_job(options.rank, options.world_size);
@@ -81,6 +86,7 @@ std::string absolute_path(const std::filesystem::path& directory) {
 }
 
 Fd make_run_directory(const std::string& path) {
+  check_run_path(path);
   std::vector<std::filesystem::path> missing;
   std::error_code error;
   for (std::filesystem::path at = path; at.has_relative_path() && !std::filesystem::exists(at, error);

@@ -97,7 +97,6 @@ class Checkpointer:
             self._place.timeout_s,
             daemon_program(),
         )
-        self._history = RunHistory(directory)
         self._allow_pickle = allow_pickle
         self._mesh: DeviceMesh | None = None
         self._late: deque[tuple[int, Reading]] = deque(maxlen=64)
@@ -150,6 +149,11 @@ class Checkpointer:
         `restore(state)` does the same. Raises if the memory budget cannot hold the state.
         """
         self._client.reserve(state, self._packer(state))
+
+    @property
+    def _history(self) -> RunHistory:
+        """Under the run's present name, which a rename changes."""
+        return RunHistory(os.fsdecode(self._client.directory))
 
     def _packer(self, state: Any) -> Packer:
         among_ranks = self._place.reduce is not None
@@ -210,7 +214,7 @@ class Checkpointer:
             self._mesh = packer.mesh
         path = Path(os.fsdecode(with_warnings(self._client.finish)[1]))
         output = RunOutput(
-            history=RunHistory(path.parents[1]),  # the run may have been renamed
+            history=self._history,
             checkpoint_path=path,
             state=state,
             mesh=self._mesh,

@@ -5,6 +5,7 @@ import shutil
 
 import ckptd
 import pytest
+from buckets import wait_for_upload
 from programs import ckpt, ckpt_json, run_status, wait_until
 from trainers import MIB, assert_holds, assert_same, noise, persist_steps, state_at, steps_in
 
@@ -43,6 +44,16 @@ def test_uploads_follow_a_rename(run, tmp_path, bucket):
         checkpointer.save(2, state_at(2), persist=True)
     assert bucket.steps() == [1, 2]
     assert not run.exists()
+
+
+@pytest.mark.parametrize("lost", ["attempts", "remote"])
+def test_the_last_upload_goes_through_after_a_subdirectory_is_lost(run, bucket, lost):
+    with ckptd.Checkpointer(run, **bucket.options()) as checkpointer:
+        checkpointer.save(1, state_at(1), persist=True).wait()
+        checkpointer.flush()
+        wait_for_upload(run)
+        shutil.rmtree(run / lost)
+    assert bucket.steps() == [1]
 
 
 def contents(directory):

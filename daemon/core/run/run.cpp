@@ -238,7 +238,8 @@ void Run::upload(const protocol::Upload& request, const Reply& reply) {
     persister_.when_settled(0, Until::tidy, [reply](const auto&) { reply(protocol::Done{}); });
   };
   lease_.submit(
-      [request](RunLease& lease) {
+      [request, disk = target_.disk, uuid = target_.uuid](RunLease& lease) {
+        remake_attempt(*disk, uuid, lease.attempt().number);  // or the uploader takes the run for deleted
         if (request.finished_at) lease.finish(*request.finished_at);
       },
       [this, request, reply, on_uploaded, attempt = trainer_.attempt()](const std::exception_ptr& error) {

@@ -202,7 +202,7 @@ std::vector<std::string> RunLease::changed_settings() const {
   constexpr std::size_t kShown = 100;
   auto differences = json_differences(run->settings, settings);
   differences.resize(std::min(differences.size(), kShown));
-  for (std::string& line : differences) line.resize(std::min(line.size(), 2 * kKiB));
+  for (std::string& line : differences) line = shortened(line, 2 * kKiB);
   return differences;
 }
 
