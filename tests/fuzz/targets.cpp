@@ -64,7 +64,8 @@ void parse_slot(std::string_view input) {
   const std::string_view header = input.substr(0, kSlotHeaderBytes);
   std::ranges::copy(to_bytes(header), slot->memory().bytes().begin());
   std::ranges::copy(to_bytes(input.substr(header.size())), slot->payload().begin());
-  LayoutBuilder().add(0, slot->snapshot().description);
+  DistributedCheckpoint layout;
+  add_to_layout(0, slot->snapshot().description, layout);
 }
 
 std::string slot_of(const Manifest& manifest) {

@@ -30,7 +30,8 @@ class JointWrite {
     bool newer_whole = false;         // a newer one is durable, or offered by all
   };
 
-  JointWrite(std::shared_ptr<Disk> disk, const SnapshotHeader& header, std::shared_ptr<JointCache> cache)
+  JointWrite(std::shared_ptr<Disk> disk, const SnapshotHeader& header,
+             std::shared_ptr<JointCache> cache = std::make_shared<JointCache>())
       : disk_(disk), header_(header), commit_(std::move(disk), header, std::move(cache)) {}
 
   // Whether `advance` has anything to do. It moves no tensor data.
