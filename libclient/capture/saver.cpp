@@ -100,6 +100,8 @@ std::shared_ptr<Ticket> Saver::capture(Offer offer, const SaveOptions& options, 
   auto id = agreement_ ? std::optional(next_id(step)) : std::nullopt;
   std::shared_ptr<Ticket> ticket;
   try {
+    if (unsent_begin_) begin_attempt(session_, protocol::Begin(*unsent_begin_));
+    unsent_begin_.reset();
     if (auto loan = take_slot()) {
       complete_pending();  // a signal handler may have saved during the wait
       if (!id) id = next_id(step);
@@ -160,7 +162,9 @@ CheckpointId Saver::next_id(std::int64_t step) {
   using Transition = Timeline::Transition;
   const Transition transition = timeline_.transition_to(step);
   protocol::Begin request{.parent = timeline_.parent()};
-  if (transition == Transition::begin) {
+  if (transition == Transition::begin && agreement_) {
+    unsent_begin_ = request;
+  } else if (transition == Transition::begin) {
     begin_attempt(session_, request);
   } else if (transition != Transition::none) {
     // Rank 0 begins the new attempt, and the others join it.
@@ -172,6 +176,7 @@ CheckpointId Saver::next_id(std::int64_t step) {
     group_.together([&] {
       if (group_.rank() != 0) begin_attempt(session_, request);
     });
+    unsent_begin_.reset();
   }
   if (transition == Transition::back_to_lower_step) alarms_.forget_history();
   return timeline_.assign_id(session_.attempt().number, step);

@@ -116,6 +116,9 @@ class Saver {
   Alarms alarms_;
   Overhead overhead_;
   cuda::DeviceBuffers buffers_;
+  // With several ranks, the first save sends it later: a rank where that fails must tell the others of its
+  // skip.
+  std::optional<protocol::Begin> unsent_begin_;
   Disk* baseline_disk_ = nullptr;  // null unless a baseline is still to be written
   bool devices_have_room_ = true;
   bool has_warned_of_pinning_ = false;
