@@ -1,5 +1,6 @@
 """What adapters need of a `Checkpointer` beyond its public methods. No adapter reaches into one itself."""
 
+import json
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -7,9 +8,9 @@ from typing import Any
 
 from ckptd import _native
 from ckptd._checkpointer import Checkpointer
-from ckptd._core.errors import Error, ErrorCode, code_of, with_warnings
+from ckptd._core.errors import Error, ErrorCode, code_of, from_native, with_warnings
 from ckptd._core.group import Place
-from ckptd._core.history import CheckpointInfo
+from ckptd._core.history import CheckpointInfo, info_from
 from ckptd._restore import Request
 
 
@@ -57,6 +58,33 @@ def directory_of(checkpointer: Checkpointer) -> Path:
 def world_size_of(checkpointer: Checkpointer) -> int:
     """How many ranks have opened the run together."""
     return checkpointer._place.world_size or 1
+
+
+def from_first_rank(checkpointer: Checkpointer, value: Any) -> Any:
+    """All the run's ranks call this together, and get rank 0's value by way of JSON."""
+    return json.loads(checkpointer._client.share(json.dumps(value)))
+
+
+def saves_of(checkpointer: Checkpointer) -> list[CheckpointInfo]:
+    """The history with the snapshots that are only in memory, oldest first. Each may be a `step` to restore.
+
+    All ranks call it together and get the same. Of those snapshots, only the step, attempt, time, metadata
+    and future path are known.
+    """
+    client = checkpointer._client
+    found: dict[str, str] = {}
+    failure = None
+    try:
+        if not checkpointer._place.rank:
+            # The history is read second, so that it has whatever has left the ring for the disk meanwhile.
+            found = {os.fsdecode(path): text for text, path in (*client.captured(), *client.history())}
+    except Error as error:
+        failure = code_of(error) or ErrorCode.IO, str(error)
+    found, failure = from_first_rank(checkpointer, (found, failure))
+    if failure:
+        raise from_native(*failure, [])
+    in_order = sorted(found, key=lambda path: [int(number) for number in Path(path).name.split("-")])
+    return [info_from((found[path], os.fsencode(path))) for path in in_order]
 
 
 def remove_checkpoints(checkpointer: Checkpointer, names: list[str]) -> None:

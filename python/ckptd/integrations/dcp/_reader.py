@@ -19,7 +19,7 @@ from ckptd._core.errors import Error, ErrorCode, StateMismatch, code_of
 from ckptd._core.history import CheckpointInfo, PathLike, RunHistory, Step
 from ckptd._restore import Restored, load
 from ckptd.integrations._kit import checkpointers, objects
-from ckptd.integrations.dcp import _hooks, _runs
+from ckptd.integrations.dcp import _hooks, _names, _runs
 from ckptd.integrations.dcp import _layout as layout
 from ckptd.integrations.dcp._layout import INDEX, Entry
 
@@ -27,8 +27,9 @@ from ckptd.integrations.dcp._layout import INDEX, Entry
 class StorageReader(storage.StorageReader):
     """Gives `dcp.load` the run's newest whole state, or that of `step`, as `Checkpointer.restore` does.
 
-    All ranks open the run together, to resume it. With `read_only`, each reads from disk by itself, as
-    `ckptd.load` does. `allow_pickle` loads any object, which runs code from the checkpoint.
+    A `checkpoint_id` chooses the last save that was made under it. All ranks open the run together, to resume
+    it. With `read_only`, each reads from disk by itself, as `ckptd.load` does. `allow_pickle` loads any
+    object, which runs code from the checkpoint.
     """
 
     restored: Restored | None = None
@@ -48,6 +49,7 @@ class StorageReader(storage.StorageReader):
         self._step = step
         self._chosen = step  # for the load under way, whose `checkpoint_id` may name another
         self._read_only, self._allow_pickle = read_only, allow_pickle
+        self._name: _names.Name | None = None  # of that load
         self._checkpoint_id: Any = None
         self._index: dict[str, Entry] = {}
         self._found: CheckpointInfo | None = None  # the checkpoint whose index was read last
@@ -56,7 +58,7 @@ class StorageReader(storage.StorageReader):
         """Whether the run has anything to load. If all that it has is damaged, this raises."""
         if self._read_index(None) is not None:
             return True
-        run = self._run if isinstance(self._run, Path) else checkpointers.directory_of(self._run)
+        run = _runs.directory_of(self._run)
         if stock := [*run.glob(".metadata"), *run.glob("*/.metadata")]:
             warnings.warn(
                 f'"{stock[0].parent}" is a stock checkpoint, which this reader does not take. '
@@ -110,11 +112,33 @@ class StorageReader(storage.StorageReader):
             return isinstance(error, StateMismatch)
         return False
 
+    def _read_index_of(self, name: _names.Name) -> dict[str, Entry] | None:
+        """Chooses the last save that was made under the name."""
+        if self._read_only and isinstance(self._run, Path):
+            self._chosen = _names.find(name, RunHistory(self._run).history() if self._run.exists() else [])
+            return self._read_index(self._chosen)
+        # The ranks read together, so one that has another name may raise only afterwards.
+        checkpointer = self._checkpointer()
+        saves = checkpointers.saves_of(checkpointer)
+        first = _names.Name(*checkpointers.from_first_rank(checkpointer, name))
+        self._chosen = _names.find(first, saves)
+        index = self._read_index(self._chosen)
+        if name != first and _names.find(name, saves) is not self._chosen:
+            raise Error(
+                f'rank 0 loads checkpoint_id "{first.text}" and this rank "{name.text}", but they read '
+                "together. Give all the same, or pass read_only=True"
+            )
+        return index
+
     def read_metadata(self) -> Metadata:
         checkpoint_id, self._checkpoint_id = self._checkpoint_id, None
-        named = _runs.step_in(checkpoint_id, self._run)
-        self._chosen = self._step if named is None else named
-        index = self._read_index(self._chosen)
+        named = _names.parse(checkpoint_id, _runs.directory_of(self._run))
+        if isinstance(named, _names.Name):
+            self._name = named
+            index = self._read_index_of(named)
+        else:
+            self._name, self._chosen = None, self._step if named is None else named
+            index = self._read_index(self._chosen)
         if index is None:
             raise Error("the run holds nothing to load. Ask the reader's `exists` first")
         self._index = index
@@ -126,9 +150,10 @@ class StorageReader(storage.StorageReader):
         """`read_metadata` has done it."""
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
-        # Only "the newest" or "the best" can be another checkpoint on each rank.
-        may_differ = self._read_only and isinstance(self._chosen, str | None)
-        return dataclasses.replace(plan, storage_data=(self._run, self._found) if may_differ else None)
+        # Only "the newest", "the best" or the last of a name can be another checkpoint on each rank.
+        may_differ = self._read_only and (self._name is not None or isinstance(self._chosen, str | None))
+        asked = (self._run, self._name and self._name.place)
+        return dataclasses.replace(plan, storage_data=(asked, self._found) if may_differ else None)
 
     def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
         """Beside a live job, ranks that read alone may each have found another step. All take the newest."""
@@ -162,7 +187,7 @@ class StorageReader(storage.StorageReader):
             self._deliver(items, layout.get(restored.state, self._index[name].place), planner)
         self.restored = dataclasses.replace(restored, state=None)
         if not self._read_only:
-            _runs.last_steps[self._checkpointer()] = restored.step
+            _runs.progress_of(self._checkpointer()).on_loaded(restored.step, set(requests), not others)
         return _hooks.completed(None)
 
     def _deliver(self, items: list[ReadItem], value: Any, planner: LoadPlanner) -> None:

@@ -1,23 +1,52 @@
-"""The run that a writer or reader is given, and the step that a `checkpoint_id` names in it."""
+"""The run that a writer or reader is given, and what this process has saved and loaded there."""
 
 import os
-import re
 import weakref
+from collections.abc import Set
 from pathlib import Path
-from typing import Any
 
 import torch.distributed as dist
 
 from ckptd._checkpointer import Checkpointer
-from ckptd._core.arguments import whole_number
 from ckptd._core.errors import Error
 from ckptd._core.history import PathLike
 from ckptd.integrations._kit import checkpointers, open_runs
+from ckptd.integrations.dcp import _names
 
-_STEP_IN_NAME = re.compile(r"(?:^|[-_=.]|step|iter)(\d+)$")
 
-last_steps: weakref.WeakKeyDictionary[Checkpointer, int] = weakref.WeakKeyDictionary()
-"""The step that each run last saved or loaded, from which a writer counts on when it is given none."""
+class Progress:
+    """What the writers and readers of one open run tell each other."""
+
+    def __init__(self) -> None:
+        self.names: _names.Register | None = None
+        """The first save reads it."""
+        self._step: int | None = None  # of the last save, or load of a whole state
+        self.is_agreed = True
+        """False after a load, which may have been whole on some ranks only."""
+        self._part: tuple[int, Set[str]] | None = (
+            None  # the step and items of a later load that left some out
+        )
+
+    def on_saved(self, step: int) -> None:
+        self._step, self._part, self.is_agreed = step, None, True
+
+    def on_loaded(self, step: int, items: Set[str], is_whole: bool) -> None:
+        if is_whole or self._step is None:
+            self.on_saved(step)
+        else:
+            self._part = step, items
+        self.is_agreed = False
+
+    def next_step(self, items: Set[str]) -> int:
+        """For a save of these items that is given no step. A load that gave only some of them was a look."""
+        return 1 + (self._part[0] if self._part and items <= self._part[1] else self._step or 0)
+
+
+_progress: weakref.WeakKeyDictionary[Checkpointer, Progress] = weakref.WeakKeyDictionary()
+
+
+def progress_of(checkpointer: Checkpointer) -> Progress:
+    return _progress.setdefault(checkpointer, Progress())
 
 
 class Run(open_runs.OpenRun):
@@ -52,14 +81,5 @@ def checked(run: PathLike | Checkpointer) -> Path | Checkpointer:
     return run if isinstance(run, Checkpointer) else Path(run).resolve()
 
 
-def step_in(checkpoint_id: Any, run: Path | Checkpointer) -> int | None:
-    """None if there is no id, or if it is the run's own directory."""
-    if not isinstance(checkpoint_id, str | os.PathLike):
-        return None if checkpoint_id is None else whole_number(checkpoint_id, "checkpoint_id")
-    if Path(checkpoint_id).resolve() == (
-        run if isinstance(run, Path) else checkpointers.directory_of(run).resolve()
-    ):
-        return None
-    if found := _STEP_IN_NAME.search(Path(checkpoint_id).name):
-        return int(found[1])
-    raise Error(f'checkpoint_id must end in its step, as "step-100" does, and is "{checkpoint_id}"')
+def directory_of(run: Path | Checkpointer) -> Path:
+    return run if isinstance(run, Path) else checkpointers.directory_of(run)

@@ -20,7 +20,7 @@ from ckptd._core.arguments import whole_number
 from ckptd._core.errors import Error
 from ckptd._core.history import PathLike
 from ckptd.integrations._kit import checkpointers, objects
-from ckptd.integrations.dcp import _hooks, _runs
+from ckptd.integrations.dcp import _hooks, _names, _runs
 from ckptd.integrations.dcp import _layout as layout
 from ckptd.integrations.dcp._async_capture import AsyncCapture
 from ckptd.integrations.dcp._layout import INDEX, Entry
@@ -36,8 +36,9 @@ class _Summary(NamedTuple):
 class StorageWriter(storage.StorageWriter, AsyncStager):
     """Captures what `dcp.save` or `dcp.async_save` is given, as `Checkpointer.save` does.
 
-    `run` is a directory, or an open Checkpointer. The step is the number that ends `checkpoint_id`, else
-    `step`, else the state's "step", else one more than the last that was saved or loaded.
+    `run` is a directory, or an open Checkpointer. The step is the one that `checkpoint_id` labels as such,
+    else `step`, else the number that ends `checkpoint_id`, else the state's "step", else one more than the
+    last that was saved or resumed. A reader finds the save by its `checkpoint_id`.
     """
 
     saved: Save | None = None
@@ -126,16 +127,34 @@ class StorageWriter(storage.StorageWriter, AsyncStager):
         summary = plan.storage_data if self._uses_collectives else None
         ranks, of_other_ranks = summary if isinstance(summary, _Summary) else (None, {})
         run, checkpointer = self._open(ranks)  # before anything can fail, since all ranks open together
-        named = _runs.step_in(checkpoint_id, self._run)
+        progress = _runs.progress_of(checkpointer)
+        counted = progress.next_step({item.index.fqn for item in (*self._plan.items, *plan.items)})
+        if not progress.is_agreed:
+            counted = checkpointers.from_first_rank(checkpointer, counted)
+        if progress.names is None:
+            progress.names = _names.Register(checkpointers.saves_of(checkpointer))
+        named = _names.parse(checkpoint_id, _runs.directory_of(self._run))
         state = self._state_of(plan, planner, of_other_ranks)
-        counted = (
-            state["step"] if type(state.get("step")) is int else _runs.last_steps.get(checkpointer, 0) + 1
+        step = self._step_of(named, state, counted)
+        metadata = progress.names.add(named if isinstance(named, _names.Name) else None)
+        self.saved = checkpointer.save(
+            step, state, metrics=self._metrics, metadata=metadata, persist=self._persist
         )
-        step = next(step for step in (named, self._step, counted) if step is not None)
-        self.saved = checkpointer.save(step, state, metrics=self._metrics, persist=self._persist)
-        _runs.last_steps[checkpointer] = step
+        progress.on_saved(step)
         if run is not None:
             run.last_save, run.last_saved_step = self.saved, step
+
+    def _step_of(self, named: _names.Name | int | None, state: dict[Any, Any], counted: int) -> int:
+        own = state["step"] if type(state.get("step")) is int else None
+        if not isinstance(named, _names.Name):
+            return next(step for step in (named, self._step, own, counted) if step is not None)
+        for step in (named.labelled_step, self._step, named.step, own):
+            if step is not None:
+                return step
+        raise Error(
+            f'checkpoint_id must end in its step, as "step-100" does, unless the writer is given a step, '
+            f'and is "{named.text}"'
+        )
 
     def _open(self, ranks: int | None) -> tuple[_runs.Run | None, Checkpointer]:
         """`ranks` is how many save, if that is known. There is no Run if the user gave a Checkpointer."""
