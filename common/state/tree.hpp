@@ -22,7 +22,6 @@ inline constexpr std::string_view kShards = "shards";  // a list of one rank's b
 inline constexpr std::string_view kLike = "ckptd.like";  // a box, for the tensors of that full shape in here
 inline constexpr std::string_view kOpen = "ckptd.open";  // the checkpoint decides the structure
 inline constexpr std::string_view kExact = "ckptd.exact";  // keys or length must match
-inline constexpr std::string_view kSame = "ckptd.same";    // on a list of one value, which must not change
 inline constexpr std::string_view kHint = "ckptd.hint";    // these two: see libclient/restore/hints.hpp
 inline constexpr std::string_view kCallback = "ckptd.callback";
 inline constexpr std::string_view kSkipped = "ckptd.skipped";  // was not loaded

@@ -1,7 +1,6 @@
 #include "libclient/restore/plan.hpp"
 
 #include <algorithm>
-#include <cstring>
 #include <deque>
 #include <set>
 #include <unordered_map>
@@ -136,7 +135,6 @@ class Planner {
     model_.fits = plan_.differences.empty();
     for (; !optimizers_.empty(); optimizers_.pop_front()) match_optimizer(optimizers_.front());
     keys_.require_all_found();
-    compare_unchangeable();
     // Tensors that must stay in place claim their memory before those that may be replaced.
     for (const bool open : {false, true}) {
       for (Wanted& wanted : wanted_) {
@@ -185,7 +183,6 @@ class Planner {
     }
     if (into == nullptr) return match_content(saved, nullptr, open, root);
     if (into->tag() == tags::kLike) return match_like(saved, *into);
-    if (into->tag() == tags::kSame) return match_unchangeable(saved, into->as_list().at(0));
     if (saved.tag().starts_with(tags::kOptimizer) || find_hint(*into, kOptimizerHint) != nullptr)
       return optimizers_.push_back({&saved, into, open, path_});
     if (find_hint(*into, kModuleHint) != nullptr && saved.is(Kind::dict) && !has_same_entries(saved, *into))
@@ -268,37 +265,6 @@ class Planner {
     }
     for (const std::string& difference : alignment.differences) differ(difference);
     match_content(*optimizer.saved, optimizer.into, optimizer.open, path_.empty());
-  }
-
-  void differ_unchangeably() {
-    differ("has another value in the checkpoint, and its module's load_state_dict does not take that key");
-  }
-
-  // `own` is a scalar, or a row-major tensor on the host.
-  void match_unchangeable(Value& saved, const Value& own) {
-    if (own.is(Kind::tensor) && fits(saved, own))
-      return unchangeable_.push_back({&saved, &own, false, path_});
-    if (!fits(saved, own) || key_identity(saved) != key_identity(own)) differ_unchangeably();
-    saved = skipped();
-  }
-
-  void compare_unchangeable() {
-    if (unchangeable_.empty()) return;
-    std::vector<Fill> copies;
-    for (const Deferred& each : unchangeable_) {
-      const Tensor& own = each.into->as_tensor();
-      copies.push_back({placeholder_of(tensor_pieces(*each.saved)[0].as_tensor()).array,
-                        Tensor::zeros(own.dtype, own.shape)});
-      saved_.check(copies.back().array, box_of(own));
-    }
-    saved_.read(copies);
-    for (std::size_t i = 0; i < copies.size(); ++i) {
-      const Tensor& own = unchangeable_[i].into->as_tensor();
-      path_ = unchangeable_[i].path;
-      if (own.size_bytes() > 0 && std::memcmp(own.data, copies[i].target.data, own.size_bytes()) != 0)
-        differ_unchangeably();
-      *unchangeable_[i].saved = skipped();
-    }
   }
 
   void note_extra(const Value& child) {
@@ -415,7 +381,6 @@ class Planner {
   ModelFindings model_;
   std::deque<Value> adapted_modules_;
   std::deque<Deferred> optimizers_;
-  std::vector<Deferred> unchangeable_;
   std::vector<Wanted> wanted_;
   std::unordered_map<const Tensor*, std::pair<std::size_t, const Wanted*>, SameView, SameView> claimed_;
 };

@@ -4,6 +4,7 @@ import sys as _sys
 
 from ckptd._checkpointer import Checkpointer, Save
 from ckptd._collection import Collection, Suite
+from ckptd._core import group as _group  # noqa: F401  (programs that run ranks as threads replace its `join`)
 from ckptd._core.errors import CorruptCheckpoint, Error, StateMismatch
 from ckptd._core.history import CheckpointInfo, RunHistory
 from ckptd._core.shards import DeviceMesh, DistributedCheckpoint, PerRank, Shard, even_split

@@ -1,12 +1,13 @@
 """A restore's arguments and its result."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from ckptd import _native
-from ckptd._core.arguments import whole_number
+from ckptd._core.arguments import brief, whole_number
 from ckptd._core.errors import Error, with_warnings
 from ckptd._core.group import Place, place_of_reader
 from ckptd._core.history import CheckpointInfo, PathLike, Step, info_from
@@ -47,10 +48,10 @@ class Request:
         self.step = _native_step(step)
         self.keys = [keys] if isinstance(keys, str) else list(keys or ())
         if (keys is not None and not self.keys) or not all(isinstance(key, str) for key in self.keys):
-            raise Error(f"keys must list one or more paths, such as ['model'], not {keys!r}")
+            raise Error(f"keys must list one or more paths, such as ['model'], not {brief(keys)}")
         self.strict = bool(strict)
         self.translate = Packer(into, allow_pickle=allow_pickle, target=True)
-        self._unpacker = Unpacker(self.translate.stand_ins, allow_pickle=allow_pickle, relocate=relocate)
+        self._unpacker = Unpacker(self.translate, relocate)
         self.check, self.allocate = self._unpacker.check, self._unpacker.allocate
 
     def complete(
@@ -58,6 +59,17 @@ class Request:
     ) -> Restored:
         tree, source, native_info, differences = result
         state = self._unpacker.build(tree) if self.into is None else self._unpacker.fill(self.into, tree)
+        for last_step in self._unpacker.last_steps:
+            last_step()
+        if late := self._unpacker.differences:
+            lines = "".join(f"\n  {line}" for line in late)
+            if self.strict:
+                raise Error(
+                    f"the state was changed, but parts of it did not come back:{lines}\n"
+                    "Build those parts as they were saved, or accept that with strict=False"
+                )
+            warnings.warn(f"parts of the state were not restored:{lines}", stacklevel=3)
+            differences += late
         if type(self.into) is dict and state is not self.into and isinstance(state, dict):
             self.into.update(state)  # an empty dict was replaced, but the caller may look only at `into`
         info = info_from(native_info)
@@ -68,7 +80,7 @@ def _native_step(step: Step) -> int | str | tuple[int, int, str] | None:
     if isinstance(step, CheckpointInfo):
         return step.step, step.attempt, step.path.name if step.path else ""
     if isinstance(step, str) and step not in ("best", "healthy"):
-        raise Error(f'step must be a number, a CheckpointInfo, "best" or "healthy", not {step!r}')
+        raise Error(f'step must be a number, a CheckpointInfo, "best" or "healthy", not {brief(step)}')
     return step if step is None or isinstance(step, str) else whole_number(step, "step")
 
 

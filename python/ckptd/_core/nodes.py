@@ -3,6 +3,7 @@
 The native code imports this module by name, and reads these classes' attributes.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,13 +16,16 @@ PER_RANK = "ckptd.per_rank"  # not stored as a tag: it marks its payload as belo
 EXACT = "ckptd.exact"  # the keys, shapes and dtypes within must match
 OPEN = "ckptd.open"  # the checkpoint decides the structure within, and arrays that fit are still filled
 LIKE = "ckptd.like"  # stored arrays of the payload's full shape are split and placed as the payload is
+_HINT = "ckptd.hint"
+_CALLBACK = "ckptd.callback"
 
+CODE = "code"  # stands for a function within a pytree, which only the target has
 SKIPPED = "ckptd.skipped"  # in a restore's result: this part was not read, so the target keeps its own
 
 _DTYPES = {name: number for number, name in enumerate(_native.DTYPES)}
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Node:
     """A value with a tag that says what it stands for. In a restore's result, a dict is a tuple of pairs."""
 
@@ -54,6 +58,23 @@ class Loaded:
     requires_grad: bool
     full_shape: tuple[int, ...]
     offset: tuple[int, ...]
+
+
+def hint(name: str) -> Node:
+    """The key of a target's last entry, if that tells the planner more. See libclient/restore/hints.hpp."""
+    return Node(_HINT, name)
+
+
+def callback(function: Callable[[Any], Any]) -> Node:
+    """Within a hint, a function for the planner to call. It takes a node, and returns built-in values."""
+    return Node(_CALLBACK, function)
+
+
+def has_skipped(node: Any) -> bool:
+    """Whether a restore left out this node, or any within it."""
+    if isinstance(node, Node):
+        return node.tag == SKIPPED or has_skipped(node.payload)
+    return isinstance(node, list | tuple) and any(map(has_skipped, node))
 
 
 class UnstorableError(Exception):

@@ -131,6 +131,8 @@ class _Builder:
             first = arguments[0] if arguments and isinstance(arguments[0], list | Call) else []
             for key, item in (first.pairs() if isinstance(first, Call) else first) + call.pairs():
                 made[self.build(key)] = self.build(item)
+            if isinstance(made, OrderedDict) and isinstance(call.state, Call):
+                vars(made)["_metadata"] = self.build(call.state.fields().get("_metadata"))
             return (
                 Foreign("a dict keyed by objects")
                 if any(isinstance(k, Stored | Foreign) for k in made)

@@ -15,6 +15,7 @@ from ckptd._handlers import registry
 _KINDS = (
     "registered",
     "dtensors",
+    "tensor_subclasses",
     "tensors",
     "jax_arrays",
     "shards",
@@ -27,6 +28,9 @@ _KINDS = (
     "global_rng",
     "stateful",
     "torch_values",
+    "omegaconf",
+    "pytrees",
+    "code",
     "named_tuples",
     "mappings",
     "data_classes",

@@ -1,14 +1,14 @@
 """What a handler is, and the families that most handlers belong to."""
 
 import abc
+import copy
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from ckptd._core.nodes import Loaded, Node
 from ckptd._core.shards import DeviceMesh, Shard
+from ckptd._handlers.classes import class_name
 
-# Gives the value that a target now has at some place, for the parts that a restore left out.
-Current = Callable[[], Any]
 # Fills its second argument, a whole array on the host, from every rank's shard. All ranks call it together.
 AllGather = Callable[[Shard, Any], None]
 
@@ -18,6 +18,14 @@ class Watcher(Protocol):
 
     def watch(self, optimizer: Any, tensors: Iterable[tuple[Any, str]]) -> None:
         """Takes the tensors that only this optimizer's step writes, each with a description."""
+
+
+class ParameterNames(NamedTuple):
+    """By each parameter's id, its path in the state, as in "model.head.weight"."""
+
+    current: dict[int, str]
+    former: dict[int, str]
+    """Where format version 1 had another, since it kept the prefix of a DDP within a model."""
 
 
 class Packing(Protocol):
@@ -30,6 +38,8 @@ class Packing(Protocol):
     """Of the meshes that the state's arrays lie on, the first with the most axes."""
     stand_ins: dict[int, Callable[[Loaded], Any]]
     """By the id of an array that a restore fills in a target's stead: what then gives the target."""
+    state_dicts: dict[int, tuple[Any, Any]]
+    """By its id, each object of a target with the state dict that described it."""
     growth_bytes: int
     """What the optimizers' first steps will add to the state."""
     guard: Watcher | None
@@ -38,8 +48,8 @@ class Packing(Protocol):
         """One level of `pack`, or of `describe` if the state is a target."""
 
     @property
-    def parameter_names(self) -> Mapping[int, str]:
-        """By id, the path in the state of each parameter of its modules, as in "model.head.weight"."""
+    def parameter_names(self) -> ParameterNames:
+        """Of the parameters of the state's modules."""
 
     def has_mesh_of(self, axes: int) -> bool:
         """Whether `mesh` has at least that many axes already."""
@@ -48,11 +58,25 @@ class Packing(Protocol):
 class Unpacking(Protocol):
     """What a handler sees of the `Unpacker`, for the values within its own."""
 
+    state_dicts: Mapping[int, tuple[Any, Any]]
+    """Those of the `Packing` that described the target."""
+    differences: list[str]
+    """What did not come back, though that showed only as it was loaded."""
+    last_steps: list[Callable[[], None]]
+    """Run when all else has been filled."""
+
     def fill(self, target: Any, node: Any) -> Any:
         """Returns `target`, changed in place, or the value that must take its place."""
 
-    def build(self, node: Any, current: Current = ...) -> Any:
-        """A new value. Where the restore skipped a part, it takes that part of `current()`."""
+    def build(self, node: Any, like: Any = None) -> Any:
+        """A value with new containers, such as a state dict to load.
+
+        `like` is what the target has in its place. That gives the parts that the restore skipped, the objects
+        that only a target can stand for, and the types that the checkpoint does not record.
+        """
+
+    def build_as_stored(self, node: Any, like: Any) -> Any:
+        """As `build`, but only the values within `like` have a say."""
 
 
 class Handler(abc.ABC):
@@ -89,13 +113,24 @@ class Handler(abc.ABC):
         """Returns `target`, changed in place, or the value that must take its place."""
         return unpacker.build(node)
 
-    def build(self, node: Node, unpacker: Unpacking, current: Current) -> Any:
+    def renew(self, like: Any, node: Any, unpacker: Unpacking) -> Any:
+        """The value to load where a target's state dict has `like`, which is of this kind.
+
+        A container is left as it is, since `load_state_dict` may clear its own before it reads the new one.
+        """
+        return unpacker.build_as_stored(node, like)
+
+    def build(self, node: Node, unpacker: Unpacking, like: Any) -> Any:
         """A new value from a node with one of `tags`."""
-        return self.decode(node.tag, unpacker.build(node.payload, current))
+        return self.decode(node.tag, unpacker.build_as_stored(node.payload, like))
 
     def decode(self, tag: str, payload: Any) -> Any:
         """The last step of `build`, once the payload has been built."""
         return payload
+
+    def obstacle(self, tag: str, allow_pickle: bool) -> str | None:
+        """Why this process cannot build a node with this `value:` tag, and the cure. Asked first."""
+        return None
 
     def round_trips(self, value: Any) -> bool:
         """Whether a restore without a target gives back the same type and content.
@@ -105,14 +140,17 @@ class Handler(abc.ABC):
         return False
 
 
+class ObjectHandler(Handler):
+    """For objects that a checkpoint cannot make anew. They are filled in place within a state dict too."""
+
+    def renew(self, like: Any, node: Any, unpacker: Unpacking) -> Any:
+        return None if node is None else self.fill(like, node, unpacker)
+
+
 class ValueHandler(Handler):
     """For values that are stored and replaced whole. Their tags start with `value:`."""
 
     def describe(self, target: Any, packer: Packing) -> object:
-        return None
-
-    def obstacle(self, tag: str, allow_pickle: bool) -> str | None:
-        """Why this process cannot build such a node, and the cure. Asked before anything is changed."""
         return None
 
 
@@ -122,10 +160,6 @@ class ContainerHandler(Handler):
     @abc.abstractmethod
     def children(self, value: Any) -> Iterable[tuple[Any, Any]]:
         """The keys and the values, for searches through a state."""
-
-    @abc.abstractmethod
-    def child(self, value: Any, key: Any) -> Any:
-        """The value under a key that `pack` stored."""
 
 
 class DictLikeHandler(ContainerHandler):
@@ -142,9 +176,6 @@ class DictLikeHandler(ContainerHandler):
     def children(self, value: Any) -> Iterable[tuple[Any, Any]]:
         return self.entries(value).items()
 
-    def child(self, value: Any, key: Any) -> Any:
-        return self.entries(value)[key]
-
     def fill(self, target: Any, node: Any, unpacker: Unpacking) -> Any:
         pairs = content_for(target, node)
         if not isinstance(pairs, tuple):
@@ -156,6 +187,22 @@ class DictLikeHandler(ContainerHandler):
             for key, (_, item) in zip(keys, pairs, strict=True)
         }
         return self.with_entries(target, new)
+
+    def renew(self, like: Any, node: Any, unpacker: Unpacking) -> Any:
+        pairs = content_for(like, node)
+        if not isinstance(pairs, tuple) or not self.lends_type(
+            like, node.tag if isinstance(node, Node) else ""
+        ):
+            return unpacker.build_as_stored(node, like)
+        return self.with_entries(self.copy(like), unpacker.build_as_stored(pairs, like))
+
+    def lends_type(self, like: Any, tag: str) -> bool:
+        """Whether a dict that was stored with this tag comes back with the type of `like`."""
+        return tag.partition(":")[2] == class_name(type(like))
+
+    def copy(self, value: Any) -> Any:
+        """One that `with_entries` may change."""
+        return copy.copy(value)
 
 
 def content_for(container: Any, node: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 from ckptd._core.nodes import Loaded
 from ckptd._core.shards import DeviceMesh
 from ckptd._handlers import registry
+from ckptd._handlers.base import ParameterNames
 from ckptd._handlers.kinds import modules
 
 
@@ -23,6 +24,7 @@ class Packer:
         self.among_ranks = among_ranks
         self.mesh: DeviceMesh | None = None
         self.stand_ins: dict[int, Callable[[Loaded], Any]] = {}
+        self.state_dicts: dict[int, tuple[Any, Any]] = {}
         self.growth_bytes = 0
         self.guard: Any = None  # the caller's `Watcher`, of which the native code reads more
 
@@ -32,7 +34,7 @@ class Packer:
         return handler.describe(value, self) if self._target and not is_key else handler.pack(value, self)
 
     @functools.cached_property
-    def parameter_names(self) -> dict[int, str]:
+    def parameter_names(self) -> ParameterNames:
         return modules.parameter_names(self._root)
 
     def has_mesh_of(self, axes: int) -> bool:

@@ -69,9 +69,16 @@ def local_tensor(tensor: Any) -> Any:
 def split_like(like: Any, local: Any) -> Any:
     """A DTensor that is split as `like` is, and whose part on this rank is `local`."""
     # `from_local` would move an offloaded tensor to the mesh's device.
+    place = like.device_mesh.device_type if like._local_tensor.is_meta else like._local_tensor.device
     spec = dataclasses.replace(like._spec, tensor_meta=like._spec.tensor_meta._replace(dtype=local.dtype))
-    local = local.detach().to(like._local_tensor.device)
+    local = local.detach().to(place)
     return imported("torch.distributed.tensor").DTensor(local, spec, requires_grad=False)
+
+
+def own_box(like: Any, boxes: shards.Boxes) -> Any:
+    """The part that a DTensor which is split as `like` has on this rank. None if no rank saved just that."""
+    local, offset = _local_part(like)
+    return boxes.get(shards.box_name(offset or (0,) * like.ndim, local.shape))
 
 
 def _after_restore(target: Any, loaded: Loaded) -> Any:
@@ -84,23 +91,39 @@ class DTensorHandler(ArrayHandler):
     def matches(self, value: Any) -> bool:
         return is_dtensor(value)
 
-    def pack(self, value: Any, packer: Packing) -> Staged:
+    def pack(self, value: Any, packer: Packing) -> object:
         if not packer.has_mesh_of(value.device_mesh.ndim):
             packer.mesh = _mesh_of(value)
         local, offset = _local_part(value)
-        staged = shards.stage_local(local, packer)
-        if offset is not None:
-            staged.full_shape, staged.offset = tuple(value.shape), offset
-        staged.requires_grad = value.requires_grad
-        return staged
+        packed = shards.pack_box(local, value.shape, offset, packer)
+        if isinstance(packed, Staged):
+            packed.requires_grad = value.requires_grad
+        return packed
 
     def describe(self, target: Any, packer: Packing) -> object:
-        staged = self.pack(target, packer)
-        packer.stand_ins[id(staged.array)] = functools.partial(_after_restore, target)
-        return staged
+        packed = self.pack(target, packer)
+        if isinstance(packed, Staged):
+            packer.stand_ins[id(packed.array)] = functools.partial(_after_restore, target)
+        return packed
 
     def fill(self, target: Any, node: Any, unpacker: Unpacking) -> Any:
-        return tensors.HANDLER.fill(target, node, unpacker)
+        value = self.renew(target, node, unpacker)
+        if target._local_tensor.is_meta:
+            return target if tensors.materialise(target, value) else value
+        return target if value is target or tensors.copy_into(target, value) else value
+
+    def renew(self, like: Any, node: Any, unpacker: Unpacking) -> Any:
+        local, offset = _local_part(like)
+        is_direct = not local.is_meta and not tensors.has_own_dispatch(local)
+        own = None if is_direct else shards.node_of_box(node, local, offset)
+        if own is None:
+            return unpacker.build(node)
+        value = unpacker.build(own, local)
+        if value is local:
+            return like
+        return (
+            split_like(like, value) if getattr(value, "shape", None) == local.shape else unpacker.build(node)
+        )
 
     def is_split(self, array: Any) -> bool:
         return True

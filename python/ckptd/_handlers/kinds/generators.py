@@ -1,14 +1,17 @@
 """Random generators. Each is stored as its type, its seed and the bytes of its state."""
 
+import importlib.util
 import json
 import random
+import warnings
 from typing import Any
 
 from ckptd._core.frameworks import imported, is_torch
 from ckptd._core.nodes import OPEN, Node
-from ckptd._handlers.base import Handler, Packing, Unpacking
+from ckptd._handlers.base import ObjectHandler, Packing, Unpacking
 
 TAG = "generator"
+_IS_OBJECT = "is_object"
 
 
 def _record(kind: str, seed: int, state: bytes) -> dict[str, Any]:
@@ -51,8 +54,50 @@ def load(generator: Any, record: dict[str, Any]) -> None:
         generator.set_state(state)
 
 
-class GeneratorHandler(Handler):
-    """Without a target, a generator comes back as its record."""
+def _is_record(value: Any) -> bool:
+    return isinstance(value, dict) and isinstance(value.get("state"), bytes) and "type" in value
+
+
+def _algorithm(record: dict[str, Any]) -> tuple[str, str]:
+    """A generator can load only the states that have its own."""
+    kind = record["type"]
+    return kind, json.loads(record["state"])["bit_generator"] if kind.startswith("numpy.") else ""
+
+
+def _blank_for(record: dict[str, Any]) -> Any:
+    """A generator that can load the record. None if this machine lacks its library, algorithm or device."""
+    kind, bits = _algorithm(record)
+    library, _, name = kind.partition(".")
+    if library == "python":
+        return random.Random()
+    if library not in ("numpy", "torch") or importlib.util.find_spec(library) is None:
+        return None
+    if library == "torch":
+        import torch
+
+        return (
+            torch.Generator(name) if name == "cpu" or (name == "cuda" and torch.cuda.is_available()) else None
+        )
+    import numpy as np
+
+    if bits not in ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64"):
+        return None
+    return (np.random.Generator if name == "Generator" else np.random.RandomState)(getattr(np.random, bits)())
+
+
+def _generator_from(record: dict[str, Any]) -> Any:
+    generator = _blank_for(record)
+    if generator is None:
+        warnings.warn(f"no {record['type']} generator can be made here, so its state is a dict", stacklevel=1)
+        return record
+    load(generator, record)
+    return generator
+
+
+class GeneratorHandler(ObjectHandler):
+    """Without a target, a generator object is made anew. The global ones come back as their records."""
+
+    tags = (TAG,)
 
     def matches(self, value: Any) -> bool:
         numpy = imported("numpy.random")
@@ -63,14 +108,22 @@ class GeneratorHandler(Handler):
         )
 
     def pack(self, value: Any, packer: Packing) -> object:
-        return Node(TAG, record_of(value))
+        return Node(TAG, {**record_of(value), _IS_OBJECT: True})
 
     def describe(self, target: Any, packer: Packing) -> object:
         return Node(OPEN, None)
 
     def fill(self, target: Any, node: Any, unpacker: Unpacking) -> Any:
-        load(target, unpacker.build(node))
+        record = unpacker.build(node.payload if isinstance(node, Node) and node.tag == TAG else node)
+        if not _is_record(record):
+            return record
+        if _algorithm(record) != _algorithm(record_of(target)):
+            return _generator_from(record)
+        load(target, record)
         return target
+
+    def decode(self, tag: str, payload: Any) -> Any:
+        return _generator_from(payload) if _is_record(payload) and payload.get(_IS_OBJECT) else payload
 
 
 HANDLER = GeneratorHandler()

@@ -6,7 +6,7 @@ from typing import Any
 from ckptd._core.errors import Error
 from ckptd._core.frameworks import imported
 from ckptd._core.nodes import Node
-from ckptd._handlers.base import Handler, Packing, Unpacking
+from ckptd._handlers.base import ObjectHandler, Packing, Unpacking
 
 
 class Graph:
@@ -88,7 +88,7 @@ def _describe(node: Any, program: Any) -> str:
     return f"{node.name} = {target}({', '.join(arguments)})"
 
 
-class GraphHandler(Handler):
+class GraphHandler(ObjectHandler):
     tags = ("graph",)
 
     def matches(self, value: Any) -> bool:

@@ -184,6 +184,12 @@ class JaxArrayHandler(FrameworkArrayHandler):
         value = unpacker.build(node)
         return _put_like(target, value) if tag in self.tags else value
 
+    def renew(self, like: Any, node: Any, unpacker: Unpacking) -> Any:
+        """With the sharding of `like`, unless the stored array has another shape."""
+        if isinstance(node, Loaded) and (node.full_shape or node.array.shape != like.shape):
+            return unpacker.build(node)
+        return self.fill(like, node, unpacker)
+
     def decode(self, tag: str, payload: Any) -> Any:
         import jax
 

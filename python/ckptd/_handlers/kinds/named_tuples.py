@@ -33,6 +33,9 @@ class NamedTupleHandler(DictLikeHandler):
     def with_entries(self, target: Any, entries: dict[Any, Any]) -> Any:
         return tuple.__new__(type(target), [entries.get(name, old) for name, old in self.children(target)])
 
+    def copy(self, value: Any) -> Any:
+        return value
+
     def decode(self, tag: str, payload: Any) -> Any:
         name, fields = registry.split_tag(tag)[1], tuple(payload)
         cls: Any = find_class(name)

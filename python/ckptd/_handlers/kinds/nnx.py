@@ -6,7 +6,7 @@ Linen's states and Optax's need no handler: they are ordinary dataclasses, mappi
 from typing import Any
 
 from ckptd._core.frameworks import imported
-from ckptd._handlers.base import Handler, Packing, Unpacking
+from ckptd._handlers.base import ObjectHandler, Packing, Unpacking
 
 
 def _is_a(value: object, name: str) -> bool:
@@ -14,7 +14,7 @@ def _is_a(value: object, name: str) -> bool:
     return cls is not None and isinstance(value, cls)
 
 
-class NnxHandler(Handler):
+class NnxHandler(ObjectHandler):
     def matches(self, value: Any) -> bool:
         return _is_a(value, "Variable") or _is_a(value, "Pytree")
 

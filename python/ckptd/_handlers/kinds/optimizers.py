@@ -4,29 +4,47 @@ An optimizer numbers its parameters, and the numbers change with the number of r
 modules give every parameter a name, the names are stored, and the native code matches parameters by them.
 """
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ckptd._core.errors import Error
 from ckptd._core.frameworks import is_dtensor, is_torch
-from ckptd._core.nodes import EXACT, LIKE, OPEN, Node
+from ckptd._core.nodes import EXACT, LIKE, OPEN, Node, Staged, callback, hint
 from ckptd._core.shards import Shard
-from ckptd._handlers.base import Current, Packing, Unpacking
-from ckptd._handlers.kinds import dtensors, tensors
+from ckptd._handlers.base import Packing, Unpacking
+from ckptd._handlers.kinds import dtensors, shards, tensors
 from ckptd._handlers.kinds.stateful import StatefulHandler
 
 _TAG = "optimizer"
 _NAMES = "parameter_names"  # an extra key of the state dict, for when the parameters keep their numbers
+_SHAPES = "parameter_shapes"  # another, for when the state does not show them
 
 # How many tensors of a parameter's size each of PyTorch's optimizers always keeps. Options add more.
 _MOMENTS = dict.fromkeys(("Adadelta", "Adam", "Adamax", "AdamW", "NAdam", "RAdam", "Rprop", "SparseAdam"), 2)
-_MOMENTS |= {"ASGD": 1, "Muon": 0, "RMSprop": 1, "SGD": 0}
+_MOMENTS |= {"Adagrad": 1, "ASGD": 1, "Muon": 0, "RMSprop": 1, "SGD": 0}
 
 
 def _unwrapped(optimizer: Any) -> Any:
     """Without wrappers such as Accelerate's and Lightning's."""
     inner = getattr(optimizer, "optimizer", None)
     return _unwrapped(inner) if is_torch(inner, "optim.Optimizer") and inner is not optimizer else optimizer
+
+
+def _is_elementwise(optimizer: Any) -> bool:
+    """Whether its state for a parameter is known to have that parameter's shape."""
+    cls = type(_unwrapped(optimizer))
+    return cls.__module__.startswith("torch.optim.") and cls.__name__ in _MOMENTS
+
+
+@functools.lru_cache(maxsize=4096)
+def _shape_text(shape: tuple[int, ...]) -> str:
+    return f"({', '.join(map(str, shape))})"
+
+
+def _shape_of(parameter: Any) -> str:
+    """As the native code writes a shape. Empty for a lazy parameter."""
+    return "" if tensors.is_lazy(parameter) else _shape_text(parameter.shape)
 
 
 def _growth_bytes(optimizer: Any) -> int:
@@ -39,8 +57,9 @@ def _growth_bytes(optimizer: Any) -> int:
     for group in optimizer.param_groups:
         count = moments + sum(bool(group.get(option)) for option in ("amsgrad", "centered", "momentum"))
         for parameter in group["params"]:
-            local = dtensors.local_tensor(parameter)
-            total += count * local.numel() * local.element_size() if parameter.requires_grad else 0
+            if parameter.requires_grad and not tensors.is_lazy(parameter):
+                local = dtensors.local_tensor(parameter)
+                total += count * local.numel() * local.element_size()
     return total
 
 
@@ -75,6 +94,15 @@ def _names(optimizer: Any, state: Mapping[str, Any], known: Mapping[int, str]) -
 
 def _split_as(parameter: Any, name: str, value: Any) -> Any:
     """A restored entry of a parameter's state, as a DTensor if the parameter is one."""
+    if isinstance(value, shards.Boxes):
+        local = dtensors.own_box(parameter, value) if is_dtensor(parameter) else None
+        if local is None:
+            raise Error(
+                f"the state was changed, but the optimizer's {name!r} did not come back: "
+                "a tensor subclass cannot be resharded. Resume with the layout that saved it, "
+                "or leave it out with `keys`"
+            )
+        return dtensors.split_like(parameter, local)
     if isinstance(value, Shard):
         if not is_dtensor(parameter) or value.global_shape != parameter.shape:
             raise Error(
@@ -97,11 +125,15 @@ class OptimizerHandler(StatefulHandler):
         inner = _unwrapped(value)
         packer.growth_bytes += _growth_bytes(inner)
         if packer.guard is not None:
-            packer.guard.watch(inner, _written_by_step(inner, packer.parameter_names))
+            packer.guard.watch(inner, _written_by_step(inner, packer.parameter_names.current))
         state = dict(value.state_dict())
-        names = _names(value, state, packer.parameter_names)
+        names = _names(value, state, packer.parameter_names.current)
+        if not _is_elementwise(value) and "state" in state:
+            keyed = _keyed_parameters(value, state)
+            state[_SHAPES] = {key: _shape_of(parameter) for key, parameter in keyed if key in state["state"]}
         if names and packer.among_ranks:  # the ranks' trees are merged by key, and their numbers may clash
-            state["state"] = {names[key]: entry for key, entry in state["state"].items()}
+            for part in state.keys() & {"state", _SHAPES}:
+                state[part] = {names[key]: entry for key, entry in state[part].items()}
             state["param_groups"] = [
                 {
                     **{k: v for k, v in group.items() if k != "param_names"},
@@ -113,25 +145,47 @@ class OptimizerHandler(StatefulHandler):
             state[_NAMES] = list(names.values())
         return Node(f"{_TAG}:{type(value).__name__}", state)
 
-    def describe(self, target: Any, packer: Packing) -> object:
-        """The groups must match in number and size. All else comes from the checkpoint."""
+    def describe_state(self, target: Any, state: Any, packer: Packing) -> object:
+        """The groups must hold the same parameters. All else comes from the checkpoint."""
         packer.growth_bytes += _growth_bytes(_unwrapped(target))
-        state = dict(target.state_dict())
-        if names := _names(target, state, packer.parameter_names):
+        state, known = dict(state), packer.parameter_names
+        parameters = _keyed_parameters(target, state)
+        if names := _names(target, state, known.current):
             state[_NAMES] = list(names.values())
         if "state" in state:
             state["state"] = dict(state["state"])
-            for key, parameter in _keyed_parameters(target, state):
+            for key, parameter in parameters:
                 # Before its first step it has no state to fill, so the parameter shows the split and device.
                 if not state["state"].get(key) and (is_dtensor(parameter) or parameter.is_cuda):
                     handler = dtensors.HANDLER if is_dtensor(parameter) else tensors.HANDLER
-                    state["state"][key] = Node(LIKE, handler.describe(parameter, packer))
+                    if isinstance(like := handler.describe(parameter, packer), Staged):
+                        state["state"][key] = Node(LIKE, like)
         if "param_groups" in state:
             groups = [{**group, "params": Node(EXACT, group["params"])} for group in state["param_groups"]]
             state["param_groups"] = Node(EXACT, [Node(OPEN, group) for group in groups])
+        all_names = functools.cache(lambda: set(known.current.values()))
+        state[hint("optimizer")] = {
+            "shapes": [_shape_of(parameter) for _, parameter in parameters],
+            "former_names": [known.former.get(id(parameter), "") for _, parameter in parameters],
+            "is_elementwise": _is_elementwise(target),
+            "has_parameter": callback(lambda name: name in all_names()),
+        }
         return Node(OPEN, state)
 
-    def load(self, target: Any, state: Any) -> None:
+    def load(self, target: Any, state: Any, unpacker: Unpacking) -> None:
+        own = self.own_state(target, unpacker)
+        for extra in (_NAMES, _SHAPES):
+            state.pop(extra, None)
+        for group, own_group in zip(state.get("param_groups", ()), own.get("param_groups", ()), strict=False):
+            group["params"] = own_group["params"]  # the native code has given the state these keys
+        # PyTorch moves the state to its parameter's device, which a parameter without memory has yet to get.
+        if any(tensors.lacks_memory(parameter) for _, parameter in _keyed_parameters(target, state)):
+            unpacker.last_steps.append(lambda: self._load(target, state))
+        else:
+            self._load(target, state)
+
+    @staticmethod
+    def _load(target: Any, state: Any) -> None:
         entries = [
             (parameter, entry)
             for key, parameter in _keyed_parameters(target, state)
@@ -147,11 +201,11 @@ class OptimizerHandler(StatefulHandler):
                 if is_torch(saved, "Tensor") and is_torch(loaded, "Tensor") and loaded.dtype != saved.dtype:
                     target.state[parameter][name] = saved.to(loaded.device)
 
-    def build(self, node: Node, unpacker: Unpacking, current: Current) -> Any:
+    def build(self, node: Node, unpacker: Unpacking, like: Any) -> Any:
         payload = node.payload
         if isinstance(payload, tuple):
-            payload = tuple(pair for pair in payload if pair[0] != _NAMES)
-        return unpacker.build(payload, current)
+            payload = tuple(pair for pair in payload if pair[0] not in (_NAMES, _SHAPES))
+        return unpacker.build_as_stored(payload, like)
 
 
 HANDLER = OptimizerHandler()

@@ -18,5 +18,9 @@ class PerRankHandler(Handler):
         target.value = unpacker.fill(target.value, node)
         return target
 
+    def renew(self, like: Any, node: Any, unpacker: Unpacking) -> Any:
+        """A state dict gets back the bare value, as a new tree does."""
+        return unpacker.build(node, like.value)
+
 
 HANDLER = PerRankHandler()

@@ -4,6 +4,7 @@ import pickle
 from typing import Any
 
 from ckptd._core.nodes import Node, UnstorableError
+from ckptd._handlers import registry
 from ckptd._handlers.base import Packing, ValueHandler
 
 
@@ -37,3 +38,19 @@ class PickleHandler(ValueHandler):
 
 
 HANDLER = PickleHandler()
+
+
+def is_unknown(value: Any) -> bool:
+    """Whether only a pickle could store it."""
+    return registry.for_value(value) is HANDLER
+
+
+def is_avoidable(value: Any) -> bool:
+    """Whether neither the value nor any within its containers needs a pickle."""
+    found, seen = [value], {id(value)}
+    for each in found:
+        for _, item in registry.children_of(each):
+            if id(item) not in seen:
+                seen.add(id(item))
+                found.append(item)
+    return not any(map(is_unknown, found))

@@ -7,11 +7,14 @@ from typing import Any
 
 from ckptd._core.errors import Error
 from ckptd._core.frameworks import imported, is_numpy, is_torch
-from ckptd._core.nodes import Loaded, Node, Staged, UnstorableError
+from ckptd._core.nodes import OPEN, Loaded, Node, Staged, UnstorableError
+from ckptd._handlers import absent
 from ckptd._handlers.base import FrameworkArrayHandler, Packing, Unpacking
+from ckptd._handlers.kinds import pickled
 
 TAG = "torch"
 PARAMETER_TAG = "torch.Parameter"
+_LAZY = "value:torch.lazy"
 
 # The methods that give the indices of each compressed sparse layout.
 _COMPRESSED = {
@@ -42,7 +45,12 @@ def _pack_in_parts(torch: Any, tensor: Any) -> Node:
 
 def is_broadcast(tensor: Any) -> bool:
     """Whether several of its elements share one place in memory, as after `expand`."""
-    if tensor.layout != imported("torch").strided or tensor.numel() == 0:
+    if (
+        is_lazy(tensor)
+        or tensor.is_nested
+        or tensor.layout != imported("torch").strided
+        or tensor.numel() == 0
+    ):
         return False
     return any(stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
 
@@ -68,6 +76,53 @@ def copy_into(target: Any, value: Any) -> bool:
     return True
 
 
+def is_lazy(tensor: Any) -> bool:
+    """Whether it gets its shape from its module's first input, and has not had that."""
+    return bool(imported("torch").nn.parameter.is_lazy(tensor))
+
+
+def lacks_memory(tensor: Any) -> bool:
+    return is_lazy(tensor) or bool(tensor.is_meta)
+
+
+def materialise(target: Any, value: Any) -> bool:
+    """Gives a tensor that `lacks_memory` that of `value`. False if that has none either.
+
+    It stays the same object, so optimizers and the modules that share it need not be told.
+    """
+    torch = imported("torch")
+    if not is_torch(value, "Tensor") or lacks_memory(value):
+        return False
+    if is_lazy(target):
+        place = value.device if target.is_meta else target.device
+        target.materialize((0,), place, value.dtype)
+        target.data = value.detach().to(place)
+        return True
+    twin = value.detach()
+    is_parameter = isinstance(target, torch.nn.Parameter)
+    twin = (
+        torch.nn.Parameter(twin, target.requires_grad)
+        if is_parameter
+        else twin.requires_grad_(target.requires_grad)
+    )
+    vars(twin).update({**vars(target), **vars(twin)})
+    torch.utils.swap_tensors(target, twin)
+    return True
+
+
+def has_own_dispatch(tensor: Any) -> bool:
+    """Whether its class gives operations a meaning of its own, so that its bytes say little."""
+    return type(tensor).__torch_dispatch__ is not imported("torch").Tensor.__torch_dispatch__
+
+
+def _share_elements(tensor: Any, plain: Any) -> bool:
+    if lacks_memory(tensor) or has_own_dispatch(tensor) or tensor.layout != plain.layout or tensor.is_nested:
+        return False
+    return bool(
+        tensor.data_ptr() == plain.data_ptr() and (tensor.shape, tensor.dtype) == (plain.shape, plain.dtype)
+    )
+
+
 def _usable_device(torch: Any, recorded: str) -> Any:
     kind, _, index = recorded.partition(":")
     backend = vars(torch).get(kind) if kind in ("cuda", "xpu", "mps") else None
@@ -86,43 +141,73 @@ def _is_reachable(torch: Any, device: Any) -> bool:
 
 
 class TensorHandler(FrameworkArrayHandler):
-    tags = ("value:torch.sparse_coo", "value:torch.compressed", "value:torch.quantized")
+    tags = ("value:torch.sparse_coo", "value:torch.compressed", "value:torch.quantized", _LAZY)
 
     def matches(self, value: Any) -> bool:
         return is_torch(value, "Tensor")
 
     def pack(self, value: Any, packer: Packing) -> object:
-        return self._stage_dense(value, copy_to_host=True) or _pack_in_parts(imported("torch"), value)
+        torch = imported("torch")
+        if is_lazy(value):
+            return Node(_LAZY, [value.dtype, isinstance(value, torch.nn.Parameter), value.requires_grad])
+        if value.is_meta:
+            raise UnstorableError(
+                "the tensor has no data, since it is on the meta device. Materialise it first"
+            )
+        if has_own_dispatch(value) or value.is_nested:
+            if packer.allow_pickle:
+                return pickled.HANDLER.pack(value, packer)
+            raise UnstorableError(
+                f"this {type(value).__name__} is not a plain tensor, and does not say what it is made of. "
+                "Convert it, give it __tensor_flatten__, or teach ckptd with ckptd.register"
+            )
+        return self._stage_dense(value, copy_to_host=True) or _pack_in_parts(torch, value)
 
     def describe(self, target: Any, packer: Packing) -> object:
+        if is_lazy(target):
+            return Node(OPEN, None)
+        if has_own_dispatch(target) or target.is_nested:
+            return None
         return self._stage_dense(target, copy_to_host=False)
 
     @staticmethod
     def _stage_dense(tensor: Any, copy_to_host: bool) -> Staged | None:
         """None for a sparse or quantized tensor. One on an unreachable device gets a twin on the host."""
         torch = imported("torch")
-        if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
-            raise UnstorableError("the tensor has no data. Materialise it, or run a lazy module once, first")
-        if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or tensor.is_nested:
-            raise UnstorableError(
-                f"a {type(tensor).__name__} is not a plain tensor. "
-                "Convert it, or teach ckptd with ckptd.register"
-            )
+        absent.refuse_partitioned(tensor)
         if tensor.layout != torch.strided or tensor.is_quantized:
             return None
         plain = tensor.as_subclass(torch.Tensor).detach().resolve_conj().resolve_neg()
-        if not (plain.is_cpu or _is_reachable(torch, plain.device)):
+        if plain.is_meta:  # this shows the shape, and the restore allocates
+            plain = torch.empty((), dtype=plain.dtype, device="cpu").expand(plain.shape)
+        elif not (plain.is_cpu or _is_reachable(torch, plain.device)):
             plain = plain.cpu() if copy_to_host else torch.empty_like(plain, device="cpu")
         tag = PARAMETER_TAG if isinstance(tensor, torch.nn.Parameter) else TAG
         return Staged(tag, plain, str(tensor.device), tensor.requires_grad)
 
     def fill(self, target: Any, node: Any, unpacker: Unpacking) -> Any:
         value = unpacker.build(node)
-        return target if value is target or copy_into(target, value) else value
+        if lacks_memory(target):
+            return target if materialise(target, value) else value
+        return (
+            target
+            if value is target or (not has_own_dispatch(target) and copy_into(target, value))
+            else value
+        )
+
+    def renew(self, like: Any, node: Any, unpacker: Unpacking) -> Any:
+        """A subclass that was filled in place keeps its type."""
+        value = unpacker.build(node)
+        is_twin = type(value) is not type(like) and isinstance(node, Loaded) and is_torch(value, "Tensor")
+        return like if is_twin and _share_elements(like, value) else value
 
     def decode(self, tag: str, payload: Any) -> Any:
         import torch
 
+        if tag == _LAZY:
+            dtype, is_parameter, grad = payload
+            lazy = torch.nn.UninitializedParameter if is_parameter else torch.nn.UninitializedBuffer
+            return lazy(grad, dtype=dtype)
         if tag == "value:torch.sparse_coo":
             indices, values, shape, coalesced, grad = payload
             return torch.sparse_coo_tensor(

@@ -1,4 +1,4 @@
-"""PyTorch's sizes, devices, dtypes and quantization schemes."""
+"""PyTorch's sizes, devices, and constants such as dtypes."""
 
 import dataclasses
 from typing import Any
@@ -26,7 +26,8 @@ class TorchValueHandler(ValueHandler):
 
     def matches(self, value: Any) -> bool:
         return isinstance(value, Described) or any(
-            is_torch(value, name) for name in ("Size", "device", "dtype", "qscheme")
+            is_torch(value, name)
+            for name in ("Size", "device", "dtype", "qscheme", "layout", "memory_format")
         )
 
     def pack(self, value: Any, packer: Packing) -> object:
@@ -44,7 +45,7 @@ class TorchValueHandler(ValueHandler):
         if tag != CONSTANT:
             return torch.Size(payload) if tag == SIZE else torch.device(payload)
         constant = vars(torch).get(payload)
-        if not isinstance(constant, torch.dtype | torch.qscheme):
+        if not isinstance(constant, torch.dtype | torch.qscheme | torch.layout | torch.memory_format):
             raise Error(f"this PyTorch has no {payload!r}. Upgrade it")
         return constant
 

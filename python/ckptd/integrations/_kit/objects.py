@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ckptd._core.errors import Error
-from ckptd._handlers.kinds import mappings
+from ckptd._handlers.kinds import mappings, omegaconf
 from ckptd._handlers.registry import round_trips
 
 _SAVED = "ckptd.torch_save"
@@ -34,16 +34,28 @@ def unwrap(value: Any) -> io.BytesIO | None:
     return io.BytesIO(value[_SAVED]) if type(value) is dict and _SAVED in value else None
 
 
-def encode(value: Any) -> Any:
+def encode(state: Any) -> Any:
     """A copy of the containers, in which every such object is wrapped. It shares the tensors."""
-    if type(value) in (list, tuple):
-        return type(value)(map(encode, value))
-    if mappings.keeps_type(value) and all(map(round_trips, value)):
-        encoded = copy.copy(value)
-        for key, item in value.items():
-            encoded[key] = encode(item)
-        return encoded
-    return value if round_trips(value) else wrap(serialise(value))
+    done: dict[int, Any] = {}  # by id, so that a container that stands in many places is walked once
+
+    def once(value: Any) -> Any:
+        if id(value) not in done:
+            done[id(value)] = walk(value)
+        return done[id(value)]
+
+    def walk(value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(once, value))
+        if mappings.keeps_type(value) and all(map(round_trips, value)):
+            encoded = copy.copy(value)
+            for key, item in value.items():
+                encoded[key] = once(item)
+            return encoded
+        if omegaconf.is_unstructured(value):
+            return omegaconf.with_type(value)
+        return value if round_trips(value) else wrap(serialise(value))
+
+    return once(state)
 
 
 def decode(tree: Any, weights_only: bool | None, opt_in: str, map_location: Any = None) -> Any:

@@ -11,15 +11,13 @@ from ckptd.integrations._kit import checkpointers, objects
 
 WEIGHTS, OPTIMIZERS = "state_dict", "optimizer_states"
 REST = "trainer"  # all other keys of the checkpoint, under one so that they can be read alone
-_VERSIONS = "ckptd.module_versions"  # within REST: the attribute `_metadata` of the weights' dict
+_VERSIONS = "ckptd.module_versions"  # within REST, in format version 1: the `_metadata` of the weights
 
 
 def to_state(checkpoint: dict[str, Any]) -> dict[str, Any]:
     """It shares the checkpoint's tensors."""
     rest = dict(checkpoint)
     state = {key: rest.pop(key) for key in (WEIGHTS, OPTIMIZERS) if key in rest}
-    if (versions := getattr(state.get(WEIGHTS), "_metadata", None)) is not None:
-        rest[_VERSIONS] = versions
     encoded: dict[str, Any] = objects.encode({**state, REST: rest})
     return encoded
 

@@ -9,7 +9,7 @@ from transformers.trainer_callback import ExportableState, TrainerState
 
 from ckptd._handlers.kinds.global_rng import Rng
 from ckptd._handlers.kinds.modules import Trainable
-from ckptd._handlers.wrappers import unwrapped
+from ckptd._handlers.wrappers import unwrapped, without_prefixes
 
 
 class Adapters(Trainable):
@@ -17,17 +17,10 @@ class Adapters(Trainable):
 
     def __init__(self, module: Any, names: Collection[str]) -> None:
         super().__init__(module)
-        self._names = set(names)
+        self._names = set(map(without_prefixes, names))
 
-    def state_dict(self) -> dict[str, Any]:
-        return {
-            name: value.detach()
-            for name, value in unwrapped(self.module).state_dict(keep_vars=True).items()
-            if name in self._names or getattr(value, "requires_grad", False)
-        }
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        unwrapped(self.module).load_state_dict(state, strict=False)
+    def _holds(self, name: str, value: Any) -> bool:
+        return name in self._names or getattr(value, "requires_grad", False)
 
 
 def adapter_names(model: Any) -> list[str] | None:
