@@ -39,6 +39,12 @@ struct TwoNodes : TempDir {
   std::shared_ptr<Disk> disk = open_disk(open_directory(root), root, {});
 };
 
+class SharedDisk final : public ForwardingDisk {
+ public:
+  using ForwardingDisk::ForwardingDisk;
+  [[nodiscard]] bool may_be_shared() const override { return true; }
+};
+
 // A shared file system that has no room even for an empty file.
 class FullDisk final : public ForwardingDisk {
  public:
@@ -84,6 +90,30 @@ TEST_CASE_METHOD(TwoNodes, "A slow opening does not let the lease of the job bef
     return 0U;
   }));
   for (const std::uint32_t number : {1U, 2U}) REQUIRE(Attempt::read(*disk, number).value().renewed == now);
+}
+
+TEST_CASE_METHOD(TwoNodes, "A holder whose claim another node has removed neither commits nor deletes") {
+  const auto shared = std::make_shared<SharedDisk>(disk);
+  const FlatTree flat = flatten(Dict{{"step", 1}});
+  Pacer pacer;
+  Archive archive(shared);
+  auto access = archive.lock(1);
+  const auto commit = [&](std::int64_t step) {
+    const Snapshot snapshot{{.id = {1, step}, .nonce = kNonce}, {flat.tree, {}, {}, "null"}, {}};
+    access.commit(SlotChunks(snapshot), Cause::demanded, false, {}, pacer);
+  };
+  commit(1);
+  commit(2);
+  REQUIRE(access.remove({{1, 1}}).size() == 1);
+  for (const std::string& name : disk->list("locks")) {
+    if (name.starts_with("write.claim.")) disk->remove("locks/" + name);
+  }
+  const std::vector<CheckpointId> second{{1, 2}};
+  CHECK_FAILS(commit(3), io, "has lapsed");
+  CHECK_FAILS(access.remove(second), io, "has lapsed");
+  CHECK_FAILS(access.sweep(pacer), io, "has lapsed");
+  REQUIRE(newest_record(*disk).value().id.step == 2);
+  REQUIRE(disk->exists(paths::manifest({1, 1}, 0)));
 }
 
 TEST_CASE_METHOD(TwoNodes, "On a full shared disk, flock alone allows leftovers to be freed") {

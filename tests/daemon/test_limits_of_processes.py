@@ -7,7 +7,7 @@ from pathlib import Path
 
 import ckptd
 import pytest
-from faults import few_descriptors, little_memory
+from faults import few_descriptors, limited, little_memory
 from programs import ckpt, ckpt_json, wait_until
 from trainers import MIB, assert_holds, persist_steps, state_at
 
@@ -75,6 +75,41 @@ def test_a_connection_that_the_daemon_has_no_descriptor_for_is_served_later(run,
         trainer.next_report()
         wait_until(run.exists)
     assert trainer.process.wait(60) == 0
+
+
+@pytest.mark.soak
+def test_a_daemon_that_stays_out_of_descriptors_says_so_and_can_be_stopped(run, start_daemon):
+    daemon = start_daemon()
+    ckpt("status")
+    with pytest.raises(ProcessLookupError), few_descriptors(daemon.process.pid):
+        with pytest.raises(ckptd.Error, match="ulimit -n"):
+            ckptd.Checkpointer(run)
+        ckpt("stop")
+        assert daemon.process.wait(60) == 0
+
+
+def test_ranks_stay_in_step_when_their_first_save_meets_a_shortage(run, start_daemon, start_trainer, port):
+    script = """
+    import pytest, socket_ranks
+    socket_ranks.join({rank}, 2, ("127.0.0.1", {port}))
+    with ckptd.Checkpointer(run) as checkpointer:
+        pause()
+        with pytest.raises(ckptd.Error):
+            checkpointer.save(1, state_at(1), persist=True)
+        pause()
+        checkpointer.save(2, state_at(2), persist=True).wait()
+    """
+    daemon = start_daemon()
+    ranks = [start_trainer(script.format(rank=rank, port=port)) for rank in (0, 1)]
+    assert [rank.next_report() for rank in ranks] == [None, None]
+    with limited(daemon.process.pid, resource.RLIMIT_NOFILE, 3):
+        for rank in ranks:
+            rank.go_on()
+        assert [rank.next_report() for rank in ranks] == [None, None]
+    for rank in ranks:
+        rank.go_on()
+    assert [rank.process.wait(60) for rank in ranks] == [0, 0]
+    assert_holds(ckptd.load(run), 2)
 
 
 def start_daemon_from_a_job(start_trainer, tmp_path, setup):

@@ -63,6 +63,9 @@ void WriteJob::run(Pacer& pacer) {
           result = work({SlotChunks(validated), target, deleter, pacer});
         },
         [this] { return deleter.free_space(); });
+  } catch (const TooLarge&) {
+    fault = Fault::lasting;
+    throw;
   } catch (const Error&) {
     newest_committed_attempt = attempt_of_newest_record(*target.disk);
     throw;
