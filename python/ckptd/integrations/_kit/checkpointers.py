@@ -82,7 +82,7 @@ def saves_of(checkpointer: Checkpointer) -> list[CheckpointInfo]:
         failure = code_of(error) or ErrorCode.IO, str(error)
     found, failure = from_first_rank(checkpointer, (found, failure))
     if failure:
-        raise from_native(*failure, [])
+        raise from_native(failure[0], failure[1], [])
     in_order = sorted(found, key=lambda path: [int(number) for number in Path(path).name.split("-")])
     return [info_from((found[path], os.fsencode(path))) for path in in_order]
 

@@ -21,10 +21,22 @@ from torch.distributed.checkpoint.planner import WriteItem
 
 from ckptd._core.nodes import SHARDS, Node
 from ckptd._core.shards import Shard
+from ckptd._handlers.classes import class_name
+from ckptd._handlers.kinds import tensor_subclasses
 
 INDEX = "dcp_index"  # each flat name's Entry, as JSON
 
 Path = tuple[str | int, ...]
+
+
+def subclass_of(tensor: torch.Tensor | None) -> str | None:
+    """The name of its class, if it is made of other tensors, as a quantized one is."""
+    return class_name(type(tensor)) if tensor_subclasses.HANDLER.matches(tensor) else None
+
+
+def detached(tensor: torch.Tensor) -> torch.Tensor:
+    """Such a subclass need not implement `detach`."""
+    return tensor if subclass_of(tensor) else tensor.detach()
 
 
 class Entry(NamedTuple):
@@ -33,9 +45,10 @@ class Entry(NamedTuple):
     path: Path
     dtype: str | None = None  # None for what is no tensor
     shape: tuple[int, ...] = ()
+    subclass: str | None = None  # of a tensor that is stored as its inner tensors
 
     @classmethod
-    def of(cls, item: WriteItem, paths: Any, dtype: torch.dtype | None = None) -> "Entry":
+    def of(cls, item: WriteItem, paths: Any, tensor: torch.Tensor | None = None) -> "Entry":
         """`paths` is the plan's `planner_data`. The default planner keeps each name's path there."""
         name = item.index.fqn
         path = paths.get(name) if isinstance(paths, Mapping) else None
@@ -43,12 +56,13 @@ class Entry(NamedTuple):
             path = (name,)
         if (data := item.tensor_data) is None:
             return cls(path)
-        return cls(path, str(dtype or data.properties.dtype).removeprefix("torch."), tuple(data.size))
+        dtype = data.properties.dtype if tensor is None else tensor.dtype
+        return cls(path, str(dtype).removeprefix("torch."), tuple(data.size), subclass_of(tensor))
 
     @classmethod
     def parse(cls, text: str) -> "Entry":
-        path, dtype, shape = json.loads(text)
-        return cls(tuple(path), dtype, tuple(shape))
+        path, dtype, shape, *subclass = json.loads(text)
+        return cls(tuple(path), dtype, tuple(shape), *subclass)
 
     @property
     def place(self) -> Path:

@@ -17,6 +17,7 @@ from torch.futures import Future
 from ckptd._checkpointer import Checkpointer
 from ckptd._core.errors import Error, ErrorCode, StateMismatch, code_of
 from ckptd._core.history import CheckpointInfo, PathLike, RunHistory, Step
+from ckptd._handlers.kinds.shards import Boxes
 from ckptd._restore import Restored, load
 from ckptd.integrations._kit import checkpointers, objects
 from ckptd.integrations.dcp import _hooks, _names, _runs
@@ -173,10 +174,7 @@ class StorageReader(storage.StorageReader):
         into: dict[Any, Any] = {INDEX: None}
         for name, items in requests.items():
             entry = self._index[name]
-            boxes = [
-                (_target(item, entry, planner, direct), item.storage_offsets) for item in items if entry.dtype
-            ]
-            layout.put(into, entry.place, layout.node_of(entry, boxes) if boxes else None)
+            layout.put(into, entry.place, _node_to_fill(items, entry, planner, direct))
         others = [entry for name, entry in self._index.items() if name not in requests]
         keys = layout.select(into, map(self._index.__getitem__, requests), others)
         # Asking for `_chosen` again, and not for the step that it led to, lets damage fall back further.
@@ -196,10 +194,13 @@ class StorageReader(storage.StorageReader):
             for item in items:
                 planner.load_bytes(item, self._bytes_of(item.storage_index.fqn, value))
             return
+        if isinstance(value, Boxes):
+            raise _needs_its_subclass(items[0], self._index[items[0].storage_index.fqn])
         for item, tensor in zip(items, layout.tensors_in(value), strict=True):
-            target = planner.resolve_tensor(item).detach()
-            if (target.data_ptr(), target.device) != (tensor.data_ptr(), tensor.device):
-                target.copy_(tensor)
+            target = layout.detached(planner.resolve_tensor(item))
+            if not _is_same_memory(target, tensor):
+                with torch.no_grad():
+                    target.copy_(tensor)
             planner.commit_tensor(item, target)
 
     def _bytes_of(self, name: str, value: Any) -> io.BytesIO:
@@ -216,9 +217,36 @@ def _has_no_checkpoint(run: Path | Checkpointer) -> bool:
     return isinstance(run, Path) and (not run.exists() or RunHistory(run).latest() is None)
 
 
+def _is_same_memory(target: torch.Tensor, tensor: torch.Tensor) -> bool:
+    if layout.subclass_of(target) or layout.subclass_of(tensor):
+        return target is tensor  # a subclass has no address of its own
+    return (target.data_ptr(), target.device) == (tensor.data_ptr(), tensor.device)
+
+
+def _needs_its_subclass(item: ReadItem, entry: Entry) -> Error:
+    return Error(
+        f'"{item.storage_index.fqn}" was saved as a {entry.subclass}, which cannot be cut or joined. '
+        "Load it into that class, split over the ranks as it was"
+    )
+
+
+def _node_to_fill(items: list[ReadItem], entry: Entry, planner: LoadPlanner, direct: bool) -> Any:
+    """For the items of one name. None has the restore build the value anew."""
+    if not entry.dtype:
+        return None
+    if not entry.subclass:
+        return layout.node_of(entry, [(_target(i, entry, planner, direct), i.storage_offsets) for i in items])
+    boxes = [(planner.resolve_tensor(item), item.storage_offsets) for item in items]
+    if all(layout.subclass_of(tensor) == entry.subclass for tensor, _ in boxes):
+        return layout.node_of(entry, boxes)
+    if [tuple(item.lengths) for item in items] != [entry.shape]:
+        raise _needs_its_subclass(items[0], entry)
+    return None
+
+
 def _target(item: ReadItem, entry: Entry, planner: LoadPlanner, direct: bool) -> torch.Tensor:
     """The state's own tensor if the stored bytes can go straight into it, and else a new buffer."""
-    tensor = planner.resolve_tensor(item).detach() if direct else None
+    tensor = layout.detached(planner.resolve_tensor(item)) if direct else None
     if tensor is not None and tensor.dtype == entry.torch_dtype and type(tensor) is torch.Tensor:
         return tensor
     return torch.empty(item.lengths, dtype=entry.torch_dtype, device="cpu")

@@ -181,8 +181,8 @@ class StorageWriter(storage.StorageWriter, AsyncStager):
         for item in {item.index: item for item in (*own.items, *plan.items)}.values():
             name = item.index.fqn
             if item.tensor_data is not None:
-                tensor = planner.resolve_data(item).detach()
-                index[name] = Entry.of(item, paths, tensor.dtype)
+                tensor = layout.detached(planner.resolve_data(item))
+                index[name] = Entry.of(item, paths, tensor)
                 boxes[name].append((tensor, item.tensor_data.chunk.offsets))
             else:
                 index[name] = Entry.of(item, paths)
