@@ -183,6 +183,7 @@ int cp(const Arguments& arguments) {
          "the source is a framework's folder, so the destination must be one too: ",
          in_quotes(destination.parent_path().native()));
   const fs::path path = takes_folder ? destination / kAdapterRun : destination;
+  defer_signals();
   NewRun run(destination, path);
   Copied copied = copy_with_retries(origin, names, run);
   read_back(run.disk());

@@ -17,13 +17,16 @@ constexpr const char* kStaged = "staged-files";
 // All that a copy writes before run.json, besides its marker.
 constexpr std::array kCopiedParts{paths::kCheckpoints, paths::kMarks, paths::kPacks, kStaged};
 
+bool is_copied_part(const std::string& name) {
+  return is_temporary_name(name) || std::ranges::count(kCopiedParts, name) > 0;
+}
+
 // Whether it holds what a killed copy leaves, and nothing else.
 bool is_unfinished(Disk& disk) {
   const auto names = disk.list(".");
   return std::ranges::count(names, kUnfinishedCopy) > 0 &&
          std::ranges::all_of(names, [](const std::string& name) {
-           return name == kUnfinishedCopy || name == "lost+found" || is_temporary_name(name) ||
-                  std::ranges::count(kCopiedParts, name) > 0;
+           return name == kUnfinishedCopy || name == "lost+found" || is_copied_part(name);
          });
 }
 
@@ -79,9 +82,9 @@ void NewRun::claim(const fs::path& destination) {
 fs::path NewRun::staging() const { return run_ / kStaged; }
 
 void NewRun::clear() {
-  for (const char* part : kCopiedParts) {
+  for (const std::string& part : disk_->list(".")) {
     std::error_code error;
-    fs::remove_all(run_ / part, error);
+    if (is_copied_part(part)) fs::remove_all(run_ / part, error);
     if (error) throw SystemError(error.value(), "cannot remove " + disk_->label(part));
   }
   for (const char* part : {paths::kCheckpoints, paths::kPacks}) disk_->make_directory(part);

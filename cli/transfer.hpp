@@ -5,8 +5,10 @@
 
 namespace ckptd::cli {
 
-// Draws the bar. From this call on, a signal that would end the process makes the function throw instead, so
+// From this call on, a signal that would end the process makes `watch_transfer`'s function throw instead, so
 // that half-written files are taken back.
+void defer_signals();
+// Draws the bar, and defers signals.
 exchange::OnProgress watch_transfer(Progress& progress);
 
 }  // namespace ckptd::cli

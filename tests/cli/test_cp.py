@@ -162,7 +162,7 @@ def test_a_write_that_fails_leaves_nothing(run, copy):
 def test_what_a_killed_copy_leaves_is_no_run_and_is_replaced_by_the_next(run, copy):
     persist_steps(run, [1, 2])
     ckpt("cp", run, copy, "--step", 1)
-    (copy / "run.json").unlink()
+    (copy / "run.json").rename(copy / "run.json.ckptd-tmp-0")
     with (copy / "unfinished-copy").open("w") as marker:
         fcntl.flock(marker, fcntl.LOCK_EX)
         assert "may still be writing" in ckpt("cp", run, copy, status=1).stderr
@@ -171,6 +171,7 @@ def test_what_a_killed_copy_leaves_is_no_run_and_is_replaced_by_the_next(run, co
     assert ckpt_json("runs", copy.parent) == []
     ckpt("cp", run, copy)
     assert steps_in(copy) == [2]
+    assert {path.name for path in copy.iterdir()} == {"run.json", "checkpoints", "packs"}
 
 
 def test_it_keeps_up_with_a_job_that_keeps_one_checkpoint(run, tmp_path, start_trainer):

@@ -46,7 +46,7 @@ def places(tmp_path):
 
 def test_the_library_says_what_the_place_is_and_writes_nothing(places):
     for place, said in PLACES.items():
-        for opener in (ckptd.load, lambda path: ckptd.RunHistory(path).history()):
+        for opener in (ckptd.Checkpointer, ckptd.load, lambda path: ckptd.RunHistory(path).history()):
             with pytest.raises(ckptd.Error, match=said):
                 opener(places / place)
 
