@@ -20,10 +20,16 @@ KeySet::KeySet(std::span<const std::string> keys) {
 // The keys of `range` agree in their first `offset` bytes. These are the ones that go on with `more`.
 KeySet::Range KeySet::continuing(Range range, std::size_t offset, std::string_view more) const {
   const auto part = [&](const Key& key) { return std::string_view(key.text).substr(offset, more.size()); };
+  // Keys mostly share their components, and then need no search.
+  if (range.begin == range.end || (part(keys_[range.begin]) == more && part(keys_[range.end - 1]) == more))
+    return range;
   const Key* const end = keys_.data() + range.end;
   const Key* const first =
       std::partition_point(keys_.data() + range.begin, end, [&](const Key& key) { return part(key) < more; });
-  const Key* const last = std::partition_point(first, end, [&](const Key& key) { return part(key) == more; });
+  std::ptrdiff_t reach = 1;  // most matches are few, so their end is sought near their start
+  while (reach < end - first && part(first[reach]) == more) reach *= 2;
+  const Key* const last = std::partition_point(first + reach / 2, first + std::min(reach, end - first),
+                                               [&](const Key& key) { return part(key) == more; });
   return {static_cast<std::size_t>(first - keys_.data()), static_cast<std::size_t>(last - keys_.data())};
 }
 

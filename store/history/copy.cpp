@@ -122,12 +122,14 @@ Record CheckpointCopy::commit(const Original& original, Disk& to, ChunkCopier& c
   to.sync_directory(paths::kCheckpoints);
   Record record;
   RecordBuilder builder({});
+  std::uint64_t written_bytes = 0;
   for (const std::string& held : original.manifests) {
     Manifest manifest = held_manifest(held);
     copier.copy(sources_[original.source], manifest);
     to.sync_directory(paths::kPacks);
     const std::string bytes = manifest.serialize();
     replace_file(to, paths::manifest(id, manifest.header.rank), bytes);
+    written_bytes += bytes.size();
     if (is_joint) {
       builder.add(manifest, bytes);
     } else {
@@ -138,6 +140,10 @@ Record CheckpointCopy::commit(const Original& original, Disk& to, ChunkCopier& c
     std::string shared;
     std::tie(record, shared) = builder.finish();
     replace_file(to, paths::shared(id), shared);
+    // Here several ranks' manifests may name one new pack, which the builder would count for each.
+    for (const auto& [name, size_bytes] : record.packs)
+      written_bytes += pack_owner(name) == id ? size_bytes : 0;
+    record.written_bytes = written_bytes + shared.size();
   }
   // Someone has asked for it now, so retention must not take it for a temporary one.
   set_mark(to, id, kRegularMark, record.temporary);

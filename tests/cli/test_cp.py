@@ -97,7 +97,8 @@ def test_a_copy_takes_no_more_than_its_checkpoints_need(run, tmp_path):
 
 
 def test_lone_and_joint_checkpoints_of_format_1_are_copied(copy):
-    ckpt("cp", FIXTURE, copy, "--step", 2, "--step", 4)
+    reported = ckpt_json("cp", FIXTURE, copy, "--step", 2, "--step", 4)["bytes"]
+    assert reported == pack_bytes(copy) + sum(path.stat().st_size for path in copy.rglob("*.manifest"))
     for step in (2, 4):
         assert_tensors(ckptd.load(copy, step=step, rank=0).state, step)
     ours, theirs = (ckptd.DistributedCheckpoint.open(each) for each in (copy, FIXTURE))

@@ -20,7 +20,7 @@ TEST_CASE("A set of keys answers as a comparison with each key does", "[keys]") 
     return text;
   };
   for (int round = 0; round < 2000; ++round) {
-    std::vector<std::string> keys(1 + random() % 4);
+    std::vector<std::string> keys(1 + random() % (round % 2 == 0 ? 4 : 40));
     std::ranges::generate(keys, word);
     KeySet set(keys);
     for (std::string& key : keys) key.erase(key.find_last_not_of('/') + 1);
