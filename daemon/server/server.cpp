@@ -322,7 +322,7 @@ class Server {
     std::erase_if(connections_, [](const auto& connection) { return connection->check(); });
     if (!connections_.empty() || !node_.is_idle() || !commands_.is_idle()) busy_at_s_ = monotonic_seconds();
     if (options_.exit_when_idle && monotonic_seconds() - busy_at_s_ > idle_exit_s_) node_.stop(false);
-    node_.advance();
+    node_.on_tick();
     after_event_();
     report();
   }
@@ -360,7 +360,7 @@ class Server {
   std::list<std::thread> threads_;
   std::vector<std::shared_ptr<Connection>> connections_;
   const std::function<void()> after_event_ = [this] {
-    node_.advance_touched();
+    node_.advance();
     if (!node_.may_exit()) return;
     commands_.finish_within(node_.is_forced() ? 0 : kCommandGrace_s);
     if (threads_.empty()) io_.stop();

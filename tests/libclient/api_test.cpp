@@ -228,8 +228,9 @@ TEST_CASE_METHOD(Daemon, "A state beyond a limit is refused by name, and the run
   CHECK_FAILS(checkpointer.save(1, Dict{{"hollow", Tensor::view(nullptr, DType::int8, {1})}}),
               invalid_argument, "hollow");
   CHECK_FAILS(checkpointer.save(-1, deep), invalid_argument, "negative");
-  CHECK_FAILS(checkpointer.save(1, deep, {.metrics = {{"many", std::vector<double>(limits::kMetricValues)}}}),
-              invalid_argument, "metrics");
+  CHECK_FAILS(
+      checkpointer.save(1, deep, {.metrics = {{"many", std::vector<double>(limits::kMetricValues + 1)}}}),
+      invalid_argument, "metrics");
   CHECK_FAILS(checkpointer.loan(limits::kStateBytes / 2), out_of_memory, "");
   checkpointer.save(1, deep).wait();
   CHECK(dump(load(run).state) == dump(deep));

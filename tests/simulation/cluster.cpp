@@ -101,8 +101,8 @@ void Cluster::step_daemon(std::size_t node, bool is_idle) {
     if (daemon.process->dead) return;
     completion(error);
   }
-  const bool is_tick = is_idle || random_() % 32 == 0;
-  is_tick ? daemon.node->advance() : daemon.node->advance_touched();
+  if (is_idle || random_() % 32 == 0) daemon.node->on_tick();
+  daemon.node->advance();
 }
 
 void Cluster::run_until(const std::function<bool()>& done, const char* what) {

@@ -33,4 +33,15 @@ void Sibling::stop_watching() {
   if (group_->second.watcher == this) group_->second.watcher = nullptr;
 }
 
+std::shared_ptr<RequestBoard> Sibling::Table::board_of(std::uint64_t nonce,
+                                                       const std::set<std::uint32_t>& attempts) {
+  if (const auto found = boards_.find({nonce, attempts}); found != boards_.end()) {
+    if (auto board = found->second.lock()) return board;
+  }
+  std::erase_if(boards_, [](const auto& item) { return item.second.expired(); });
+  auto board = std::make_shared<RequestBoard>();
+  boards_[{nonce, attempts}] = board;
+  return board;
+}
+
 }  // namespace ckptd

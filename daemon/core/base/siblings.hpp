@@ -5,9 +5,11 @@
 #include <list>
 #include <map>
 #include <memory>
+#include <set>
 #include <utility>
+#include <vector>
 
-#include "store/commit/joint_cache.hpp"
+#include "store/commit/joint.hpp"
 
 namespace ckptd {
 
@@ -17,7 +19,7 @@ class Sibling {
  public:
   enum class News : std::uint8_t { none, assigned, decided };
 
-  // The joint commits that are under way on one daemon.
+  // What the ranks on one daemon share.
   class Table;
 
   // `on_news` must not make or destroy a Sibling.
@@ -51,9 +53,22 @@ class Sibling {
   std::function<void()> on_news_;
 };
 
+// The persist requests of some attempts, as one of a job's ranks last read them for all on its daemon.
+struct RequestBoard {
+  double polled_at_s = 0;  // when that read began
+  std::uint64_t reads = 0;
+  std::vector<PersistRequest> requests;
+};
+
 class Sibling::Table {
+ public:
+  // `nonce` is that of the job's current attempt. The board lasts while a rank holds it.
+  std::shared_ptr<RequestBoard> board_of(std::uint64_t nonce, const std::set<std::uint32_t>& attempts);
+
+ private:
   friend class Sibling;
   Groups groups_;
+  std::map<std::pair<std::uint64_t, std::set<std::uint32_t>>, std::weak_ptr<RequestBoard>> boards_;
 };
 
 }  // namespace ckptd

@@ -13,25 +13,37 @@ constexpr double kRequestPollPeriod_s = 0.5;
 }  // namespace
 
 void RequestListener::poll(const std::set<std::uint32_t>& attempts) {
+  if (attempts.empty() || is_working()) return;
+  auto board = context_.services.siblings->board_of(context_.trainer.attempt().nonce, attempts);
+  if (board != board_) answered_reads_ = 0;
+  board_ = std::move(board);
+  if (std::exchange(answered_reads_, board_->reads) != board_->reads) answer_all();
+
   const double now_s = context_.services.now_s();
-  if (attempts.empty() || is_working() || now_s - polled_at_s_ < kRequestPollPeriod_s) return;
-  polled_at_s_ = now_s;
-  const auto disk = context_.target.disk;
+  if (now_s - board_->polled_at_s < kRequestPollPeriod_s) return;
+  board_->polled_at_s = now_s;
   const auto requests = std::make_shared<std::vector<PersistRequest>>();
-  const auto read = [disk, attempts, requests] {
+  const auto read = [disk = context_.target.disk, attempts, requests] {
     for (const std::uint32_t attempt : attempts) {
       for (const PersistRequest& request : read_persist_requests(*disk, attempt))
         requests->push_back(request);
     }
   };
-  strand_.push(read, [this, disk, requests](const std::exception_ptr& error) {
+  strand_.push(read, [this, requests](const std::exception_ptr& error) {
     if (error) return;
-    const auto known = std::exchange(answered_, {});
-    for (const PersistRequest& request : *requests) {
-      if (std::find(known.begin(), known.end(), request) != known.end() || answer(request, disk))
-        answered_.push_back(request);
-    }
+    board_->requests = std::move(*requests);
+    answered_reads_ = ++board_->reads;
+    answer_all();
   });
+}
+
+void RequestListener::answer_all() {
+  const auto known = std::exchange(answered_, {});
+  for (const PersistRequest& request : board_->requests) {
+    if (std::find(known.begin(), known.end(), request) != known.end() ||
+        answer(request, context_.target.disk))
+      answered_.push_back(request);
+  }
 }
 
 // Returns false when the trainer may still capture the snapshot.

@@ -15,18 +15,20 @@ class RequestListener {
  public:
   explicit RequestListener(const CommitterContext& context) : context_(context), strand_(context.services) {}
 
-  // Reads these attempts' requests in the background, unless it has done so lately.
+  // Reads these attempts' requests in the background, unless a rank on this daemon has done so lately.
   void poll(const std::set<std::uint32_t>& attempts);
   [[nodiscard]] bool is_working() const { return strand_.is_working(); }
 
  private:
+  void answer_all();
   bool answer(const PersistRequest& request, const std::shared_ptr<Disk>& disk);
   bool owe(const PersistRequest& request);
   [[nodiscard]] bool is_past(const CheckpointId& id) const;
 
   CommitterContext context_;
   std::vector<PersistRequest> answered_;
-  double polled_at_s_ = 0;
+  std::shared_ptr<RequestBoard> board_;
+  std::uint64_t answered_reads_ = 0;
   Strand strand_;
 };
 

@@ -64,7 +64,7 @@ void Node::dispatch(protocol::Message message, const Reply& reply) {
   }
   Run* run = runs_.owned_by(*reply.peer);
   if (run != nullptr) runs_.touch(*run);
-  if (std::holds_alternative<Wake>(body)) return;  // `advance_touched` follows each event
+  if (std::holds_alternative<Wake>(body)) return;  // `advance` follows each event
   if (std::holds_alternative<Status>(body)) return reply(Done{to_json(status())});
   if (std::holds_alternative<Persist>(body)) {
     all_are_touched_ = true;
@@ -110,22 +110,26 @@ void Node::on_gone(const Peer& peer) {
   run->detach(true);
 }
 
+void Node::on_tick() {
+  write_progress_ = 0;
+  for (const Run* run : runs_.all()) write_progress_ += run->write_progress();
+  budget_.expire_rings();
+  runs_.touch_next();
+  all_are_touched_ = all_are_touched_ || is_stopping();
+}
+
 void Node::advance() {
+  if (!all_are_touched_) advance_runs(runs_.take_touched(), {});
+  // A shutdown goes on to its next stage when the writes are over.
+  if (all_are_touched_ || (is_stopping() && scheduler_.is_idle())) advance_all();
+}
+
+void Node::advance_all() {
   if (is_stopping()) shutdown_.advance();
   const auto paused = runs_.recovering();
   all_are_touched_ = !paused.empty();  // any event may end the pause
   runs_.take_touched();
-  const auto runs = runs_.all();
-  write_progress_ = 0;
-  for (const Run* run : runs) write_progress_ += run->write_progress();
-  budget_.expire_rings();
-  advance_runs(runs, paused);
-}
-
-void Node::advance_touched() {
-  // A shutdown goes on to its next stage when the writes are over.
-  if (!all_are_touched_) advance_runs(runs_.take_touched(), {});
-  if (all_are_touched_ || (is_stopping() && scheduler_.is_idle())) advance();
+  advance_runs(runs_.all(), paused);
 }
 
 void Node::advance_runs(const std::vector<Run*>& runs, const std::set<DirectoryId>& paused) {

@@ -28,11 +28,11 @@ class Node {
   void handle(const std::shared_ptr<Peer>& peer, protocol::Message message);
   void on_gone(const Peer& peer);
   [[nodiscard]] bool owns_run(const Peer& peer) const { return runs_.owned_by(peer) != nullptr; }
-  // Advances every run. To be called several times a second.
-  void advance();
+  // The passing of time is an event too, which must come several times a second.
+  void on_tick();
   // To be called after each event. It advances only the runs that this concerned, so that an event costs the
   // same at any number of ranks.
-  void advance_touched();
+  void advance();
 
   // Persists and uploads every run's newest snapshot, after which `may_exit`. With `force`, failing writes
   // and all uploads are given up.
@@ -47,6 +47,7 @@ class Node {
   [[nodiscard]] Value status() const;
 
  private:
+  void advance_all();
   void advance_runs(const std::vector<Run*>& runs, const std::set<DirectoryId>& paused);
   void dispatch(protocol::Message message, const Reply& reply);
   void stop_when_persisted(bool force, const Reply& reply);
@@ -61,7 +62,7 @@ class Node {
   Shutdown shutdown_{runs_};
   WriteScheduler scheduler_{runs_, shutdown_, share_};
   bool all_are_touched_ = false;
-  std::uint64_t write_progress_ = 0;  // of all runs, as of the last `advance`
+  std::uint64_t write_progress_ = 0;  // of all runs, as of the last tick
 };
 
 }  // namespace ckptd

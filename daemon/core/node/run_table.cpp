@@ -1,9 +1,16 @@
 #include "daemon/core/node/run_table.hpp"
 
+#include <algorithm>
+#include <utility>
+
 #include "store/format/hash.hpp"
 
 namespace ckptd {
 namespace {
+
+constexpr std::size_t kRunsPerTurn = 64;
+// Until all have had theirs. At ten turns a second, that still renews a lease well before it seems silent.
+constexpr std::size_t kMostTurns = 8;
 
 // A ring belongs to a run's UUID and directory, so that a deleted or copied run never inherits one.
 std::uint64_t ring_key_of(const Opening& opening) {
@@ -59,6 +66,16 @@ void RunTable::erase(const Run& run) {
   runs_.erase(key);
 }
 
+void RunTable::touch_next() {
+  const std::size_t count = std::min(runs_.size(), std::max(kRunsPerTurn, runs_.size() / kMostTurns + 1));
+  auto next = runs_.upper_bound(last_in_turn_);
+  for (std::size_t i = 0; i < count; ++i, ++next) {
+    if (next == runs_.end()) next = runs_.begin();
+    last_in_turn_ = next->first;
+    touched_.insert(next->first);
+  }
+}
+
 std::vector<Run*> RunTable::take_touched() {
   std::vector<Run*> found;
   for (const std::uint64_t key : std::exchange(touched_, {})) {
@@ -81,8 +98,15 @@ std::vector<Run*> RunTable::in(const DirectoryId& directory) const {
 }
 
 Run* RunTable::owned_by(const Peer& peer) const {
+  if (const auto likely = likely_keys_.find(&peer); likely != likely_keys_.end()) {
+    const auto found = runs_.find(likely->second);
+    if (found != runs_.end() && found->second->run->is_owned_by(peer)) return found->second->run.get();
+  }
   for (const auto& [key, entry] : runs_) {
-    if (entry->run->is_owned_by(peer)) return entry->run.get();
+    if (!entry->run->is_owned_by(peer)) continue;
+    if (likely_keys_.size() > 2 * runs_.size()) likely_keys_.clear();  // most of those peers are gone
+    likely_keys_[&peer] = key;
+    return entry->run.get();
   }
   return nullptr;
 }

@@ -35,6 +35,8 @@ class RunTable {
 
   // Notes that an event has concerned the run. The end of its background work does so by itself.
   void touch(const Run& run) { touched_.insert(key_of(run)); }
+  // Touches the next runs in turn: all of a few, and a share of many. The clock reaches each that way.
+  void touch_next();
   // The runs touched since the last call, in order.
   std::vector<Run*> take_touched();
 
@@ -52,6 +54,8 @@ class RunTable {
   std::map<std::uint64_t, std::unique_ptr<Entry>> runs_;  // by ring key
   std::unordered_map<const Run*, std::uint64_t> keys_;
   std::set<std::uint64_t> touched_;
+  std::uint64_t last_in_turn_ = 0;
+  mutable std::unordered_map<const Peer*, std::uint64_t> likely_keys_;  // where each last had its run
 };
 
 }  // namespace ckptd
