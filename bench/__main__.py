@@ -8,7 +8,20 @@ from pathlib import Path
 
 import torch
 
-from bench import auto, differential, history, policy, ranks, restarts, scale, slowdown, small, speed, trainer
+from bench import (
+    auto,
+    differential,
+    growth,
+    history,
+    policy,
+    ranks,
+    restarts,
+    scale,
+    slowdown,
+    small,
+    speed,
+    trainer,
+)
 from bench.harness import Bench
 from bench.report import Report
 
@@ -19,6 +32,7 @@ PARTS = {
     "trainer": trainer.run,
     "small": small.run,
     "history": history.run,
+    "growth": growth.run,
     "differential": differential.run,
     "auto": auto.run,
     "capped": auto.run_capped,
