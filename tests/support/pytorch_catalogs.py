@@ -1,4 +1,4 @@
-"""Resumes what PyTorch lists for its own tests. Importing those lists changes global settings: see `forks`."""
+"""Resumes what PyTorch lists for its own tests. Those lists change global settings, so use `forks`."""
 
 import copy
 import warnings
@@ -59,13 +59,13 @@ def resume_modules(run):
     with ckptd.Checkpointer(run) as checkpointer:
         for info in module_db:
             samples = info.module_inputs_func(
-                info, device="cpu", dtype=torch.float32, requires_grad=False, training=True
+                info, device="cpu", dtype=torch.float64, requires_grad=False, training=True
             )
             for sample in samples[:: len(samples) // 8 + 1]:  # the others differ mostly in their inputs
 
                 def make(sample=sample, info=info):
                     built = sample.constructor_input
-                    return info.module_cls(*copy.deepcopy(built.args), **copy.deepcopy(built.kwargs))
+                    return info.module_cls(*copy.deepcopy(built.args), **copy.deepcopy(built.kwargs)).double()
 
                 def call(module, given=sample.forward_input):
                     torch.manual_seed(0)

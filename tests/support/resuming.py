@@ -85,7 +85,7 @@ class Queue(nn.Module):
 
 
 class Scaled(torch.Tensor):
-    """A tensor subclass with a part of its value in its context. It implements little but `detach` and `copy_`."""
+    """A tensor subclass with a part of its value in its context."""
 
     def __new__(cls, codes, scale):
         return cls._make_wrapper_subclass(cls, codes.shape, dtype=torch.float32, device=codes.device)

@@ -38,7 +38,7 @@ def test_a_state_dict_keeps_its_metadata_by_every_route(run, tmp_path):
     assert holder.parts["inner"]._metadata == expected
 
     torch.save({"model": model.state_dict()}, tmp_path / "model.pt")
-    ckptd.import_checkpoint(tmp_path / "model.pt", tmp_path / "imported")
+    ckptd.import_checkpoint(tmp_path / "imported", tmp_path / "model.pt")
     assert ckptd.load(tmp_path / "imported").state["model"]._metadata == expected
 
 

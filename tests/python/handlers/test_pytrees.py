@@ -80,4 +80,4 @@ def test_without_a_target_a_function_says_that_it_is_missing(run):
 
 def test_a_leaf_that_may_hold_state_is_still_refused(run):
     with pytest.raises(ckptd.Error, match='"0".*does not know'):
-        store(run, Bag(reader=iter([1])))
+        store(run, Bag(reader=object()))

@@ -90,7 +90,15 @@ def random_value(form, depth):
         ]
         return form.choice(leaves)()
     a, b = random_value(form, depth - 1), random_value(form, depth - 1)
-    containers = [[a, b], (a, b), {"a": a, 1: b}, OrderedDict(z=a, y=b), Pair(a, b), Box(a, b), Tree(a, b)]
+    containers = [
+        [a, b],
+        (a, b),
+        {"a": a, "b.c": b},
+        OrderedDict(z=a, y=b),
+        Pair(a, b),
+        Box(a, b),
+        Tree(a, b),
+    ]
     return form.choice([*containers, Holder(a=a, b=b)])
 
 

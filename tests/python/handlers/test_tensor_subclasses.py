@@ -112,7 +112,8 @@ with ckptd.Checkpointer(run) as checkpointer:
 dcp.save(for_dcp(old), storage_writer=StorageWriter(run / ".." / "dcp"))
 loaded = for_dcp(jobs[3])
 dcp.load(loaded, storage_reader=StorageReader(run / ".." / "dcp"))
-states.set_state_dict(*jobs[3].values(), model_state_dict=loaded["model"], optim_state_dict=loaded["optimizer"])
+parts = {"model_state_dict": loaded["model"], "optim_state_dict": loaded["optimizer"]}
+states.set_state_dict(*jobs[3].values(), **parts)
 expected = weights(old)
 report(same=[weights(job) == expected for job in jobs])
 """
