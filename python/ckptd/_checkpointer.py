@@ -11,10 +11,10 @@ from types import TracebackType
 from typing import Any
 
 from ckptd import _native, _overlap
+from ckptd._core import group as groups
 from ckptd._core.arguments import to_json, to_toml, whole_number
 from ckptd._core.errors import Error, with_warnings
 from ckptd._core.frameworks import imported
-from ckptd._core.group import join
 from ckptd._core.history import CheckpointInfo, PathLike, RunHistory, Step, info_from
 from ckptd._core.metrics import Reading
 from ckptd._core.programs import daemon_program
@@ -82,7 +82,7 @@ class Checkpointer:
     ) -> None:
         if not isinstance(config, str | os.PathLike | Mapping | None):
             raise Error(f"config must be a TOML file's path or a dict, not a {type(config).__qualname__}")
-        self._place = join(rank, world_size, group)
+        self._place = groups.join(rank, world_size, group)
         self._client = with_warnings(
             _native.open,
             os.fsencode(directory),

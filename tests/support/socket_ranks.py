@@ -56,7 +56,7 @@ def join(rank, size, address):
         future = thread.submit(reduce, values)
         return lambda: future.result() if future.done() else None
 
-    ckptd._checkpointer.join = lambda *_: Place(rank, size, start)
+    ckptd._group.join = lambda *_: Place(rank, size, start)
     return lambda: thread.submit(reduce, bytes(8)).result()
 
 

@@ -31,5 +31,5 @@ def on_ranks(size: int, body: Callable[[int], Any]) -> list[Any]:
 
         return Place(rank, world_size, reduce)
 
-    with mock.patch("ckptd._checkpointer.join", join), ThreadPoolExecutor(size) as threads:
+    with mock.patch("ckptd._group.join", join), ThreadPoolExecutor(size) as threads:
         return list(threads.map(body, range(size)))

@@ -98,7 +98,7 @@ class _Trial:
 
 def _former_keys(loader: ModuleLoader, saved: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, str]:
     """The saved keys that still have a wrapper's prefix, each with the key that it stands for."""
-    found = {}
+    found: dict[str, str] = {}
     for key in saved.keys() - own.keys():
         for plain in (loader.names.of_key(key), wrappers.without_likely_prefixes(key)):
             if plain in own and plain not in saved:

@@ -2,6 +2,7 @@
 
 import pytest
 import torch.distributed.checkpoint as dcp
+from ckptd.integrations._kit import open_runs
 from ckptd.integrations.dcp import StorageReader, StorageWriter
 from ckptd.integrations.lightning import CheckpointIO
 from omegaconf import OmegaConf
@@ -9,6 +10,12 @@ from resuming import Scaled, ScaledLinear
 from trees import assert_same
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
+
+
+@pytest.fixture(autouse=True)
+def close_the_run(run, socket):
+    yield
+    open_runs.close(run)
 
 
 def make(beta):
@@ -30,7 +37,7 @@ def test_under_dcp(run):
 
 
 def test_under_lightning(run):
-    old, plugin = make(0.1), CheckpointIO()
+    old, plugin = make(0.1), CheckpointIO(run)
     plugin.save_checkpoint({**old, "global_step": 1}, run / "last.ckpt")
     plugin.teardown()
     assert_alike(plugin.load_checkpoint(run / "last.ckpt", weights_only=True), old)

@@ -206,7 +206,7 @@ class TensorHandler(FrameworkArrayHandler):
 
         if tag == _LAZY:
             dtype, is_parameter, grad = payload
-            lazy = torch.nn.UninitializedParameter if is_parameter else torch.nn.UninitializedBuffer
+            lazy: Any = torch.nn.UninitializedParameter if is_parameter else torch.nn.UninitializedBuffer
             return lazy(grad, dtype=dtype)
         if tag == "value:torch.sparse_coo":
             indices, values, shape, coalesced, grad = payload
