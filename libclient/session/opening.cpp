@@ -3,6 +3,7 @@
 #include <array>
 #include <charconv>
 
+#include "common/os/limits.hpp"
 #include "common/os/system.hpp"
 #include "common/state/json.hpp"
 #include "store/disk/disk.hpp"
