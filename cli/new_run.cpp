@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "common/os/system.hpp"
 #include "libclient/session/opening.hpp"
 #include "store/disk/probe.hpp"
 #include "store/format/files.hpp"
