@@ -78,13 +78,33 @@ class Doctor {
     const std::uint64_t available =
         daemon_ ? natural(daemon_->at("memory_available")) : memory.available_bytes;
     const std::uint64_t unused = budget - std::min(budget, reserved);
+    const std::uint64_t room = std::min(unused, available);
     const std::string text =
         cat("the budget is ", format_bytes(budget), ", rings hold ", format_bytes(reserved), " and ",
-            format_bytes(available), " is free: room for a state of ",
-            format_bytes(std::min(unused, available) / 2));
+            format_bytes(available), " is free: room for a state of ", format_bytes(room / 2),
+            ". One of up to ", format_bytes(room), " gets one slot, and a larger one streams to disk");
     if (available >= unused) return {Grade::ok, text};
     return {Grade::warning, text,
             "The budget exceeds the free memory. For a larger state, free some or raise the cgroup's limit."};
+  }
+
+  Finding rings() {
+    if (!daemon_) return {Grade::ok, "no daemon runs"};
+    std::vector<std::string> short_ones;
+    std::string cause;
+    for (const Value& run : daemon_->at("runs").as_list()) {
+      if (run.at("ring_shortage").is(Value::Kind::none)) continue;
+      const std::string mode = cell(run.at("ring_mode"));
+      const std::string text = cat("run ", in_quotes(cell(run.at("id"))),
+                                   mode == "streaming" ? " is streaming"
+                                   : mode == "ring"    ? " has fewer slots"
+                                                       : " has one slot",
+                                   ", and a crash costs ", cell(run.at("crash_cost")));
+      if (std::ranges::find(short_ones, text) == short_ones.end()) short_ones.push_back(text);
+      cause = cell(run.at("ring_shortage"));
+    }
+    if (short_ones.empty()) return {Grade::ok, "each open run has the slots that it asks for"};
+    return {Grade::warning, join(short_ones, "; "), cat("The cause: ", cause, ".")};
   }
 
   Finding limits() {
@@ -93,7 +113,8 @@ class Doctor {
       return ::getrlimit(resource, &found) == 0 ? found.rlim_cur : RLIM_INFINITY;
     };
     if (const rlim_t bytes = limit(RLIMIT_FSIZE); bytes != RLIM_INFINITY) {
-      return {Grade::warning, cat("no file may exceed ", format_bytes(bytes), ", and a slot counts as one"),
+      return {Grade::warning,
+              cat("no file may exceed ", format_bytes(bytes), ", and each part of a ring counts as one"),
               "Run `ulimit -f unlimited` before the daemon starts."};
     }
     if (const rlim_t bytes = limit(RLIMIT_AS); bytes != RLIM_INFINITY) {
@@ -208,6 +229,7 @@ constexpr std::array kChecks{
     Check{"socket", &Doctor::socket, "Restart the daemon, or set CKPTD_SOCKET to a new path of your own."},
     Check{"lifetime", &Doctor::lifetime, "Use a daemon of this release."},
     Check{"memory", &Doctor::memory, "Use a daemon of this release."},
+    Check{"rings", &Doctor::rings, "Use a daemon of this release."},
     Check{"limits", &Doctor::limits, ""},
     Check{"io_uring", &Doctor::io_uring, "Raise the limits on threads and open files."},
     Check{"file system", &Doctor::file_system,

@@ -21,6 +21,13 @@ std::string next_persist(const Value& next) {
   return cat(join(when, " or "), " (", cell(next.at("why")), ")");
 }
 
+std::string describe_ring(const Value& run) {
+  const Value& mode = run.at("ring_mode");
+  const std::string size = format_bytes(natural(run.at("ring_bytes")));
+  if (cell(mode) == "streaming") return cat("none: checkpoints stream through a window of ", size);
+  return cat(cell(run.at("slots")), run.at("slots").as_int() == 1 ? " slot, " : " slots, ", size);
+}
+
 void print_run(const Value& run) {
   print_line(cat("run ", in_quotes(cell(run.at("id"))), " in ", cell(run.at("path")),
                  run.at("world_size").as_int() > 1
@@ -36,8 +43,12 @@ void print_run(const Value& run) {
        cat(cell(run.at("steps_at_risk")), " steps, ", format_seconds(run.at("seconds_at_risk").as_real()))},
       {"", "next persist", next_persist(run.at("next_persist"))},
       {"", "snapshots", cat(cell(run.at("captures")), " captured, ", cell(run.at("skips")), " skipped")},
-      {"", "ring", cat(cell(run.at("slots")), " slots, ", format_bytes(natural(run.at("ring_bytes"))))},
-      {"", "I/O", cell(run.at("io"))}};
+      {"", "ring", describe_ring(run)}};
+  if (const Value& cost = run.at("crash_cost"); !cost.is(Kind::none))
+    rows.push_back({"", "a crash costs", cell(cost)});
+  if (const Value& why = run.at("ring_shortage"); !why.is(Kind::none))
+    rows.push_back({"", "short of memory", cell(why)});
+  rows.push_back({"", "I/O", cell(run.at("io"))});
   if (!run.at("error").is(Kind::none)) rows.push_back({"", "error", cell(run.at("error"))});
   if (const Value& remote = run.at("remote"); !remote.is(Kind::none)) {
     rows.push_back({"", "remote", cell(remote.at("url"))});

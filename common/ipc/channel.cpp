@@ -12,7 +12,7 @@ namespace ckptd {
 namespace {
 
 constexpr std::array<char, 4> kMagic{'c', 'k', 'p', 'd'};
-constexpr std::size_t kMaxFds = 2 * limits::kSlots + 2;
+constexpr std::size_t kMaxFds = limits::kSlots + limits::kSegments + 2;
 constexpr std::size_t kMaxBacklogBytes = 16 * kMiB;
 constexpr std::size_t kMaxBacklogFrames = 1024;
 

@@ -18,7 +18,7 @@
 namespace ckptd::protocol {
 
 // Covers the messages and the layout of shared memory.
-inline constexpr std::uint32_t kVersion = 2;
+inline constexpr std::uint32_t kVersion = 3;
 
 struct AttemptKey {
   std::uint32_t number = 0;
@@ -50,7 +50,7 @@ struct ClientConfig {
 
 // ---- From a trainer
 
-// Descriptors: the run's directory, a pidfd if `has_pidfd`, then any slots that are handed back.
+// Descriptors: the run's directory, a pidfd if `has_pidfd`, then any slots and segments that are handed back.
 struct Open {
   std::string path;  // as the trainer knows it; used in messages only
   std::string run_id;
@@ -69,11 +69,58 @@ struct Open {
                resume, seen, join)
 };
 
-// Asks for slots of this size. A Ring comes before the reply, and again as each slot is ready.
-struct Reserve {
+// What a trainer's snapshots take.
+struct Demand {
   std::uint64_t slot_bytes = 0;
+  std::uint64_t held_bytes = 0;     // of the pool, for one snapshot
+  std::uint64_t changed_bytes = 0;  // for each further one
+  std::uint64_t extra_bytes = 0;    // for gaps and old snapshots, if the budget allows
+  bool may_stream = true;
+  CKPTD_FIELDS(slot_bytes, held_bytes, changed_bytes, extra_bytes, may_stream)
+
+  [[nodiscard]] std::uint64_t least_pool_bytes(std::uint32_t slots) const {
+    return held_bytes + (slots - 1) * changed_bytes;
+  }
+};
+
+// What the memory budget allows a ring.
+struct Grant {
+  std::uint32_t slots = 0;  // 0: nothing has been granted
+  std::uint64_t slot_bytes = 0;
+  std::uint64_t pool_bytes = 0;
+  bool streams = false;  // the pool is only a window
+  std::string shortage;  // why it has fewer slots than ring.slots, or streams
+  CKPTD_FIELDS(slots, slot_bytes, pool_bytes, streams, shortage)
+
+  [[nodiscard]] bool covers(const Demand& demand) const {
+    return slots > 0 && slot_bytes >= demand.slot_bytes &&
+           (streams ? demand.may_stream : pool_bytes >= demand.least_pool_bytes(slots));
+  }
+  // Completes "a crash costs".
+  [[nodiscard]] std::string_view crash_cost() const {
+    if (streams) return "the steps since the last checkpoint";
+    return slots == 1 ? "the steps since the last snapshot, each of which has to go to disk"
+                      : "the step since the last save";
+  }
+};
+
+// Asks for a new grant. A Ring comes before the reply, and again as each slot or segment is ready.
+struct Reserve {
+  Demand demand;
   std::optional<std::uint32_t> numa_node;
-  CKPTD_FIELDS(slot_bytes, numa_node)
+  CKPTD_FIELDS(demand, numa_node)
+};
+
+// Asks for the board on which this node's ranks compare their replicas. Answered with Seated.
+struct TakeSeat {
+  CKPTD_FIELDS()
+};
+
+// Asks for the ring of another rank of this run, for a restore. Answered with a Done that has its
+// descriptors, or none if this daemon has no such ring.
+struct Borrow {
+  std::uint32_t rank = 0;
+  CKPTD_FIELDS(rank)
 };
 
 // Comes before an attempt's first capture. Answered with Begun.
@@ -172,7 +219,7 @@ struct Retry {
   CKPTD_FIELDS(why, seen)
 };
 
-// Descriptors: the control page, then the ring's slots.
+// Descriptors: the control page, then the ring's slots and segments.
 struct Opened {
   AttemptKey attempt;
   ClientConfig config;
@@ -186,6 +233,12 @@ struct Begun {
   CKPTD_FIELDS(attempt)
 };
 
+// Descriptors: the board, unless the rank is alone on its node.
+struct Seated {
+  std::vector<std::uint32_t> ranks;  // by seat
+  CKPTD_FIELDS(ranks)
+};
+
 struct Fetched {
   bool is_new = false;  // rather than mended
   bool changed = false;
@@ -194,12 +247,11 @@ struct Fetched {
 
 // ---- Events
 
-// Descriptors: all of the ring's slots, or none if an error kept the daemon from sending them.
+// Descriptors: all of the ring's slots and segments, or none if an error kept the daemon from sending them.
 struct Ring {
-  std::uint32_t granted_slots = 0;
-  std::uint64_t slot_bytes = 0;
-  std::string error;  // why a granted slot could not be made
-  CKPTD_FIELDS(granted_slots, slot_bytes, error)
+  Grant grant;
+  std::string error;  // why granted memory could not be had
+  CKPTD_FIELDS(grant, error)
 };
 
 struct Committed {
@@ -223,7 +275,7 @@ struct Goodbye {
 // A Failure with request 0 ends the session.
 using Body = std::variant<Open, Reserve, Begin, Wake, Flush, Damaged, Remove, Close, Status, Persist, Release,
                           Stop, Done, Failure, Retry, Opened, Begun, Ring, Committed, WriteFailed, Goodbye,
-                          Fetch, Upload, Fetched>;
+                          Fetch, Upload, Fetched, TakeSeat, Seated, Borrow>;
 
 struct Message {
   std::uint64_t request = 0;  // a reply repeats its request's number; events have 0

@@ -1,6 +1,7 @@
 #pragma once
 
-// The ring's layout in shared memory. A slot is one page of header, then tensor bytes, then the description.
+// A slot holds one snapshot's description, and the table that says where in the pool its chunks lie. A slot
+// that is lent out has the chunks themselves before those.
 //
 // One atomic word says who may touch a slot, and each change to it is a compare-and-swap:
 //
@@ -20,9 +21,8 @@
 #include <string_view>
 #include <vector>
 
-#include "common/os/limits.hpp"
-#include "common/os/shared_memory.hpp"
-#include "common/state/description.hpp"
+#include "common/ipc/chunk_table.hpp"
+#include "common/ipc/window.hpp"
 
 namespace ckptd {
 
@@ -39,32 +39,26 @@ struct SlotState {
   Cause cause = Cause::none;
   std::uint64_t sequence = 0;  // grows with each snapshot in the ring
   bool tentative = false;      // not known yet to be whole on all ranks
+  bool streamed = false;       // its chunks are not in memory, but pass through a window
 
   [[nodiscard]] bool ready() const { return phase == Phase::ready; }
   [[nodiscard]] bool holds(std::uint64_t snapshot) const { return ready() && sequence == snapshot; }
   [[nodiscard]] bool busy() const { return phase == Phase::writing || (ready() && (held || owed)); }
 };
 
-// A validated snapshot. `data` stays in the slot; the rest is a private copy.
+// A validated snapshot. Its chunks stay in the ring; the rest is a private copy.
 struct Snapshot {
   SnapshotHeader header;
   Description description;
-  std::span<const std::byte> data;
+  ChunkTable chunks;
 };
 
-class Slot {
+class Slot : public Block {
  public:
-  static constexpr std::size_t kHeaderBytes = kBlockBytes;
-
   // Makes an empty slot for the ring that `ring_key` names. Its pages are not committed yet.
   static std::shared_ptr<Slot> create(std::uint64_t ring_key, std::uint64_t capacity_bytes);
   // Maps a slot that the other side sent.
-  explicit Slot(SharedMemory memory) : memory_(std::move(memory)) {}
-
-  [[nodiscard]] const SharedMemory& memory() const { return memory_; }
-  [[nodiscard]] std::span<std::byte> payload() const { return memory_.bytes().subspan(kHeaderBytes); }
-  [[nodiscard]] std::uint64_t capacity() const { return payload().size(); }
-  [[nodiscard]] bool belongs_to(std::uint64_t ring_key) const;
+  explicit Slot(SharedMemory memory) : Block(std::move(memory)) {}
 
   [[nodiscard]] SlotState state() const;
   bool exchange(const SlotState& expected, const SlotState& desired);
@@ -84,16 +78,19 @@ class Slot {
   // Returns false when the slot no longer holds it.
   bool owe(std::uint64_t sequence, Cause cause, bool protect = false);
 
-  // For the side that is writing. The description goes after `header.data_bytes` of tensors.
-  void describe(const SnapshotHeader& header, std::string_view description);
+  // For the side that is writing. The description and the table go `offset` bytes into the payload.
+  void describe(const SnapshotHeader& header, std::string_view description, const ChunkTable& chunks,
+                std::uint64_t offset = 0);
 
   // Empty unless the slot held snapshot `sequence` throughout the read.
   [[nodiscard]] std::optional<SnapshotHeader> header(std::uint64_t sequence) const;
-  // Copies the description out, then checks it. Throws CorruptCheckpoint.
-  [[nodiscard]] Snapshot snapshot() const;
+  // Both copy out first, and then check. They throw CorruptCheckpoint.
+  [[nodiscard]] Snapshot snapshot(const Segments& pool);
+  [[nodiscard]] ChunkTable table(const Segments& pool);
+  [[nodiscard]] bool refers_to(const Segment& segment) const;
 
- private:
-  SharedMemory memory_;
+  // Of a streamed snapshot.
+  [[nodiscard]] StreamWindow& window() const;
 };
 
 struct SlotView {
@@ -112,9 +109,12 @@ struct ControlPage {
   // Written by the daemon.
   std::atomic<std::uint64_t> progress;  // changes while work for this run advances
   std::atomic<std::uint64_t> wants_snapshot;
+  std::atomic<std::uint64_t> write_us;        // of all its writes so far
+  std::atomic<std::uint64_t> lost_snapshots;  // whose bytes turned out not to be there
   // Written by the trainer.
   std::atomic<std::uint64_t> captures;
   std::atomic<std::uint64_t> skips;
+  std::atomic<std::uint64_t> copied_bytes;  // by the last capture
   std::atomic<std::uint64_t> stall_us;
   std::atomic<std::int64_t> newest_step_seen;
   std::atomic<std::int64_t> skipped_below_step;  // no step below this is still to be captured

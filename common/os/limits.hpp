@@ -30,6 +30,7 @@ inline constexpr std::size_t kLargestRecordBytes = kGiB;
 inline constexpr std::size_t kCatalogBytes = 16 * kGiB;  // it holds the records of a whole history
 inline constexpr std::size_t kMessageBytes = kMiB;
 inline constexpr std::size_t kSlots = 16;
+inline constexpr std::size_t kSegments = 200;  // with the slots, they must fit one message
 inline constexpr std::uint32_t kRanks = 1 << 20;
 }  // namespace limits
 

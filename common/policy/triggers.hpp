@@ -50,7 +50,8 @@ struct HealthConfig {
 
 // Whether the snapshots from before this alarm are worth protecting.
 constexpr bool threatens_weights(Cause cause) {
-  return cause >= Cause::loss_not_finite && cause <= Cause::gradient_spike;
+  return (cause >= Cause::loss_not_finite && cause <= Cause::gradient_spike) ||
+         cause == Cause::replicas_differ;
 }
 
 class HealthMonitor {

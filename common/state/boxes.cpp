@@ -178,6 +178,11 @@ Tensor shard(Tensor local, Shape full_shape, Shape offset) {
   return local;
 }
 
+Value replicated(Value value) {
+  value.set_replicated(true);
+  return value;
+}
+
 Value per_rank(Value value) {
   value.set_per_rank(true);
   return value;

@@ -43,6 +43,7 @@ constexpr std::array<std::pair<std::string_view, std::string_view>, kCauseCount>
     {"health", "GPU utilisation was uneven"},
     {"health", "memory was near its limit"},
     {"health", "communication was saturated"},
+    {"health", "replicas that had agreed came to differ"},
 }};
 
 const auto& describe(Cause cause) {

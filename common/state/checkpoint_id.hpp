@@ -46,8 +46,9 @@ enum class Cause : std::uint8_t {
   gpus_uneven,
   memory_pressure,
   network_saturated,
+  replicas_differ,
 };
-inline constexpr std::size_t kCauseCount = static_cast<std::size_t>(Cause::network_saturated) + 1;
+inline constexpr std::size_t kCauseCount = static_cast<std::size_t>(Cause::replicas_differ) + 1;
 
 constexpr bool is_regular(Cause cause) { return cause >= Cause::scheduled && cause <= Cause::closing; }
 constexpr bool is_emergency(Cause cause) { return cause >= Cause::trainer_died && cause <= Cause::requested; }

@@ -46,6 +46,9 @@ class Flattener {
     out_(static_cast<std::uint8_t>(code | (value.is_per_rank() ? kPerRank : 0) |
                                    (value.tag().empty() ? 0 : kTagged)));
     if (!value.tag().empty()) out_(value.tag());
+    const Mark outer = mark_;
+    if (value.is_replicated()) mark_ = Mark::replicated;
+    if (value.is_per_rank()) mark_ = Mark::per_rank;
     switch (value.kind()) {
       case Kind::none:
         break;
@@ -76,6 +79,7 @@ class Flattener {
         out_(add_array(value.as_tensor()), value.as_tensor().device, value.as_tensor().requires_grad);
         break;
     }
+    mark_ = outer;
     check_room(0);
   }
 
@@ -158,6 +162,7 @@ class Flattener {
     name_bytes_ += array.name.size();
     flat_.arrays.push_back(std::move(array));
     flat_.sources.push_back(&tensor);
+    flat_.marks.push_back(mark_);
     return flat_.arrays.size() - 1;
   }
 
@@ -172,6 +177,7 @@ class Flattener {
 
   Encoder out_;
   FlatTree flat_;
+  Mark mark_ = Mark::none;
   std::vector<Step> steps_;
   std::pmr::monotonic_buffer_resource arena_;
   std::pmr::unordered_map<const Tensor*, std::size_t, SameView, SameView> index_{&arena_};

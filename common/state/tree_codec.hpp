@@ -14,10 +14,14 @@ namespace ckptd {
 // Longer bytes values become arrays, so that they are chunked and shared like tensors.
 inline constexpr std::size_t kInlineBytes = 1024;
 
+// What the nearest marked value around an array says of it.
+enum class Mark : std::uint8_t { none, per_rank, replicated };
+
 struct FlatTree {
   std::string tree;
   std::vector<Array> arrays;           // `slot_offset` is not set
   std::vector<const Tensor*> sources;  // one for each array; they point into the flattened Value or `blobs`
+  std::vector<Mark> marks;             // the same
   std::vector<std::unique_ptr<Tensor>> blobs;
 };
 

@@ -48,6 +48,7 @@ Value& Value::operator=(Value&& other) noexcept {
   Value taken(std::move(other));
   data_ = std::move(taken.data_);
   per_rank_ = taken.per_rank_;
+  replicated_ = taken.replicated_;
   tag_ = std::move(taken.tag_);
   return *this;
 }

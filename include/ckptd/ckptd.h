@@ -52,6 +52,10 @@ typedef struct ckptd_save_options {
   const char* metrics;  /* a JSON object of numbers or lists of them; "nan" and "inf" are strings */
   const char* metadata; /* JSON */
   int persist;
+  /* With ring.capture = "overlap": the paths of tensors that are neither changed nor freed until ckptd_fence.
+   * They are copied in the background. */
+  const char* const* guarded;
+  size_t guarded_count;
 } ckptd_save_options;
 
 typedef enum ckptd_pick { CKPTD_NEWEST = 0, CKPTD_BEST = 1, CKPTD_HEALTHY = 2, CKPTD_AT_STEP = 3 } ckptd_pick;
@@ -102,6 +106,8 @@ CKPTD_API ckptd_status ckptd_state_set_bytes(ckptd_state* state, const char* pat
                                              size_t size);
 /* Says that the value at `path` belongs to this rank alone. */
 CKPTD_API ckptd_status ckptd_state_mark_per_rank(ckptd_state* state, const char* path);
+/* Says that all ranks should hold it alike, as `replicated` in shards.hpp does. */
+CKPTD_API ckptd_status ckptd_state_mark_replicated(ckptd_state* state, const char* path);
 /* The pointers that these give are valid until the state changes. */
 CKPTD_API ckptd_status ckptd_state_get_tensor(const ckptd_state* state, const char* path,
                                               ckptd_tensor* tensor);
@@ -118,6 +124,10 @@ CKPTD_API ckptd_status ckptd_open(const char* directory, const ckptd_options* op
 /* `snapshot` may be null. Otherwise it gets a handle, or null when the snapshot was skipped. */
 CKPTD_API ckptd_status ckptd_save(ckptd_run* run, int64_t step, const ckptd_state* state,
                                   const ckptd_save_options* options, ckptd_snapshot** snapshot);
+/* Waits for a snapshot that is being copied in the background, and fails if it had to be dropped. */
+CKPTD_API ckptd_status ckptd_fence(ckptd_run* run);
+/* Has the ring made in the background, for a state that will be larger than this one by `growth_bytes`. */
+CKPTD_API ckptd_status ckptd_reserve(ckptd_run* run, const ckptd_state* state, uint64_t growth_bytes);
 /* A negative timeout waits for as long as the daemon makes progress. */
 CKPTD_API ckptd_status ckptd_snapshot_wait(ckptd_snapshot* snapshot, double timeout_s);
 CKPTD_API void ckptd_snapshot_free(ckptd_snapshot* snapshot);

@@ -26,6 +26,10 @@ CKPTD_API Tensor shard(Tensor local, Shape full_shape, Shape offset);
 // Marks a value that belongs to this rank alone. A job of another size does not get it back.
 CKPTD_API Value per_rank(Value value);
 
+// Says that all ranks should hold this value alike. Large tensors are compared and dealt among a node's ranks
+// without it; this adds the small ones. The mark is not stored.
+CKPTD_API Value replicated(Value value);
+
 struct Range {
   std::int64_t offset = 0;
   std::int64_t size = 0;

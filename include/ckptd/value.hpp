@@ -71,6 +71,9 @@ class CKPTD_API Value {
   // See `per_rank`.
   [[nodiscard]] bool is_per_rank() const noexcept { return per_rank_; }
   void set_per_rank(bool per_rank) noexcept { per_rank_ = per_rank; }
+  // See `replicated`.
+  [[nodiscard]] bool is_replicated() const noexcept { return replicated_; }
+  void set_replicated(bool replicated) noexcept { replicated_ = replicated; }
 
  private:
   Value(std::in_place_t, bool overflowed, std::int64_t value);
@@ -80,6 +83,7 @@ class CKPTD_API Value {
       data_;
   std::string tag_;
   bool per_rank_ = false;
+  bool replicated_ = false;
 };
 
 }  // namespace ckptd

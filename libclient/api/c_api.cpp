@@ -133,6 +133,7 @@ ckptd_status set(ckptd_state* state, const char* path, Make make) noexcept {
     Value value = make();
     Value& node = make_path(given(state, "state")->root, given(path, "path"));
     if (node.is_per_rank()) value.set_per_rank(true);  // a mark outlasts each step's new value
+    if (node.is_replicated()) value.set_replicated(true);
     node = std::move(value);
   });
 }
@@ -194,6 +195,10 @@ ckptd_status ckptd_state_set_bytes(ckptd_state* state, const char* path, const v
 
 ckptd_status ckptd_state_mark_per_rank(ckptd_state* state, const char* path) {
   return set(state, path, [&] { return per_rank(get(state, path)); });
+}
+
+ckptd_status ckptd_state_mark_replicated(ckptd_state* state, const char* path) {
+  return set(state, path, [&] { return replicated(get(state, path)); });
 }
 
 ckptd_status ckptd_state_get_tensor(const ckptd_state* state, const char* path, ckptd_tensor* tensor) {
@@ -261,10 +266,10 @@ ckptd_status ckptd_save(ckptd_run* run, int64_t step, const ckptd_state* state,
   return guarded([&] {
     if (snapshot != nullptr) *snapshot = nullptr;
     const auto in = read_struct(options);
-    Save save =
-        given(run, "run")
-            ->checkpointer.save(step, given(state, "state")->root,
-                                {metrics_of(in.metrics), json_of(in.metadata, "metadata"), in.persist != 0});
+    SaveOptions how{metrics_of(in.metrics), json_of(in.metadata, "metadata"), in.persist != 0};
+    for (std::size_t i = 0; i < in.guarded_count; ++i)
+      how.guarded.push_back(get(state, given(in.guarded, "guarded")[i]).as_tensor());
+    Save save = given(run, "run")->checkpointer.save(step, given(state, "state")->root, how);
     if (snapshot != nullptr && !save.skipped()) *snapshot = new ckptd_snapshot{std::move(save)};
   });
 }
@@ -309,6 +314,14 @@ ckptd_status ckptd_history(const char* directory, char** json) {
     *json = ::strdup(to_json(std::move(infos)).c_str());
     if (*json == nullptr) throw std::bad_alloc();
   });
+}
+
+ckptd_status ckptd_fence(ckptd_run* run) {
+  return guarded([&] { given(run, "run")->checkpointer.fence(); });
+}
+
+ckptd_status ckptd_reserve(ckptd_run* run, const ckptd_state* state, uint64_t growth_bytes) {
+  return guarded([&] { given(run, "run")->checkpointer.reserve(given(state, "state")->root, growth_bytes); });
 }
 
 ckptd_status ckptd_flush(ckptd_run* run, double timeout_s) {

@@ -84,7 +84,7 @@ void Client::check_may_save(std::int64_t step) const {
 void Client::claim_ring() {
   check_is_open();
   saver_->complete_pending();
-  const auto slots = session_->ring().slots;
+  const auto slots = session_->slots();
   const auto is_lent = [](const auto& slot) { return slot->state().phase == Phase::writing; };
   if (stage_ == Stage::restoring || std::any_of(slots.begin(), slots.end(), is_lent))
     fail(ErrorCode::invalid_argument, "a loan, a save or a restore of this run is still under way");
@@ -140,7 +140,7 @@ std::optional<DeviceMesh> Client::mesh() {
 void Client::reserve(const Value& state, std::uint64_t growth_bytes) {
   const Lock lock(own_mutex());
   check_is_open();
-  session_->request(saver_->reservation_for(state, growth_bytes), "the daemon to reserve memory");
+  saver_->reserve(state, growth_bytes, true);
 }
 
 void Client::observe(std::int64_t step, const Metrics& metrics) {
@@ -162,7 +162,7 @@ bool Client::saves_end_on_return() const {
 CheckpointInfo Client::wait(const Ticket* ticket, Timeout timeout) {
   if (ticket == nullptr)
     fail(ErrorCode::not_found,
-         "this snapshot was skipped, since no slot was free. Save with `persist` to wait for one");
+         "this snapshot was skipped, since the ring had no room for it. Save with `persist` to wait for one");
   check_is_own();
   // Otherwise there is nothing to learn, and no need to wait for a save on another thread.
   if (group_.size() > 1 || !saves_end_on_return()) {
@@ -214,10 +214,7 @@ std::optional<Restored> Client::restore(const Value* into, const RestoreOptions&
   must_restore_first_ = false;
   if (into != nullptr && options.keys.empty()) {
     // The ring is made while the first step runs. If it does not fit, `save` will say so.
-    auto wanted = recovered ? saver_->reservation_for(recovered->restored.state, 0)
-                            : saver_->reservation_for(*into, growth_bytes);
-    if (recovered && recovered->slot_bytes > 0) wanted.slot_bytes = recovered->slot_bytes;
-    session_->notify(wanted);
+    saver_->reserve(recovered ? recovered->restored.state : *into, recovered ? 0 : growth_bytes, false);
   }
   if (!recovered) return std::nullopt;
   // The ranks may have asked for different keys, and must still go back together.
@@ -239,8 +236,9 @@ std::vector<CheckpointInfo> Client::captured() {
   for (const auto& [slot, state] : session_->snapshots()) {
     // The daemon may retire a slot at any time, so what was read counts only if the slot is still there.
     try {
-      const Snapshot snapshot = slot->snapshot();
-      if (state.tentative || !slot->state().holds(state.sequence)) continue;
+      const Snapshot snapshot = slot->snapshot(session_->ring().segments);
+      if (state.tentative || (state.streamed && !state.durable) || !slot->state().holds(state.sequence))
+        continue;
       const CheckpointId& id = snapshot.header.id;
       infos.push_back({.step = id.step,
                        .attempt = id.attempt,

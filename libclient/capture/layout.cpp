@@ -1,9 +1,12 @@
 #include "libclient/capture/layout.hpp"
 
 #include <algorithm>
+#include <bit>
+#include <numeric>
 
 #include "common/state/json.hpp"
 #include "libclient/cuda/driver.hpp"
+#include "store/format/hash.hpp"
 
 namespace ckptd {
 
@@ -21,12 +24,25 @@ SlotLayout lay_out(FlatTree tree, const SaveOptions& options, const std::optiona
     fail(ErrorCode::invalid_argument, "the state's keys and shapes take more than ",
          format_bytes(limits::kDescriptionBytes));
   }
+  layout.places = chunk_places(layout.description.arrays);
+  layout.first_chunks.resize(layout.description.arrays.size() + 1);
+  for (const ChunkPlace& place : layout.places) ++layout.first_chunks[place.array + 1];
+  std::partial_sum(layout.first_chunks.begin(), layout.first_chunks.end(), layout.first_chunks.begin());
   return layout;
 }
 
-std::uint64_t estimate_slot_bytes(FlatTree tree) {
-  const std::uint64_t data_bytes = place_arrays(tree, 0);
-  return data_bytes + tree.tree.size() + encode(tree.arrays).size();
+std::uint64_t key_of(const Array& array) {
+  std::uint64_t key = HashBits()(hash_of(array.name));
+  const auto add = [&key](auto number) {
+    key = (std::rotl(key, 23) ^ static_cast<std::uint64_t>(number)) * 0x9e3779b97f4a7c15;
+  };
+  add(array.dtype);
+  for (const Shape* numbers : {&array.shape, &array.full_shape, &array.offset}) {
+    add(numbers->size());
+    std::ranges::for_each(*numbers, add);
+  }
+  std::ranges::for_each(array.order, add);
+  return key;
 }
 
 std::optional<int> first_device(const FlatTree& tree) {

@@ -5,18 +5,32 @@
 
 namespace ckptd {
 
-PendingSnapshot::PendingSnapshot(Session& session, std::unique_ptr<SlotLoan> loan, SlotLayout layout,
+PendingSnapshot::PendingSnapshot(Session& session, Room::Taken room, SlotLayout layout, CapturePlan plan,
                                  std::shared_ptr<Ticket> ticket, const StateCopy::Options& options,
                                  std::function<Metrics()> late_metrics)
     : session_(session),
-      loan_(std::move(loan)),
+      loan_(std::move(room.loan)),
       layout_(std::move(layout)),
+      plan_(std::move(plan)),
       ticket_(std::move(ticket)),
-      late_metrics_(std::move(late_metrics)),
-      copy_(std::in_place, layout_.description.arrays, layout_.tree.sources, loan_->slot(), options) {}
+      late_metrics_(std::move(late_metrics)) {
+  if (room.window) {
+    plan_.chunks = std::move(*room.window);
+    feeder_.emplace(loan_->slot(), layout_, plan_.chunks, options.device_timeout_s);
+  } else {
+    copy_.emplace(layout_, plan_, options);
+  }
+}
 
 PendingSnapshot::~PendingSnapshot() {
   if (stage_ != Stage::released) release();
+}
+
+std::string PendingSnapshot::pin_refusal() const {
+  for (const auto& block : plan_.chunks.blocks) {
+    if (std::string refusal = pins_of(*block).refusal(); !refusal.empty()) return refusal;
+  }
+  return {};
 }
 
 void PendingSnapshot::advance(Stage from, Stage to) {
@@ -35,13 +49,14 @@ void PendingSnapshot::read_late_metrics() {
 
 void PendingSnapshot::describe(const SnapshotHeader& header, const SlotState& state) {
   CKPTD_ASSERT(stage_ <= Stage::copied && !is_described());
-  loan_->slot().describe(header, layout_.encoded);
+  header_ = header;
   session_.track(ticket_);
   published_state_ = state;
+  published_state_->streamed = feeder_.has_value();
 }
 
 void PendingSnapshot::copy_the_rest() {
-  copy().finish();
+  if (copy_) copy_->finish();
   advance(Stage::copying, Stage::copied);
 }
 
@@ -66,16 +81,26 @@ void PendingSnapshot::finish_copy() {
 void PendingSnapshot::publish() {
   if (stage_ == Stage::published) return;
   CKPTD_ASSERT(stage_ == Stage::copied && is_described());
+  loan_->slot().describe(header_, layout_.encoded, plan_.chunks, plan_.is_in_slot ? layout_.data_bytes : 0);
   loan_->publish(*published_state_);
   advance(Stage::copied, Stage::published);
   const auto control = session_.control();
   ++control->captures;
+  std::uint64_t copied_bytes = 0;
+  for (const ChunkPlace& place : layout_.places)
+    copied_bytes += feeder_ || plan_.copies(place.index) ? place.size_bytes : 0;
+  control->copied_bytes = copied_bytes;
   if (control->wants_snapshot.exchange(0) != 0 || published_state_->owed) session_.notify(protocol::Wake{});
 }
 
 void PendingSnapshot::release() {
   if (thread_ && thread_->joinable()) thread_->join();
-  if (copy().is_stuck()) loan_->retire();
+  if (copy_ && copy_->is_stuck()) {
+    if (plan_.is_in_slot) loan_->retire();
+    for (const auto& block : plan_.chunks.blocks) {
+      if (auto* segment = dynamic_cast<Segment*>(block.get())) segment->spoil();
+    }
+  }
   copy_.reset();
   loan_.reset();
   stage_ = Stage::released;

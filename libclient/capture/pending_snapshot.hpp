@@ -7,7 +7,7 @@
 #include <optional>
 #include <thread>
 
-#include "libclient/capture/layout.hpp"
+#include "libclient/capture/feeder.hpp"
 #include "libclient/capture/state_copy.hpp"
 
 namespace ckptd {
@@ -19,7 +19,7 @@ class PendingSnapshot {
   enum class Stage : std::uint8_t { copying, copied, published, released };
 
   // Starts the copy. `late_metrics` gives those that are still on a device, and may be empty.
-  PendingSnapshot(Session& session, std::unique_ptr<SlotLoan> loan, SlotLayout layout,
+  PendingSnapshot(Session& session, Room::Taken room, SlotLayout layout, CapturePlan plan,
                   std::shared_ptr<Ticket> ticket, const StateCopy::Options& options,
                   std::function<Metrics()> late_metrics);
   PendingSnapshot(const PendingSnapshot&) = delete;
@@ -29,14 +29,17 @@ class PendingSnapshot {
   [[nodiscard]] Stage stage() const { return stage_; }
   [[nodiscard]] const std::shared_ptr<Ticket>& ticket() const { return ticket_; }
   [[nodiscard]] const SlotLayout& layout() const { return layout_; }
-  // These two are for before it is released.
-  [[nodiscard]] StateCopy& copy() { return copy_.value(); }
-  [[nodiscard]] std::string pin_refusal() const { return loan_->slot().pins.refusal(); }
+  [[nodiscard]] const CapturePlan& plan() const { return plan_; }
+  // Null for a snapshot that is streamed, and once it is released.
+  [[nodiscard]] StateCopy* copy() { return copy_ ? &*copy_ : nullptr; }
+  // For one that is streamed, to be run once it is published.
+  [[nodiscard]] Feeder* feeder() { return feeder_ ? &*feeder_ : nullptr; }
+  [[nodiscard]] std::string pin_refusal() const;
 
   // Adds the late metrics to the description, once. It runs the host's code.
   void read_late_metrics();
   [[nodiscard]] bool has_late_metrics() const { return static_cast<bool>(late_metrics_); }
-  // Writes the description, which is all that the slot needs besides the copy. It will be published as
+  // Fixes the description, which is all that the slot needs besides the copy. It will be published as
   // `state`.
   void describe(const SnapshotHeader& header, const SlotState& state);
   [[nodiscard]] bool is_described() const { return published_state_.has_value(); }
@@ -57,10 +60,13 @@ class PendingSnapshot {
   Session& session_;
   std::unique_ptr<SlotLoan> loan_;
   SlotLayout layout_;
+  CapturePlan plan_;
   const std::shared_ptr<Ticket> ticket_;
   const std::function<Metrics()> late_metrics_;
   bool has_read_late_metrics_ = false;
   std::optional<StateCopy> copy_;
+  std::optional<Feeder> feeder_;
+  SnapshotHeader header_;
   std::optional<SlotState> published_state_;
   std::atomic<Stage> stage_ = Stage::copying;
   std::exception_ptr failure_;  // the thread's, until that is joined

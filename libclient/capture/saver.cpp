@@ -1,6 +1,7 @@
 #include "libclient/capture/saver.hpp"
 
 #include "common/os/assert.hpp"
+#include "common/os/scope.hpp"
 #include "common/os/system.hpp"
 #include "common/state/json.hpp"
 #include "store/format/baseline.hpp"
@@ -29,8 +30,13 @@ Saver::Saver(Session& session, const Group& group, protocol::ClientConfig config
       mesh_(std::move(mesh)),
       timeline_(newest_sequence(session)),
       alarms_(config_.health),
-      overhead_(config_.overhead) {
+      overhead_(config_.overhead),
+      allowance_(config_.overhead),
+      room_(session, warn_) {
   if (group.size() > 1) agreement_.emplace(group, session);
+  group.together([&] {
+    planner_.emplace(session, room_, config_, agreement_ ? std::optional(group.rank()) : std::nullopt);
+  });
 }
 
 std::shared_ptr<Ticket> Saver::save(std::int64_t step, const Value& state, const SaveOptions& options,
@@ -40,16 +46,18 @@ std::shared_ptr<Ticket> Saver::save(std::int64_t step, const Value& state, const
   const bool repeats = extras.is_final && timeline_.newest() && timeline_.newest()->id.step == step;
   Offer offer =
       make_offer(step, state, repeats ? timeline_.newest_options() : options, extras.is_final, nullptr);
-  const std::uint64_t size_bytes = offer.layout.size_bytes() + (extras.late_metrics ? kLateMetricsBytes : 0);
-  const bool wait = offer.decision.waits_for_slot;
-  return capture(std::move(offer), options, std::move(extras),
-                 [&] { return SlotLoan::acquire(session_, size_bytes, wait); });
+  return capture(std::move(offer), options, std::move(extras), nullptr);
 }
 
 std::unique_ptr<SlotLoan> Saver::borrow(std::uint64_t size_bytes, bool wait) {
   const std::uint64_t room_for_description = size_bytes / 32 + kMiB;
   // A rank without a loan could not tell the others of its skip.
-  auto loan = SlotLoan::acquire(session_, size_bytes + room_for_description, wait || agreement_);
+  const auto patience = wait || agreement_ ? Room::Patience::waits : Room::Patience::takes_what_is_free;
+  auto loan = room_
+                  .take({.need = {.slot_bytes = size_bytes + room_for_description, .may_stream = false},
+                         .patience = [patience] { return patience; }})
+                  .loan;
+  has_lent_ = true;
   if (!loan) ++session_.control()->skips;
   return loan;
 }
@@ -57,16 +65,23 @@ std::unique_ptr<SlotLoan> Saver::borrow(std::uint64_t size_bytes, bool wait) {
 std::shared_ptr<Ticket> Saver::publish(std::unique_ptr<SlotLoan> loan, std::int64_t step, const Value& state,
                                        const SaveOptions& options, double began_at_s) {
   Offer offer = make_offer(step, state, options, false, loan.get());
-  if (offer.layout.size_bytes() > loan->slot().capacity()) {
-    fail(ErrorCode::out_of_memory, "the state takes ", format_bytes(offer.layout.size_bytes()),
-         ", and the loan has ", format_bytes(loan->slot().capacity()), ". Ask for a larger one");
+  if (const std::uint64_t size_bytes = offer.layout.data_bytes + offer.layout.slot_bytes();
+      size_bytes > loan->slot().capacity()) {
+    fail(ErrorCode::out_of_memory, "the state takes ", format_bytes(size_bytes), ", and the loan has ",
+         format_bytes(loan->slot().capacity()), ". Ask for a larger one");
   }
-  return capture(std::move(offer), options, {began_at_s}, [&loan] { return std::move(loan); });
+  return capture(std::move(offer), options, {began_at_s}, std::move(loan));
 }
 
-protocol::Reserve Saver::reservation_for(const Value& state, std::uint64_t growth_bytes) {
-  const std::uint64_t size_bytes = estimate_slot_bytes(flatten_noting_device(state));
-  return session_.reservation(size_bytes + std::min(growth_bytes, 2 * limits::kStateBytes));
+void Saver::reserve(const Value& state, std::uint64_t growth_bytes, bool wait_for_answer) {
+  const SlotLayout layout = lay_out(flatten_noting_device(state), {}, mesh_, nullptr);
+  growth_bytes = std::min(growth_bytes, 2 * limits::kStateBytes);
+  if (!pending_) planner_->adopt_newest();
+  room_.reserve(has_lent_
+                    ? protocol::Demand{.slot_bytes = layout.data_bytes + layout.slot_bytes() + growth_bytes,
+                                       .may_stream = false}
+                    : planner_->estimate(layout, growth_bytes),
+                wait_for_answer);
 }
 
 FlatTree Saver::flatten_noting_device(const Value& state) {
@@ -81,33 +96,108 @@ Saver::Offer Saver::make_offer(std::int64_t step, const Value& state, const Save
   check_metrics(options.metrics);
   SlotLayout layout = lay_out(flatten_noting_device(state), options, mesh_, loan);
   arrive_at(step, options.metrics);
-  return {step, std::move(layout),
-          decide_save(config_, {.step = step,
-                                .previous_step = timeline_.previous_step(),
-                                .is_demanded = options.persist,
-                                .is_final = is_final,
-                                .has_alarm = alarms_.waiting() != Cause::none,
-                                .among_ranks = agreement_.has_value(),
-                                .devices_have_room = devices_have_room_})};
+  return {step, std::move(layout), options.persist, is_final};
+}
+
+Admission Saver::admission(bool is_slot_counted) {
+  const protocol::Grant grant = session_.grant();
+  if (grant.slots != 1) return Admission::kept;
+  const bool may_write =
+      allowance_.has_room(1e-6 * static_cast<double>(session_.control()->write_us), session_.wall_s());
+  return may_write && !grant.streams && (!is_slot_counted || room_.has_free_slot()) ? Admission::written
+                                                                                    : Admission::skipped;
+}
+
+Agreement::Outlook Saver::outlook(bool is_slot_counted) {
+  const Cause timer = session_.control()->wants_snapshot != 0 ? Cause::timed : Cause::none;
+  return {alarms_.waiting() != Cause::none ? alarms_.waiting() : timer,
+          static_cast<std::int64_t>(admission(is_slot_counted))};
+}
+
+SaveDecision Saver::decide(const Offer& offer) {
+  const Agreement::Outlook own = outlook(false);
+  const Agreement::Outlook& job = agreement_ ? agreement_->outlook() : own;
+  return decide_save(config_,
+                     {.step = offer.step,
+                      .previous_step = timeline_.previous_step(),
+                      .is_demanded = offer.is_demanded,
+                      .is_final = offer.is_final,
+                      .has_alarm = alarms_.waiting() != Cause::none,
+                      .among_ranks = agreement_.has_value(),
+                      .devices_have_room = devices_have_room_,
+                      .admission = static_cast<Admission>(std::max(own.restriction, job.restriction)),
+                      .urge = job.wish,
+                      .streams = session_.grant().streams});
+}
+
+Room::Taken Saver::find_room(Offer& offer, const SaveOptions& options, const SaveExtras& extras) {
+  using Patience = Room::Patience;
+  const SlotLayout& layout = offer.layout;
+  CapturePlan& plan = offer.plan;
+  offer.decision = decide(offer);
+  if (offer.decision.is_skipped || (!offer.decision.waits_for_slot && !room_.has_free_slot())) return {};
+
+  const std::uint64_t slot_bytes = layout.slot_bytes() + (extras.late_metrics ? kLateMetricsBytes : 0);
+  has_lent_ = has_lent_ && layout.data_bytes + slot_bytes <= session_.grant().slot_bytes;
+  const double planning_at_s = monotonic_seconds();
+  plan = has_lent_ ? CapturePlanner::plain(layout)
+                   : planner_->plan(layout, options.guarded, group_.long_timeout_s());
+  auto& replicas = planner_->replicas();
+  if (replicas) replicas->abstain();
+  offer.planning_s = monotonic_seconds() - planning_at_s - (replicas ? replicas->waited_s() : 0);
+  if (!plan.divergence.empty()) {
+    if (config_.health.enabled) on_alarm(offer.step, Cause::replicas_differ);
+    warn_(plan.divergence);
+  }
+
+  Room::Taken room = room_.take(
+      {.need = has_lent_ ? protocol::Demand{.slot_bytes = layout.data_bytes + slot_bytes, .may_stream = false}
+                         : protocol::Demand{slot_bytes, plan.held_bytes, plan.chunks.changed_bytes},
+       .chunks = has_lent_ ? nullptr : &plan.chunks,
+       .patience =
+           [&] {
+             complete_pending();  // a signal handler may have saved during the wait
+             if (plan.generation != room_.generation()) plan.unshare();
+             offer.decision = decide(offer);
+             if (offer.decision.is_skipped) return Patience::gives_up;
+             return offer.decision.waits_for_slot ? Patience::waits : Patience::takes_what_is_free;
+           },
+       .unshare = [&plan] { return plan.unshare(); }});
+  if (!room.loan) return room;
+  planner_->on_placed();
+  if (has_lent_) plan.place_in(room.loan->slot(), layout);
+  return room;
 }
 
 std::shared_ptr<Ticket> Saver::capture(Offer offer, const SaveOptions& options, SaveExtras extras,
-                                       const std::function<std::unique_ptr<SlotLoan>()>& take_slot) {
+                                       std::unique_ptr<SlotLoan> loan) {
   const std::int64_t step = offer.step;
   timeline_.on_offered(step);
   const double waiting_at_s = monotonic_seconds();
   // Ranks must number their snapshots alike, whichever of them skips.
   auto id = agreement_ ? std::optional(next_id(step)) : std::nullopt;
   std::shared_ptr<Ticket> ticket;
+  const AtScopeExit end_stream([this] { streaming_.reset(); });  // its tensors do not outlast this call
+  if (id) planner_->replicas()->begin(*id);
   try {
     if (unsent_begin_) begin_attempt(session_, protocol::Begin(*unsent_begin_));
     unsent_begin_.reset();
-    if (auto loan = take_slot()) {
-      complete_pending();  // a signal handler may have saved during the wait
+    Room::Taken room{std::move(loan)};
+    if (room.loan) {
+      offer.decision = decide(offer);
+      // The work of filling it is done, so it is not skipped.
+      if (offer.decision.is_skipped) offer.decision = {Cause::timed};
+      offer.plan = CapturePlanner::plain(offer.layout);
+      offer.plan.place_in(room.loan->slot(), offer.layout);
+      if (id) planner_->replicas()->abstain();
+    } else {
+      room = find_room(offer, options, extras);
+    }
+    if (room.loan) {
       if (!id) id = next_id(step);
-      // Waiting for memory or for the disk is no part of what a snapshot usually costs.
-      const double began_at_s = extras.began_at_s + monotonic_seconds() - waiting_at_s;
-      pending_ = start_copy(std::move(offer), *id, std::move(loan), options, extras);
+      // Waiting for memory, the disk or other ranks is no part of what a snapshot usually costs.
+      const double began_at_s = extras.began_at_s + monotonic_seconds() - waiting_at_s - offer.planning_s;
+      pending_ = start_copy(std::move(offer), *id, std::move(room), options, extras);
       pending_->stall_s = monotonic_seconds() - began_at_s;
       ticket = pending_->snapshot.ticket();
     }
@@ -122,38 +212,41 @@ std::shared_ptr<Ticket> Saver::capture(Offer offer, const SaveOptions& options, 
   } else {
     if (id) propose(*id, nullptr);
     ++session_.control()->skips;
+    room_.tidy();
   }
   raise_drop();
   session_.raise_write_failure();
   return ticket;
 }
 
-std::shared_ptr<Saver::Pending> Saver::start_copy(Offer offer, const CheckpointId& id,
-                                                  std::unique_ptr<SlotLoan> loan, const SaveOptions& options,
-                                                  SaveExtras& extras) {
+std::shared_ptr<Saver::Pending> Saver::start_copy(Offer offer, const CheckpointId& id, Room::Taken room,
+                                                  const SaveOptions& options, SaveExtras& extras) {
   using protocol::CaptureMode;
   StateCopy::Options how{.threads = config_.copy_threads, .device_timeout_s = group_.long_timeout_s()};
   if (offer.decision.mode == CaptureMode::overlap) how.guarded = options.guarded;
   if (offer.decision.mode == CaptureMode::device) how.buffers = &buffers_;
   auto ticket = std::make_shared<Ticket>(Ticket{timeline_.next_sequence(), id});
-  std::shared_ptr<Pending> pending(new Pending{{session_, std::move(loan), std::move(offer.layout),
-                                                std::move(ticket), how, std::move(extras.late_metrics)},
-                                               offer.decision.cause,
-                                               std::move(extras.find_change)});
+  std::shared_ptr<Pending> pending(
+      new Pending{{session_, std::move(room), std::move(offer.layout), std::move(offer.plan),
+                   std::move(ticket), how, std::move(extras.late_metrics)},
+                  offer.decision.cause,
+                  std::move(extras.find_change)});
   PendingSnapshot& snapshot = pending->snapshot;
-  if (snapshot.copy().lacked_room()) {
+  const StateCopy* copy = snapshot.copy();
+  if (copy == nullptr) return pending;
+  if (copy->lacked_room()) {
     devices_have_room_ = false;
     warn_(
         "a GPU has no room for a second copy of the state, so `save` blocks from now on. Free some of its "
         "memory, or change ring.capture");
   }
-  if (!snapshot.copy().can_wait() || snapshot.copy().lacked_room()) return pending;
+  if (!copy->can_wait() || copy->lacked_room()) return pending;
   // Nothing can spoil a copy in the device's buffer, so it need not wait for the trainer to be published.
   if (offer.decision.mode == CaptureMode::device) {
     snapshot.read_late_metrics();
     describe(*pending);
   }
-  pending->wait_is_stall = !snapshot.copy().waits_on_device();
+  pending->wait_is_stall = !copy->waits_on_device();
   snapshot.continue_in_background();
   return pending;
 }
@@ -186,7 +279,8 @@ void Saver::describe(Pending& pending) {
   PendingSnapshot& snapshot = pending.snapshot;
   const Ticket& ticket = *snapshot.ticket();
   if (snapshot.has_late_metrics()) observe(ticket.id.step, snapshot.layout().description.metrics);
-  const Cause cause = pending.cause != Cause::none ? pending.cause : alarms_.waiting();
+  const Cause cause =
+      is_regular(pending.cause) || alarms_.waiting() == Cause::none ? pending.cause : alarms_.waiting();
   snapshot.describe({ticket.id, session_.attempt().nonce, group_.rank(), group_.size(), session_.wall_s(),
                      snapshot.layout().data_bytes},
                     {.phase = Phase::ready,
@@ -236,6 +330,8 @@ void Saver::complete(bool tell_ranks) {
   if (!devices_have_room_ || ticket.dropped) buffers_.clear();
   if (tell_ranks) propose(ticket.id, ticket.dropped ? nullptr : &ticket);
   if (baseline_disk_ != nullptr && !ticket.dropped) record_baseline(ticket);
+  if (snapshot.feeder() != nullptr && !ticket.dropped) streaming_ = pending;
+  room_.tidy();
   if (!refusal.empty() && !std::exchange(has_warned_of_pinning_, true)) {
     warn_(cat(
         "CUDA refused to register the ring's memory: ", refusal,
@@ -244,22 +340,48 @@ void Saver::complete(bool tell_ranks) {
   }
 }
 
+// It has been proposed by now, so the other ranks need not wait for this one's disk.
+void Saver::stream() {
+  const auto pending = streaming_;
+  if (!pending) return;
+  Ticket& ticket = *pending->snapshot.ticket();
+  const double began_at_s = monotonic_seconds();
+  bool is_durable = false;
+  const AtScopeExit end([&] {
+    if (streaming_ != pending) return;  // a signal handler has ended it
+    streaming_.reset();
+    on_stalled(pending->stall_s + monotonic_seconds() - began_at_s);
+    ticket.dropped = !is_durable;
+    if (ticket.dropped) timeline_.on_offered(ticket.id.step);
+  });
+  is_durable = pending->snapshot.feeder()->run(session_, ticket);
+  if (!is_durable && is_regular(pending->cause) && streaming_ == pending)
+    fail(ErrorCode::not_found, "step ", ticket.id.step, " was given up before it was written");
+}
+
+void Saver::on_stalled(double stall_s) {
+  overhead_.on_stall(stall_s);
+  session_.control()->stall_us = static_cast<std::uint64_t>(overhead_.stall_s() * 1e6);
+}
+
 void Saver::on_captured(Pending& pending) {
   const Description& description = pending.snapshot.layout().description;
   const auto& ticket = pending.snapshot.ticket();
   timeline_.on_captured(ticket, {description.metrics,
                                  description.metadata == "null" ? Value() : from_json(description.metadata)});
   alarms_.on_captured(ticket->sequence, ticket->id.step, description.metrics);
-  overhead_.on_stall(pending.stall_s);
-  session_.control()->stall_us = static_cast<std::uint64_t>(overhead_.stall_s() * 1e6);
+  if (pending.snapshot.feeder() != nullptr) return;
+  planner_->on_captured(pending.snapshot.layout(), pending.snapshot.plan());
+  on_stalled(pending.stall_s);
 }
 
 void Saver::record_baseline(const Ticket& ticket) {
   const auto view = session_.find_snapshot(ticket.sequence);
   if (!view) return;
   Disk& disk = *std::exchange(baseline_disk_, nullptr);
+  if (view->state.streamed) return;  // it is the first checkpoint too
   try {
-    const Snapshot first = view->slot->snapshot();
+    const Snapshot first = view->slot->snapshot(session_.ring().segments);
     write_baseline(disk, group_.rank(), first.description, find_nonfinite(first, config_.copy_threads));
   } catch (const Error& error) {
     warn_(cat("a tensor that turns to NaN before the first checkpoint will not count as unhealthy: ",
@@ -280,23 +402,27 @@ void Saver::raise_drop() {
 }
 
 bool Saver::complete_pending_alone(bool tell_ranks) {
+  stream();
   if (!pending_) return false;
   // The GPU may hang in a collective with a rank that is lost.
-  if (agreement_) pending_->snapshot.copy().give_up_in(2);
+  if (StateCopy* copy = pending_->snapshot.copy(); copy != nullptr && agreement_) copy->give_up_in(2);
   complete(tell_ranks);
   return !tell_ranks;
 }
 
 void Saver::release() {
   pending_.reset();
+  planner_->release();
   buffers_.clear();
 }
 
 void Saver::propose(const CheckpointId& id, const Ticket* ticket) {
   if (!agreement_) return;
+  planner_->replicas()->abstain();
   timeline_.set_previous_step(id.step);
   if (ticket == nullptr) session_.control()->skipped_below_step = id.step + (id.step < INT64_MAX ? 1 : 0);
-  agreement_->propose(id, ticket != nullptr ? ticket->sequence : 0);
+  // A slot that has just been filled may well be free again by the next save.
+  agreement_->propose(id, ticket != nullptr ? ticket->sequence : 0, outlook(ticket == nullptr));
 }
 
 void Saver::synchronize() {
@@ -313,6 +439,10 @@ void Saver::observe(std::int64_t step, const Metrics& metrics) {
   const Cause alarm = alarms_.detect(step, metrics, monotonic_seconds());
   if (alarm == Cause::none) return;
   complete_pending();  // it may be among those to protect, and must not pass for the answer to this alarm
+  on_alarm(step, alarm);
+}
+
+void Saver::on_alarm(std::int64_t step, Cause alarm) {
   alarms_.raise(alarm);
   if (!threatens_weights(alarm)) return;
   // Oldest first, which is the order in which the daemon must write them.
@@ -334,14 +464,21 @@ bool Saver::should_checkpoint(std::int64_t step, const Metrics& metrics) {
   if (agreement_) complete_pending();  // every rank must start its reductions in the same order
   if (agreement_ && agreement_->proposed_step() != step) synchronize();
   arrive_at(step, metrics);
-  const auto control = session_.control();
+  if (!pending_ && session_.grant().slots == 1) room_.tidy();
   const double now_s = monotonic_seconds();
-  const bool needed = alarms_.waiting() != Cause::none || control->wants_snapshot != 0;
+  const Agreement::Outlook own = outlook(true);
+  const auto admits = [&own](Admission most) { return own.restriction <= static_cast<std::int64_t>(most); };
   const bool scheduled = is_scheduled(config_.schedule, timeline_.previous_step(), step);
-  if (!agreement_) return scheduled || needed || overhead_.allows_at(now_s);
+  if (!agreement_) {
+    // Asking for a save that would be skipped is of no use.
+    const bool has_room = admits(Admission::kept) || session_.grant().streams || room_.has_free_slot();
+    const bool is_needed = own.wish != Cause::none && has_room;
+    return scheduled || is_needed || (admits(Admission::written) && overhead_.allows_at(now_s));
+  }
   const double step_s = overhead_.measure_step(step, now_s);
-  return agreement_->wants_snapshot(step, needed, overhead_.allows_at(now_s + step_s),
-                                    overhead_.allows_every(step_s)) ||
+  return agreement_->wants_snapshot(step, own,
+                                    admits(Admission::written) && overhead_.allows_at(now_s + step_s),
+                                    admits(Admission::kept) && overhead_.allows_every(step_s)) ||
          scheduled;
 }
 

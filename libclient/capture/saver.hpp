@@ -40,7 +40,8 @@ class Saver {
   std::shared_ptr<Ticket> publish(std::unique_ptr<SlotLoan> loan, std::int64_t step, const Value& state,
                                   const SaveOptions& options, double began_at_s);
   std::unique_ptr<SlotLoan> borrow(std::uint64_t size_bytes, bool wait);
-  [[nodiscard]] protocol::Reserve reservation_for(const Value& state, std::uint64_t growth_bytes);
+  // Has the ring made in the background.
+  void reserve(const Value& state, std::uint64_t growth_bytes, bool wait_for_answer);
 
   // Shows the health monitor a step's metrics, which may be those of an earlier step that arrived late.
   void observe(std::int64_t step, const Metrics& metrics);
@@ -51,7 +52,10 @@ class Saver {
 
   // Ends a copy that runs in the background, and proposes its snapshot to the other ranks. If it has to be
   // dropped, `raise_drop` throws the reason, once.
-  void complete_pending() { complete(true); }
+  void complete_pending() {
+    complete(true);
+    stream();
+  }
   void raise_drop();
   // The same, and then waits until the ranks have agreed on the last save.
   void synchronize();
@@ -85,26 +89,39 @@ class Saver {
   struct Offer {
     std::int64_t step;
     SlotLayout layout;
+    bool is_demanded;
+    bool is_final;
+    CapturePlan plan;
+    double planning_s = 0;
     SaveDecision decision;
   };
 
   FlatTree flatten_noting_device(const Value& state);
   Offer make_offer(std::int64_t step, const Value& state, const SaveOptions& options, bool is_final,
                    SlotLoan* loan);
-  // `take_slot` gives null when none is free.
+  // With a `loan`, the snapshot goes in that slot.
   std::shared_ptr<Ticket> capture(Offer offer, const SaveOptions& options, SaveExtras extras,
-                                  const std::function<std::unique_ptr<SlotLoan>()>& take_slot);
-  std::shared_ptr<Pending> start_copy(Offer offer, const CheckpointId& id, std::unique_ptr<SlotLoan> loan,
+                                  std::unique_ptr<SlotLoan> loan);
+  // Plans the offer and decides on it.
+  Room::Taken find_room(Offer& offer, const SaveOptions& options, const SaveExtras& extras);
+  SaveDecision decide(const Offer& offer);
+  std::shared_ptr<Pending> start_copy(Offer offer, const CheckpointId& id, Room::Taken room,
                                       const SaveOptions& options, SaveExtras& extras);
   // The trainer offers this step, or asks about it.
   void arrive_at(std::int64_t step, const Metrics& metrics);
   CheckpointId next_id(std::int64_t step);
   void describe(Pending& pending);
   void complete(bool tell_ranks);
+  void stream();
   void on_captured(Pending& pending);
+  void on_stalled(double stall_s);
+  void on_alarm(std::int64_t step, Cause alarm);
   void record_baseline(const Ticket& ticket);
   void on_dropped(Pending& pending);
   void propose(const CheckpointId& id, const Ticket* ticket);
+  // This rank's own. With `is_slot_counted`, a slot that is still being written counts against it.
+  Admission admission(bool is_slot_counted);
+  Agreement::Outlook outlook(bool is_slot_counted);
 
   Session& session_;
   const Group& group_;
@@ -115,14 +132,19 @@ class Saver {
   Timeline timeline_;
   Alarms alarms_;
   Overhead overhead_;
+  WriteAllowance allowance_;
+  Room room_;
+  std::optional<CapturePlanner> planner_;
   cuda::DeviceBuffers buffers_;
   // With several ranks, the first save sends it later: a rank where that fails must tell the others of its
   // skip.
   std::optional<protocol::Begin> unsent_begin_;
   Disk* baseline_disk_ = nullptr;  // null unless a baseline is still to be written
+  bool has_lent_ = false;  // and the slots are still large enough for whole states, which then need no pool
   bool devices_have_room_ = true;
   bool has_warned_of_pinning_ = false;
   std::shared_ptr<Pending> pending_;
+  std::shared_ptr<Pending> streaming_;  // published, and not durable yet
   std::exception_ptr drop_;
 };
 

@@ -3,6 +3,8 @@
 #include <map>
 #include <set>
 
+#include "store/format/hash.hpp"
+
 namespace ckptd {
 namespace {
 
@@ -17,13 +19,14 @@ cuda::Copies::Waiter waiter_for(const StateCopy::Options& options) {
 
 }  // namespace
 
-StateCopy::StateCopy(const std::vector<Array>& arrays, const std::vector<const Tensor*>& sources,
-                     ClientSlot& slot, const Options& options)
-    : arrays_(arrays),
-      slot_(slot),
+StateCopy::StateCopy(const SlotLayout& layout, CapturePlan& plan, const Options& options)
+    : layout_(layout),
+      plan_(plan),
       threads_(options.threads),
-      waiting_(arrays.size()),
+      waiting_(layout.description.arrays.size()),
       device_(waiter_for(options), options.device_timeout_s) {
+  const auto& arrays = layout.description.arrays;
+  const auto& sources = layout.tree.sources;
   std::set<std::pair<const void*, std::size_t>> guarded;
   for (const Tensor& tensor : options.guarded) guarded.emplace(tensor.data, tensor.size_bytes());
 
@@ -35,9 +38,7 @@ StateCopy::StateCopy(const std::vector<Array>& arrays, const std::vector<const T
     const Strided strided(*source, arrays[i].order);
     const bool on_device = source->memory == Memory::cuda;
     if (!strided.contiguous()) {
-      if (on_device)
-        strided.gather(download_extent(*source, strided, options.device_timeout_s).data() - strided.lowest(),
-                       0, place_of(i));
+      if (on_device) gather_from_device(i, strided, options.device_timeout_s);
     } else if (guarded.contains({source->data, source->size_bytes()})) {
       waiting_[i] = bytes_of(*source);
       // Now, so that the copy follows the work up to this save and not the next step's.
@@ -46,17 +47,18 @@ StateCopy::StateCopy(const std::vector<Array>& arrays, const std::vector<const T
       unguarded.push_back(i);
     }
   }
-  start_on_devices(sources, unguarded, options.buffers);
+  start_on_devices(unguarded, options.buffers);
 
   std::vector<ChunkPlace> at_once;
-  for (const ChunkPlace& place : chunk_places(arrays)) {
-    if (sources[place.array] == nullptr || sources[place.array]->memory != Memory::host) continue;
+  at_once.reserve(layout.places.size());
+  for (const ChunkPlace& place : layout.places) {
+    if (!plan.copies(place.index) || sources[place.array]->memory != Memory::host) continue;
     (waiting_[place.array] != nullptr ? from_host_ : at_once).push_back(place);
   }
-  for_each_in_parallel(at_once, slot.payload(), threads_, [&](const ChunkPlace& place) {
+  for_each_in_parallel(at_once, plan.chunks, threads_, [&](const ChunkPlace& place, unsigned) {
     const Tensor& source = *sources[place.array];
     const Strided strided(source, arrays[place.array].order);
-    const auto to = place_of(place.array).subspan(place.offset, place.size_bytes);
+    const auto to = plan.chunks.bytes_of(place.index);
     if (strided.contiguous()) {
       copy_bytes(to.data(), {bytes_of(source) + place.offset, to.size()});
     } else {
@@ -66,41 +68,73 @@ StateCopy::StateCopy(const std::vector<Array>& arrays, const std::vector<const T
   if (can_wait() && !unguarded.empty()) device_.hold_back_streams();
 }
 
-std::span<std::byte> StateCopy::place_of(std::size_t array) const {
-  return slot_.payload().subspan(arrays_[array].slot_offset, arrays_[array].size_bytes());
+void StateCopy::gather_from_device(std::size_t array, const Strided& strided, double timeout_s) {
+  const auto extent = download_extent(*layout_.tree.sources[array], strided, timeout_s);
+  for (const ChunkPlace& place : layout_.places_of(array))
+    strided.gather(extent.data() - strided.lowest(), place.offset, plan_.chunks.bytes_of(place.index));
 }
 
-void StateCopy::start_on_devices(const std::vector<const Tensor*>& sources,
-                                 const std::vector<std::size_t>& unguarded, cuda::DeviceBuffers* buffers) {
+// Chunks that lie side by side go in one copy.
+void StateCopy::download(int device, std::size_t array, const std::byte* from) {
+  const ChunkTable& chunks = plan_.chunks;
+  const std::size_t last = layout_.first_chunks[array + 1];
+  for (std::size_t chunk = layout_.first_chunks[array], end = chunk; chunk < last; chunk = ++end) {
+    while (end < last && plan_.copies(end)) ++end;
+    while (chunk < end) {
+      const std::byte* start = from + layout_.places[chunk].offset;
+      cuda::Pins& pins = pins_of(*chunks.blocks[chunks.refs[chunk].block]);
+      device_.download(device, chunks.take_run(chunk, end), start, &pins);
+    }
+  }
+}
+
+void StateCopy::start_on_devices(const std::vector<std::size_t>& unguarded, cuda::DeviceBuffers* buffers) {
+  const auto& arrays = layout_.description.arrays;
+  const auto& sources = layout_.tree.sources;
   std::map<int, std::vector<std::size_t>> by_device;
   for (const std::size_t i : unguarded) by_device[device_.follow(*sources[i])].push_back(i);
   for (const auto& [device, indices] : by_device) {
     std::uint64_t total = 0;
-    for (const std::size_t i : indices) total += round_up(arrays_[i].size_bytes(), kBufferAlignment);
+    for (const std::size_t i : indices) total += round_up(arrays[i].size_bytes(), kBufferAlignment);
     std::byte* room = buffers != nullptr ? buffers->get(device, total) : nullptr;
     lacked_room_ = lacked_room_ || (buffers != nullptr && room == nullptr);
     for (const std::size_t i : indices) {
       if (room == nullptr) {
-        device_.download(device, place_of(i), bytes_of(*sources[i]), &slot_.pins);
+        download(device, i, bytes_of(*sources[i]));
         continue;
       }
-      device_.duplicate(device, {room, arrays_[i].size_bytes()}, bytes_of(*sources[i]));
+      device_.duplicate(device, {room, arrays[i].size_bytes()}, bytes_of(*sources[i]));
       waiting_[i] = room;
       from_device_.emplace_back(i, device);
-      room += round_up(arrays_[i].size_bytes(), kBufferAlignment);
+      room += round_up(arrays[i].size_bytes(), kBufferAlignment);
     }
   }
 }
 
 void StateCopy::finish() {
   device_.wait_for_queued_work();  // a copy to memory that is not pinned would wait without a deadline
-  for (const auto& [i, device] : from_device_)
-    device_.download(device, place_of(i), waiting_[i], &slot_.pins);
-  for_each_in_parallel(from_host_, slot_.payload(), threads_, [this](const ChunkPlace& place) {
-    copy_bytes(place_of(place.array).data() + place.offset,
+  for (const auto& [i, device] : from_device_) download(device, i, waiting_[i]);
+  for_each_in_parallel(from_host_, plan_.chunks, threads_, [this](const ChunkPlace& place, unsigned) {
+    copy_bytes(plan_.chunks.bytes_of(place.index).data(),
                {waiting_[place.array] + place.offset, place.size_bytes});
   });
   device_.finish();
+  hash_copies();
+}
+
+// A hash must be that of the copy: another thread of the host may have written the source in between.
+void StateCopy::hash_copies() {
+  ChunkTable& chunks = plan_.chunks;
+  std::vector<ChunkPlace> places;
+  for (const ChunkPlace& place : layout_.places) {
+    if (chunks.refs[place.index].facts() && plan_.copies(place.index)) places.push_back(place);
+  }
+  for_each_in_parallel(places, chunks, threads_, [&](const ChunkPlace& place, unsigned) {
+    ChunkRef& ref = chunks.refs[place.index];
+    const auto bytes = chunks.bytes_of(place.index);
+    if (hash_of(bytes) != ref.hash)
+      ref.set_facts(examine(layout_.description.arrays[place.array].dtype, bytes));
+  });
 }
 
 }  // namespace ckptd

@@ -2,12 +2,11 @@
 
 #include <vector>
 
-#include "common/state/tree_codec.hpp"
-#include "libclient/session/copy.hpp"
+#include "libclient/capture/capture_plan.hpp"
 
 namespace ckptd {
 
-// Copies a state's tensors into a slot, in two parts: what must be read at once, and what can wait.
+// Copies a state's tensors into the ring, in two parts: what must be read at once, and what can wait.
 class StateCopy {
  public:
   struct Options {
@@ -19,29 +18,29 @@ class StateCopy {
     double device_timeout_s = cuda::Copies::kDefaultTimeout_s;
   };
 
-  // Copies each array's source towards its `slot_offset`; a null source is there already. If anything is
-  // left to wait, the sources that are not guarded may change on return. `arrays` must outlive this.
-  StateCopy(const std::vector<Array>& arrays, const std::vector<const Tensor*>& sources, ClientSlot& slot,
-            const Options& options);
+  // Starts to copy the chunks that the plan says to. If anything is left to wait, the sources that are not
+  // guarded may change on return. Both must outlive this.
+  StateCopy(const SlotLayout& layout, CapturePlan& plan, const Options& options);
 
   [[nodiscard]] bool can_wait() const { return !from_device_.empty() || !from_host_.empty(); }
   [[nodiscard]] bool waits_on_device() const { return !from_device_.empty(); }
   // Whether a device had no room for its buffer. Its tensors were copied at once.
   [[nodiscard]] bool lacked_room() const { return lacked_room_; }
 
-  // Fills the rest of the slot. Any thread may call it.
+  // Copies the rest. Any thread may call it.
   void finish();
   // See cuda::Copies.
   void give_up_in(double seconds) { device_.give_up_in(seconds); }
   [[nodiscard]] bool is_stuck() const { return device_.is_stuck(); }
 
  private:
-  [[nodiscard]] std::span<std::byte> place_of(std::size_t array) const;
-  void start_on_devices(const std::vector<const Tensor*>& sources, const std::vector<std::size_t>& unguarded,
-                        cuda::DeviceBuffers* buffers);
+  void start_on_devices(const std::vector<std::size_t>& unguarded, cuda::DeviceBuffers* buffers);
+  void download(int device, std::size_t array, const std::byte* from);
+  void gather_from_device(std::size_t array, const Strided& strided, double timeout_s);
+  void hash_copies();
 
-  const std::vector<Array>& arrays_;
-  ClientSlot& slot_;
+  const SlotLayout& layout_;
+  CapturePlan& plan_;
   unsigned threads_;
   std::vector<const std::byte*> waiting_;                 // where each array's bytes are, if it waits
   std::vector<std::pair<std::size_t, int>> from_device_;  // arrays, with their devices

@@ -147,6 +147,12 @@ void Copies::duplicate(int device, std::span<std::byte> to, const std::byte* fro
                   "copy within the GPU");
 }
 
+void Copies::download_now(int device, std::span<std::byte> to, const std::byte* from, Pins* pins) {
+  download(device, to, from, pins);
+  const OnDevice on(device);
+  on.driver.check(on.driver.finish_stream(stream_on(device)), "copy from the GPU");
+}
+
 void Copies::upload_now(int device, std::byte* to, std::span<const std::byte> from) {
   upload(device, to, from);
   const OnDevice on(device);

@@ -41,7 +41,8 @@ class Copies {
   void download(int device, std::span<std::byte> to, const std::byte* from, Pins* pins = nullptr);
   void upload(int device, std::byte* to, std::span<const std::byte> from, Pins* pins = nullptr);
   void duplicate(int device, std::span<std::byte> to, const std::byte* from);
-  // `from` is free again on return.
+  // The host's side of these two is done with on return.
+  void download_now(int device, std::span<std::byte> to, const std::byte* from, Pins* pins);
   void upload_now(int device, std::byte* to, std::span<const std::byte> from);
 
   // Makes later work on the followed streams wait for the copies so far, so their sources may then be

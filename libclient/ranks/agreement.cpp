@@ -7,8 +7,9 @@ namespace {
 
 // The floor, and the two before it that an alarm may want to protect.
 constexpr std::size_t kTracked = 3;
-// A proposal is its id, its id negated, and then these for each snapshot.
-constexpr std::size_t kIdValues = 4;
+// A proposal is its id, its id negated, the restriction, and then these for each snapshot.
+constexpr std::size_t kRestriction = 4;
+constexpr std::size_t kIdValues = 5;
 enum Field : std::size_t { kLacks, kDemand, kProtect, kFields };
 constexpr std::int64_t kRegular = 256;  // outranks every other cause
 
@@ -48,15 +49,16 @@ Agreement::Agreement(const Group& group, Session& session) : group_(group), sess
   }
 }
 
-void Agreement::propose(const CheckpointId& id, std::uint64_t sequence) {
+void Agreement::propose(const CheckpointId& id, std::uint64_t sequence, const Outlook& own) {
   std::vector<std::uint64_t> sequences{sequence};
   sequences.insert(sequences.end(), whole_.begin(), whole_.end());
-  Group::Values values{id.step, -id.step, id.repeat, -std::int64_t{id.repeat}};
+  Group::Values values{id.step, -id.step, id.repeat, -std::int64_t{id.repeat}, own.restriction};
   for (const std::uint64_t tracked : sequences) {
     const auto view = session_.find_snapshot(tracked);
     values.insert(values.end(),
                   {view ? 0 : 1, view ? demand_of(view->state) : 0, view && view->state.protect ? 1 : 0});
   }
+  if (sequence == 0) values[kIdValues + kDemand] = static_cast<std::int64_t>(own.wish);
   values.resize(kIdValues + (1 + kTracked) * kFields);
   saved_since_asked_ = true;
   proposal_.emplace(Proposal{id.step, std::move(sequences), group_.start(std::move(values))});
@@ -99,17 +101,21 @@ std::optional<Agreement::Result> Agreement::finish_proposal() {
     newest->slot->exchange(newest->state, {.phase = Phase::empty});
   if (whole) whole_.push_front(proposal.sequences[0]);
   if (whole_.size() > kTracked) whole_.pop_back();
+  outlook_ = {whole || is_regular(cause(0)) ? Cause::none : cause(0), values[kRestriction]};
   return Result{proposal.step, whole, cause(0)};
 }
 
-bool Agreement::wants_snapshot(std::int64_t step, bool needed, bool affordable, bool affordable_again) {
+bool Agreement::wants_snapshot(std::int64_t step, const Outlook& own, bool affordable,
+                               bool affordable_again) {
   if (asked_step_ == step) return wanted_ && !saved_since_asked_;
   if (wishes_) {
     const Group::Values all = group_.finish(*wishes_);
     wanted_ = saved_since_asked_ ? all[2] == 0 : all[0] != 0 || all[1] == 0;
+    if (!saved_since_asked_) outlook_ = {static_cast<Cause>(all[0]), all[3]};
   }
   wishes_.reset();
-  wishes_.emplace(group_.start({needed ? 1 : 0, affordable ? 0 : 1, affordable_again ? 0 : 1}));
+  wishes_.emplace(group_.start(
+      {static_cast<std::int64_t>(own.wish), affordable ? 0 : 1, affordable_again ? 0 : 1, own.restriction}));
   asked_step_ = step;
   saved_since_asked_ = false;
   return wanted_;

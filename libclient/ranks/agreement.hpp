@@ -22,8 +22,16 @@ class Agreement {
   Agreement(const Group& group, Session& session);
   [[nodiscard]] bool has_floor() const { return !whole_.empty(); }
 
+  // What a rank tells the others besides. Of each, they all learn the greatest.
+  struct Outlook {
+    Cause wish = Cause::none;      // why it wants a snapshot on disk, which it could not take
+    std::int64_t restriction = 0;  // on the saves that nobody has asked for
+  };
+  // The job's, as of the last reduction.
+  [[nodiscard]] const Outlook& outlook() const { return outlook_; }
+
   // After a save. `sequence` is 0 when it captured nothing.
-  void propose(const CheckpointId& id, std::uint64_t sequence);
+  void propose(const CheckpointId& id, std::uint64_t sequence, const Outlook& own);
   [[nodiscard]] std::optional<std::int64_t> proposed_step() const;
   bool finishes_soon() { return !proposal_ || Group::ends_soon(proposal_->round); }
   // Waits for the last proposal, if that is still open. What any rank owes, and all still hold, is then owed
@@ -32,7 +40,7 @@ class Agreement {
 
   // Whether, when they were last asked, any rank needed a snapshot or all could afford one. Since the answer
   // comes a step late, each says what it can afford then: without a save in between, and with one.
-  bool wants_snapshot(std::int64_t step, bool needed, bool affordable, bool affordable_again);
+  bool wants_snapshot(std::int64_t step, const Outlook& own, bool affordable, bool affordable_again);
 
  private:
   struct Proposal {
@@ -45,6 +53,7 @@ class Agreement {
   Session& session_;
   std::deque<std::uint64_t> whole_;  // the last few that all ranks captured, newest first
   std::optional<Proposal> proposal_;
+  Outlook outlook_;
 
   std::optional<Group::Round> wishes_;
   std::optional<std::int64_t> asked_step_;

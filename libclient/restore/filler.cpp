@@ -48,21 +48,24 @@ void Filler::deliver(const ChunkPlace& place, std::span<const std::byte> chunk) 
   simd::stream_fence();
 }
 
-void Filler::deliver_all(std::span<const std::byte> slot_data, cuda::Pins* pins, unsigned threads) {
-  for (std::size_t i = 0; i < arrays_.size() && pins != nullptr; ++i) {
-    for (Target& target : targets_[i]) {
-      if (!target.tensor->writable) continue;
-      const std::uint64_t size = arrays_[i].size_bytes();
-      target.is_filled = target.tensor->memory == Memory::cuda && !target.window && target.staged.empty();
-      if (target.is_filled && size > 0)
-        device_.upload(target.device, static_cast<std::byte*>(target.tensor->data),
-                       slot_data.subspan(arrays_[i].slot_offset, size), pins);
+void Filler::deliver_all(const ChunkTable& chunks, unsigned threads) {
+  auto places = chunk_places(arrays_);
+  for (std::size_t first = 0, end = 0; first < places.size(); first = end) {
+    while (end < places.size() && places[end].array == places[first].array) ++end;
+    for (Target& target : targets_[places[first].array]) {
+      const Tensor& tensor = *target.tensor;
+      target.is_filled =
+          tensor.writable && tensor.memory == Memory::cuda && !target.window && target.staged.empty();
+      for (std::size_t chunk = first; target.is_filled && chunk < end;) {
+        std::byte* to = static_cast<std::byte*>(tensor.data) + places[chunk].offset;
+        cuda::Pins& pins = pins_of(*chunks.blocks[chunks.refs[chunk].block]);
+        device_.upload(target.device, to, chunks.take_run(chunk, end), &pins);
+      }
     }
   }
-  auto places = chunk_places(arrays_);
   std::erase_if(places, [this](const ChunkPlace& place) { return !wants(place); });
-  for_each_in_parallel(places, slot_data, threads, [&](const ChunkPlace& place) {
-    deliver(place, slot_data.subspan(arrays_[place.array].slot_offset + place.offset, place.size_bytes));
+  for_each_in_parallel(places, chunks, threads, [&](const ChunkPlace& place, unsigned) {
+    deliver(place, chunks.bytes_of(place.index));
   });
 }
 

@@ -23,8 +23,8 @@ class Filler {
   [[nodiscard]] bool wants(const ChunkPlace& place) const;
   // Threads may deliver different chunks at once.
   void deliver(const ChunkPlace& place, std::span<const std::byte> chunk);
-  // `pins` covers the slot. With them, a GPU reads straight from it.
-  void deliver_all(std::span<const std::byte> slot_data, cuda::Pins* pins, unsigned threads);
+  // From a ring, which a GPU reads straight from.
+  void deliver_all(const ChunkTable& chunks, unsigned threads);
   void finish();
 
  private:

@@ -10,16 +10,15 @@
 #include <vector>
 
 #include "ckptd/value.hpp"
-#include "libclient/cuda/memory.hpp"
+#include "common/ipc/chunk_table.hpp"
 #include "store/format/manifest.hpp"
 
 namespace ckptd {
 
-// One rank's part of a checkpoint. A snapshot in the ring has `data` instead of chunks.
+// One rank's part of a checkpoint. A snapshot in the ring has `in_memory` instead of its manifest's chunks.
 struct Part {
   Manifest manifest;
-  std::optional<std::span<const std::byte>> data;
-  cuda::Pins* pins = nullptr;  // of the slot
+  std::optional<ChunkTable> in_memory;  // none of them borrowed
 };
 
 // A tensor as a whole, and the arrays that hold its boxes.

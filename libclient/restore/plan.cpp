@@ -194,6 +194,7 @@ class Planner {
     bool strict = false;
     if (into != nullptr) {
       if (into->is_per_rank()) saved.set_per_rank(true);
+      saved.set_replicated(into->is_replicated());
       open = into->tag() == tags::kOpen || (open && into->tag() != tags::kExact);
       strict = !open && (holds_structure(*into) || (root && is_container(*into)));
       if (into->tag() == tags::kGraph) {
@@ -356,7 +357,7 @@ class Planner {
         return;
       }
       // Formats that know no ties store a tied weight twice.
-      const bool has_digests = !saved_.parts()[0].data;
+      const bool has_digests = !saved_.parts()[0].in_memory;
       if (earlier->second.first != array &&
           !(has_digests && saved_.digest(earlier->second.first) == saved_.digest(array))) {
         plan_.differences.push_back(cat(path_label(wanted.path), " is tied to ",

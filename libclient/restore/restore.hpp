@@ -35,8 +35,7 @@ struct PureCheck {
 struct Recovered {
   Restored restored;  // its state may hold kSkipped nodes when there was an `into`
   CheckpointId id;
-  CheckpointId newest_listed;    // by any source, whichever step was asked for
-  std::uint64_t slot_bytes = 0;  // what saving the same state again would take; 0 after a change of layout
+  CheckpointId newest_listed;  // by any source, whichever step was asked for
 };
 
 // Picks a snapshot from all sources, the same on all ranks, and loads it. Empty only when they hold nothing

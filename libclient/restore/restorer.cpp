@@ -372,14 +372,10 @@ class Restorer {
             job + ", so its per-rank values are not restored: ", ". `load` with `rank` reads any one rank's");
     warn_of(assembly.merged.substituted,
             job + ", and these differed between its ranks, so the lowest rank's are used: ", "");
-    const bool same_layout = assembly.parts().size() == 1 && first.header.world_size == group_.size();
-    const std::uint64_t slot_bytes =
-        same_layout ? first.header.data_bytes + encode(first.description).size() : 0;
     for (const auto& each : sources_) source = each->origin(id, source);
     return {{std::move(plan_->state), id.step, source, std::move(info), std::move(plan_->differences)},
             id,
-            listing_.newest,
-            slot_bytes};
+            listing_.newest};
   }
 
   // Throws unless finding nothing means that the run is new.

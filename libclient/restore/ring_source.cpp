@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "common/state/json.hpp"
+#include "libclient/restore/lenders.hpp"
 #include "libclient/restore/snapshot_source.hpp"
 
 namespace ckptd {
@@ -16,7 +17,8 @@ class RingSource final : public SnapshotSource {
       if (!header) continue;
       const bool is_own = header->world_size == context_.group.size();
       // When every rank has its ring, what some lack was never captured, and there is no write to wait for.
-      if (!(is_own && view.state.tentative && context_.ranks_have_floor)) held_[header->id] = {view, is_own};
+      if (!(is_own && view.state.tentative && context_.ranks_have_floor))
+        held_[header->id] = {view, is_own && !view.state.streamed};
     }
   }
 
@@ -29,14 +31,16 @@ class RingSource final : public SnapshotSource {
     if (parts == Parts::all || held == held_.end() || !held->second.is_own) return Finding::absent;
     const SlotView& view = held->second.view;
     try {
-      Snapshot snapshot = view.slot->snapshot();
+      Snapshot snapshot = view.slot->snapshot(context_.session->ring().segments);
       if (!is_still_there(view)) return Finding::absent;
+      auto lenders = resolve_borrowed(*context_.session, snapshot);
+      held->second.is_own = lenders.has_value();
+      if (!lenders) return Finding::absent;
+      held->second.lenders = std::move(*lenders);
       CheckpointInfo info = info_of(snapshot);
       if (query_.wants_healthy && !info.healthy) return Finding::unhealthy;
       std::vector<Part> own;
-      own.push_back({{snapshot.header, std::move(snapshot.description)},
-                     snapshot.data,
-                     &static_cast<ClientSlot&>(*view.slot).pins});
+      own.push_back({{snapshot.header, std::move(snapshot.description)}, std::move(snapshot.chunks)});
       return OpenedSnapshot{Assembly(context_.disk, std::move(own), context_.viewer), std::move(info),
                             context_.viewer, Source::memory};
     } catch (const CorruptCheckpoint& error) {
@@ -46,7 +50,8 @@ class RingSource final : public SnapshotSource {
   }
 
   bool still_holds(const CheckpointId& id) override {
-    if (is_still_there(held_.at(id).view)) return true;
+    const Held& held = held_.at(id);
+    if (is_still_there(held.view) && std::ranges::all_of(held.lenders, is_still_there)) return true;
     held_.erase(id);
     return false;
   }
@@ -85,7 +90,8 @@ class RingSource final : public SnapshotSource {
  private:
   struct Held {
     SlotView view;
-    bool is_own;  // it was saved by a job of this size
+    bool is_own;  // it was saved by a job of this size, and its chunks are in this node's memory
+    std::vector<SlotView> lenders;
   };
 
   // The daemon may retire an older slot at any time.

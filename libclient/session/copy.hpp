@@ -5,35 +5,26 @@
 #include <functional>
 #include <vector>
 
-#include "common/ipc/slot.hpp"
 #include "common/state/strides.hpp"
 #include "libclient/cuda/copies.hpp"
-#include "store/format/manifest.hpp"
+#include "libclient/session/ring_view.hpp"
 
 namespace ckptd {
 
-// A slot as a trainer maps it.
-class ClientSlot : public Slot {
- public:
-  // Its last owner does not wait for it to be unpinned.
-  static std::shared_ptr<ClientSlot> map(Fd memory);
-
-  cuda::Pins pins{memory().bytes()};
-
- private:
-  explicit ClientSlot(Fd fd) : Slot(SharedMemory(std::move(fd))) {}
-};
-
-// Where the next array goes when `used_bytes` of a slot are taken. Large ones are aligned for direct I/O.
+// From this size on, an array or a chunk is aligned for direct I/O.
+inline constexpr std::size_t kLargeBytes = 128 * kKiB;
+// Where the next one goes when `used_bytes` are taken.
 std::uint64_t next_offset(std::uint64_t used_bytes, std::uint64_t size_bytes);
 
 // Large copies bypass the cache, and need simd::stream_fence before another thread reads them.
 void copy_bytes(std::byte* to, std::span<const std::byte> from);
 
-// Visits them on threads that follow the NUMA node of `slot_data`, and fences each thread's copies. `threads`
-// is 0 to choose by the number of cores.
-void for_each_in_parallel(const std::vector<ChunkPlace>& places, std::span<const std::byte> slot_data,
-                          unsigned threads, const std::function<void(const ChunkPlace&)>& visit);
+// Visits them on threads that follow the NUMA node of the table's memory, and fences each thread's copies.
+// `threads` is 0 to choose by the number of cores.
+void for_each_in_parallel(const std::vector<ChunkPlace>& places, const ChunkTable& table, unsigned threads,
+                          const std::function<void(const ChunkPlace&, unsigned worker)>& visit);
+// How many workers that may have.
+unsigned most_workers(unsigned threads);
 
 // All the device memory that a tensor with gaps touches, brought to the host.
 std::vector<std::byte> download_extent(const Tensor& tensor, const Strided& strided,

@@ -3,16 +3,14 @@
 #include <algorithm>
 
 #include "common/os/system.hpp"
-#include "libclient/session/copy.hpp"
 
 namespace ckptd {
 
 std::pair<protocol::Open, std::vector<Fd>> Session::opening() const {
   const Lock lock(mutex_);
-  std::vector<Fd> slots;
-  slots.reserve(ring_.slots.size());
-  for (const auto& slot : ring_.slots) slots.push_back(duplicate(slot->memory().fd()));
-  return {open_, std::move(slots)};
+  std::vector<Fd> fds;
+  for (const auto& block : ring_.blocks()) fds.push_back(duplicate(block->memory().fd()));
+  return {open_, std::move(fds)};
 }
 
 void Session::on_opened(protocol::Message& answer) {
@@ -24,25 +22,11 @@ void Session::on_opened(protocol::Message& answer) {
   Lock lock(mutex_);
   if (!control_) opened_ = opened;
   control_ = std::move(control);
-  const auto added = set_slots(std::move(answer.fds));
-  ring_.granted_slots = 0;
+  const auto added = ring_.map(std::move(answer.fds));
+  ring_.grant.slots = 0;
   open_.resume = opened.attempt;
   lock.unlock();
-  for (const auto& slot : added) on_new_slot(slot);
-}
-
-// Returns those that are new.
-std::vector<std::shared_ptr<Slot>> Session::set_slots(std::vector<Fd> fds) {
-  std::vector<std::shared_ptr<Slot>> slots;
-  std::vector<std::shared_ptr<Slot>> added;
-  for (Fd& fd : fds) {
-    const std::uint64_t inode = inode_of(fd.get());
-    const auto known = std::find_if(ring_.slots.begin(), ring_.slots.end(),
-                                    [inode](const auto& slot) { return slot->memory().inode() == inode; });
-    slots.push_back(known != ring_.slots.end() ? *known : added.emplace_back(ClientSlot::map(std::move(fd))));
-  }
-  ring_.slots = std::move(slots);
-  return added;
+  for (const auto& block : added) on_new_block(block);
 }
 
 void Session::on_message(protocol::Message& message) {
@@ -51,19 +35,18 @@ void Session::on_message(protocol::Message& message) {
   if (const auto* begun = std::get_if<Begun>(&message.body)) open_.resume = begun->attempt;
   if (message.request != 0) return;
   if (const auto* ring = std::get_if<Ring>(&message.body)) {
-    std::vector<std::shared_ptr<Slot>> added;
+    std::vector<std::shared_ptr<Block>> added;
     try {
-      if (ring->error.empty() || !message.fds.empty()) added = set_slots(std::move(message.fds));
+      if (ring->error.empty() || !message.fds.empty()) added = ring_.map(std::move(message.fds));
     } catch (const SystemError& error) {
       lock.unlock();
       return on_ring_missed(error);
     }
-    ring_.granted_slots = ring->granted_slots;
-    ring_.slot_bytes = ring->slot_bytes;
+    ring_.grant = ring->grant;
     ring_failure_.reset();
     if (!ring->error.empty()) ring_failure_ = {ErrorCode::out_of_memory, ring->error};
     lock.unlock();
-    for (const auto& slot : added) on_new_slot(slot);
+    for (const auto& block : added) on_new_block(block);
   } else if (const auto* committed = std::get_if<Committed>(&message.body)) {
     if (write_failure_ && write_failure_->sequence == committed->sequence) write_failure_.reset();
     const auto found = tickets_.find(committed->sequence);
@@ -78,7 +61,7 @@ void Session::on_message(protocol::Message& message) {
 
 void Session::on_ring_missed(const Error& error) {
   const Lock lock(mutex_);
-  ring_.granted_slots = 0;
+  ring_.grant.slots = 0;
   ring_failure_ = {error.code(), cat("the trainer cannot take its ring: ", error.what())};
 }
 
@@ -122,8 +105,18 @@ RingView Session::ring() const {
   return ring_;
 }
 
+protocol::Grant Session::grant() const {
+  const Lock lock(mutex_);
+  return ring_.grant;
+}
+
+std::vector<std::shared_ptr<Slot>> Session::slots() const {
+  const Lock lock(mutex_);
+  return ring_.slots;
+}
+
 std::optional<SlotView> Session::find_snapshot(std::uint64_t sequence) const {
-  for (const auto& slot : ring().slots) {
+  for (const auto& slot : slots()) {
     if (const SlotState state = slot->state(); state.holds(sequence)) return SlotView{slot, state};
   }
   return std::nullopt;

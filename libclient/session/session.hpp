@@ -7,6 +7,7 @@
 #include "common/ipc/slot.hpp"
 #include "common/os/mutex.hpp"
 #include "libclient/session/deadline.hpp"
+#include "libclient/session/ring_view.hpp"
 
 namespace ckptd {
 
@@ -17,12 +18,6 @@ struct Ticket {
   std::optional<protocol::Committed> committed;  // guarded by the session
   bool missed = false;                           // another rank did not capture it
   bool dropped = false;                          // its copy failed after `save` had returned
-};
-
-struct RingView {
-  std::vector<std::shared_ptr<Slot>> slots;  // all of them ClientSlots
-  std::uint32_t granted_slots = 0;
-  std::uint64_t slot_bytes = 0;
 };
 
 // A trainer's hold on its run: what the daemon has told it, and the way to ask for more. It outlives any one
@@ -41,8 +36,10 @@ class Session {
   [[nodiscard]] const protocol::Opened& opened() const { return opened_; }
   [[nodiscard]] protocol::AttemptKey attempt() const;
   [[nodiscard]] RingView ring() const;
+  [[nodiscard]] protocol::Grant grant() const;
+  [[nodiscard]] std::vector<std::shared_ptr<Slot>> slots() const;
   // Oldest first.
-  [[nodiscard]] std::vector<SlotView> snapshots() const { return ready_slots(ring().slots); }
+  [[nodiscard]] std::vector<SlotView> snapshots() const { return ready_slots(slots()); }
   [[nodiscard]] std::optional<SlotView> find_snapshot(std::uint64_t sequence) const;
   // As Slot::owe, on whichever slot holds it.
   bool owe(std::uint64_t sequence, Cause cause, bool protect = false);
@@ -59,9 +56,9 @@ class Session {
   // Sleeps a moment.
   virtual void pause(Deadline& deadline, std::string_view what) = 0;
 
-  // Says that the state is on this GPU. Slots are then pinned, and new ones lie on its NUMA node.
+  // Says that the state is on this GPU. The ring is then pinned, and new memory lies on its NUMA node.
   virtual void use_device(int device) = 0;
-  [[nodiscard]] virtual protocol::Reserve reservation(std::uint64_t slot_bytes) const = 0;
+  [[nodiscard]] virtual protocol::Reserve reservation(const protocol::Demand& demand) const = 0;
   [[nodiscard]] virtual double wall_s() const = 0;
 
   // Has the ticket told of its snapshot's commit.
@@ -84,9 +81,9 @@ class Session {
   virtual protocol::Message exchange(const protocol::Body& body, Deadline& deadline,
                                      std::string_view what) = 0;
   virtual void disconnect() = 0;
-  virtual void on_new_slot(const std::shared_ptr<Slot>& slot) = 0;
+  virtual void on_new_block(const std::shared_ptr<Block>& block) = 0;
 
-  // What to send a new daemon. The caller puts its own descriptors before those of the slots.
+  // What to send a new daemon. The caller puts its own descriptors before those of the ring.
   [[nodiscard]] std::pair<protocol::Open, std::vector<Fd>> opening() const;
   // Takes the answer to that. Throws unless it is Opened.
   void on_opened(protocol::Message& answer);
@@ -101,8 +98,6 @@ class Session {
   [[nodiscard]] bool has_ended() const;
 
  private:
-  std::vector<std::shared_ptr<Slot>> set_slots(std::vector<Fd> fds) CKPTD_REQUIRES(mutex_);
-
   const std::function<void()> on_wait_;
   protocol::Opened opened_;  // set once, before the session is shared
 

@@ -4,62 +4,36 @@
 
 namespace ckptd {
 
-std::unique_ptr<SlotLoan> SlotLoan::try_acquire(const RingView& ring, std::uint64_t size_bytes,
-                                                std::size_t& taken) {
-  while (true) {
-    std::vector<SlotView> views;
-    std::uint64_t floor = 0;
-    for (const auto& slot : ring.slots) {
-      // The ranks have agreed on their last save by now, so what is still tentative is of no use, and would
-      // keep the ring from resizing.
-      if (const SlotState state = slot->state(); state.ready() && state.tentative && !state.busy())
-        slot->exchange(state, {.phase = Phase::empty});
-      views.push_back({slot, slot->state()});
-      if (views.back().state.ready() && !views.back().state.tentative)
-        floor = std::max(floor, views.back().state.sequence);
-    }
-    taken = std::erase_if(
-        views, [floor](const SlotView& view) { return view.state.busy() || view.state.holds(floor); });
-    std::erase_if(views, [size_bytes](const SlotView& view) {
-      return view.state.phase == Phase::retired || view.slot->capacity() < size_bytes;
-    });
-    if (views.empty()) return nullptr;
-    const auto oldest = std::min_element(views.begin(), views.end(), [](const auto& a, const auto& b) {
-      return a.state.sequence < b.state.sequence;
-    });
-    if (oldest->slot->exchange(oldest->state, {.phase = Phase::writing}))
-      return std::make_unique<SlotLoan>(oldest->slot);
+SlotUse survey_slots(const std::vector<std::shared_ptr<Slot>>& slots) {
+  SlotUse use;
+  for (const auto& slot : slots) {
+    // The ranks have agreed on their last save by now, so what is still tentative is of no use, and would
+    // keep the ring from resizing.
+    if (const SlotState state = slot->state(); state.ready() && state.tentative && !state.busy())
+      slot->exchange(state, {.phase = Phase::empty});
+    const SlotView view{slot, slot->state()};
+    if (view.state.phase == Phase::retired) continue;
+    use.free.push_back(view);
+    if (view.state.ready() && !view.state.tentative &&
+        (!use.floor || use.floor->state.sequence < view.state.sequence))
+      use.floor = view;
   }
+  use.taken = std::erase_if(use.free, [&use](const SlotView& view) {
+    return view.state.busy() || (use.floor && view.slot == use.floor->slot);
+  });
+  std::ranges::stable_sort(use.free, {}, [](const SlotView& view) { return view.state.sequence; });
+  return use;
 }
 
-std::unique_ptr<SlotLoan> SlotLoan::acquire(Session& session, std::uint64_t size_bytes, bool wait) {
-  Deadline deadline = session.deadline();
-  for (bool first = true;; first = false) {
-    const RingView ring = session.ring();
-    if (ring.granted_slots == 0 || ring.slot_bytes < size_bytes) {
-      // The cause of a failure from before this call may have passed.
-      first ? session.forget_ring_failure() : session.raise_ring_failure();
-      session.request(session.reservation(size_bytes), "the daemon to reserve memory");
-      continue;
-    }
-    std::size_t taken = 0;
-    if (auto loan = try_acquire(ring, size_bytes, taken)) return loan;
-    const bool all_taken = taken >= ring.granted_slots;
-    if (all_taken && !wait) return nullptr;
-    if (all_taken) {
-      // The oldest snapshot that is owed frees its slot soonest. Asking for it also brings the news if the
-      // disk fails.
-      const auto snapshots = ready_slots(ring.slots);
-      const auto owed = std::find_if(snapshots.begin(), snapshots.end(),
-                                     [](const SlotView& view) { return view.state.owed; });
-      if (owed != snapshots.end()) {
-        session.request(protocol::Flush{owed->state.sequence}, "a free slot");
-        deadline = session.deadline();
-        continue;
-      }
-    }
-    if (first) session.notify(protocol::Wake{});
-    session.pause(deadline, "a free slot");
+std::unique_ptr<SlotLoan> SlotLoan::try_acquire(const std::vector<std::shared_ptr<Slot>>& slots,
+                                                std::uint64_t size_bytes) {
+  while (true) {
+    const auto views = survey_slots(slots).free;
+    const auto oldest = std::ranges::find_if(
+        views, [size_bytes](const SlotView& view) { return view.slot->capacity() >= size_bytes; });
+    if (oldest == views.end()) return nullptr;
+    if (oldest->slot->exchange(oldest->state, {.phase = Phase::writing}))
+      return std::make_unique<SlotLoan>(oldest->slot);
   }
 }
 

@@ -5,27 +5,30 @@
 
 #include "common/state/tree_codec.hpp"
 #include "libclient/session/copy.hpp"
-#include "libclient/session/session.hpp"
 
 namespace ckptd {
+
+struct SlotUse {
+  std::vector<SlotView> free;  // empty, or with a snapshot that nobody needs; oldest first
+  std::size_t taken = 0;       // the number of those that are busy, or hold the floor
+  std::optional<SlotView> floor;
+};
+// For the trainer, between two saves.
+SlotUse survey_slots(const std::vector<std::shared_ptr<Slot>>& slots);
 
 // A slot in the `writing` phase. Destroying it unpublished empties the slot.
 class SlotLoan {
  public:
-  // Null when no slot is free, unless `wait` is set. Either way it waits for slots that are still being made.
-  static std::unique_ptr<SlotLoan> acquire(Session& session, std::uint64_t size_bytes, bool wait);
-  // Takes an empty slot, or else the oldest snapshot that nobody needs. `taken` counts the slots that cannot
-  // be had.
-  static std::unique_ptr<SlotLoan> try_acquire(const RingView& ring, std::uint64_t size_bytes,
-                                               std::size_t& taken);
+  // Takes an empty slot, or else that of the oldest snapshot that nobody needs. Null if there is none.
+  static std::unique_ptr<SlotLoan> try_acquire(const std::vector<std::shared_ptr<Slot>>& slots,
+                                               std::uint64_t size_bytes);
 
-  explicit SlotLoan(std::shared_ptr<Slot> slot)
-      : slot_(std::static_pointer_cast<ClientSlot>(std::move(slot))) {}
+  explicit SlotLoan(std::shared_ptr<Slot> slot) : slot_(std::move(slot)) {}
   SlotLoan(const SlotLoan&) = delete;
   SlotLoan& operator=(const SlotLoan&) = delete;
   ~SlotLoan();
 
-  [[nodiscard]] ClientSlot& slot() const { return *slot_; }
+  [[nodiscard]] Slot& slot() const { return *slot_; }
   // Memory for the caller to fill.
   Tensor lend(DType dtype, Shape shape);
   // Gives each array its offset, and clears the sources that were lent. Returns the bytes used.
@@ -35,7 +38,7 @@ class SlotLoan {
   void retire() { slot_->exchange({.phase = Phase::writing}, {.phase = Phase::retired}); }
 
  private:
-  std::shared_ptr<ClientSlot> slot_;
+  std::shared_ptr<Slot> slot_;
   pid_t process_ = ::getpid();
   std::uint64_t used_bytes_ = 0;
   std::map<const void*, std::uint64_t> lent_;  // with their sizes

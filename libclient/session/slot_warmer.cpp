@@ -3,16 +3,13 @@
 #include <algorithm>
 
 #include "libclient/cuda/driver.hpp"
-#include "libclient/session/copy.hpp"
+#include "libclient/session/ring_view.hpp"
 
 namespace ckptd {
 
-void SlotWarmer::add(const std::shared_ptr<Slot>& slot) {
+void SlotWarmer::add(const std::shared_ptr<Block>& block) {
   const Lock lock(mutex_);
-  // A restore will want the newest snapshot first.
-  const auto first = unmapped_.empty() ? nullptr : unmapped_.front().slot.lock();
-  const bool newer = first && slot->state().sequence > first->state().sequence;
-  unmapped_.insert(newer ? unmapped_.begin() : unmapped_.end(), {slot});
+  unmapped_.push_back({block});
   may_need_pinning_ = device_.has_value();
 }
 
@@ -34,7 +31,7 @@ bool SlotWarmer::has_work() const {
   return !unmapped_.empty() || may_need_pinning_;
 }
 
-void SlotWarmer::work(const std::vector<std::shared_ptr<Slot>>& ring) {
+void SlotWarmer::work(const std::vector<std::shared_ptr<Block>>& ring) {
   map_some();
   pin_some(ring);
 }
@@ -43,26 +40,25 @@ void SlotWarmer::map_some() {
   constexpr std::uint64_t kStride = 16 * kMiB;
   Lock lock(mutex_);
   if (unmapped_.empty()) return;
-  const auto slot = unmapped_.front().slot.lock();
+  const auto block = unmapped_.front().block.lock();
   const std::uint64_t offset = unmapped_.front().done_bytes;
   unmapped_.front().done_bytes += kStride;
-  // Touching a retired slot would give it pages again.
-  const std::uint64_t size =
-      slot && slot->state().phase != Phase::retired ? slot->memory().bytes().size() : 0;
+  // Touching a retired block would give it pages again.
+  const std::uint64_t size = block && !block->is_retired() ? block->memory().bytes().size() : 0;
   if (offset + kStride >= size) unmapped_.erase(unmapped_.begin());
   lock.unlock();
-  if (offset < size) slot->memory().map_pages(offset, std::min(kStride, size - offset));
+  if (offset < size) block->memory().map_pages(offset, std::min(kStride, size - offset));
 }
 
-void SlotWarmer::pin_some(const std::vector<std::shared_ptr<Slot>>& ring) {
+void SlotWarmer::pin_some(const std::vector<std::shared_ptr<Block>>& ring) {
   Lock lock(mutex_);
   if (!unmapped_.empty() || !std::exchange(may_need_pinning_, false)) return;
   const int device = device_.value_or(0);
   lock.unlock();
   bool pinned = false;
   try {
-    pinned = std::any_of(ring.begin(), ring.end(), [device](const auto& slot) {
-      return slot->state().phase != Phase::retired && static_cast<ClientSlot&>(*slot).pins.pin_next(device);
+    pinned = std::any_of(ring.begin(), ring.end(), [device](const auto& block) {
+      return !block->is_retired() && pins_of(*block).pin_next(device);
     });
   } catch (const Error&) {
     return;  // the next copy meets the same fault, and reports it

@@ -112,7 +112,7 @@ void SocketSession::serve_once() {
   ::eventfd_read(doorbell_.get(), &rings);
   if (wants_daemon) reconnect();
   exchange_messages();
-  warmer_.work(ring().slots);
+  warmer_.work(ring().blocks());
 }
 
 void SocketSession::exchange_messages() {
@@ -151,8 +151,8 @@ void SocketSession::use_device(int device) {
   if (warmer_.use_device(device)) wake_thread();
 }
 
-protocol::Reserve SocketSession::reservation(std::uint64_t slot_bytes) const {
-  return {slot_bytes, warmer_.numa_node()};
+protocol::Reserve SocketSession::reservation(const protocol::Demand& demand) const {
+  return {demand, warmer_.numa_node()};
 }
 
 double SocketSession::wall_s() const { return wall_seconds(); }

@@ -22,7 +22,7 @@ class SocketSession final : public Session {
   void wait_connected() override;
   void pause(Deadline& deadline, std::string_view what) override;
   void use_device(int device) override;
-  [[nodiscard]] protocol::Reserve reservation(std::uint64_t slot_bytes) const override;
+  [[nodiscard]] protocol::Reserve reservation(const protocol::Demand& demand) const override;
   [[nodiscard]] double wall_s() const override;
 
  private:
@@ -33,7 +33,7 @@ class SocketSession final : public Session {
 
   protocol::Message exchange(const protocol::Body& body, Deadline& deadline, std::string_view what) override;
   void disconnect() override;
-  void on_new_slot(const std::shared_ptr<Slot>& slot) override { warmer_.add(slot); }
+  void on_new_block(const std::shared_ptr<Block>& block) override { warmer_.add(block); }
 
   void connect(const std::function<void()>& on_wait);
   void reconnect();

@@ -7,7 +7,7 @@ from ckptd._collection import Collection, Suite
 from ckptd._core import group as _group  # noqa: F401  (programs that run ranks as threads replace its `join`)
 from ckptd._core.errors import CorruptCheckpoint, Error, StateMismatch
 from ckptd._core.history import CheckpointInfo, RunHistory
-from ckptd._core.shards import DeviceMesh, DistributedCheckpoint, PerRank, Shard, even_split
+from ckptd._core.shards import DeviceMesh, DistributedCheckpoint, PerRank, Replicated, Shard, even_split
 from ckptd._exchange.commands import export_checkpoint, import_checkpoint
 from ckptd._handlers.kinds.global_rng import Rng
 from ckptd._handlers.kinds.graphs import Graph
@@ -40,6 +40,7 @@ __all__ = [
     "Error",
     "Graph",
     "PerRank",
+    "Replicated",
     "Restored",
     "Rng",
     "RunHistory",

@@ -44,7 +44,7 @@ class Save:
 
     @property
     def skipped(self) -> bool:
-        """Whether no slot was free."""
+        """Whether the ring had no room for it."""
         return self._native.skipped
 
     def wait(self, timeout: float | None = None) -> CheckpointInfo:
@@ -146,9 +146,9 @@ class Checkpointer:
     def reserve(self, state: Any) -> None:
         """Has the ring made in the background, so that the first `save` is as quick as later ones.
 
-        `restore(state)` does the same. Raises if the memory budget cannot hold the state.
+        `restore(state)` does the same. Warns if the memory budget holds fewer snapshots than ring.slots.
         """
-        self._client.reserve(state, self._packer(state))
+        with_warnings(self._client.reserve, state, self._packer(state))
 
     @property
     def _history(self) -> RunHistory:
@@ -180,7 +180,7 @@ class Checkpointer:
         if reading.has_late:
             self._late.append((step, reading))
         self._observe_arrivals()
-        return self._client.should_checkpoint(step, reading.known)
+        return with_warnings(self._client.should_checkpoint, step, reading.known)
 
     def _observe_arrivals(self) -> None:
         while self._late and self._late[0][1].has_arrived():

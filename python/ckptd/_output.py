@@ -10,7 +10,7 @@ from typing import Any
 from ckptd import _native
 from ckptd._core.errors import Error
 from ckptd._core.history import RunHistory
-from ckptd._core.shards import DeviceMesh, PerRank, Shard
+from ckptd._core.shards import DeviceMesh, PerRank, Replicated, Shard
 from ckptd._handlers import registry
 from ckptd._handlers.base import ArrayHandler
 from ckptd._handlers.kinds.stateful import StatefulHandler
@@ -26,7 +26,7 @@ def _identity(tensor: Any) -> Any:
 
 def _arrays(value: Any, path: str) -> Iterator[tuple[str, Any, ArrayHandler]]:
     """Each array of a state, after its path and before its handler."""
-    value = value.value if isinstance(value, PerRank) else value
+    value = value.value if isinstance(value, PerRank | Replicated) else value
     if handler := registry.for_array(value):
         yield path, value, handler
         return

@@ -13,6 +13,7 @@ namespace {
 using Kind = Value::Kind;
 
 constexpr std::string_view kPerRankTag = "ckptd.per_rank";
+constexpr std::string_view kReplicatedTag = "ckptd.replicated";
 constexpr Py_ssize_t kShortText = 256;
 constexpr std::uint64_t kFewValues = 200'000;
 constexpr std::uint64_t kFewBytes = 16 * kMiB;
@@ -321,6 +322,7 @@ Value Importer::translated(nb::handle object, std::size_t depth, bool is_key) {
     const std::string tag = to_utf8(simpler.attr("tag"));
     // A marked value may be marked again, so it counts as a level.
     if (tag == kPerRankTag) return per_rank(node(simpler.attr("payload"), depth + 1, is_key));
+    if (tag == kReplicatedTag) return replicated(node(simpler.attr("payload"), depth + 1, is_key));
     if (tag == tags::kCallback) {
       return callback_node([function = share(simpler.attr("payload"))](const Value& argument) {
         const WithGil gil;

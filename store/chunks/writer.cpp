@@ -5,7 +5,6 @@
 
 #include "common/os/system.hpp"
 #include "common/state/dtype.hpp"
-#include "common/state/simd.hpp"
 #include "store/chunks/chunk_reader.hpp"
 
 namespace ckptd {
@@ -64,12 +63,14 @@ class Worker {
   void store(std::size_t index) {
     const ChunkPlace& place = job_.places[index];
     const Array& array = job_.source.description().arrays[place.array];
-    const auto data = job_.source.read(place, source_buffer_);
+    const auto known = job_.source.facts(place);
+    auto data = known ? std::span<const std::byte>() : job_.source.read(place, source_buffer_);
+    const ChunkFacts facts = known ? *known : examine(array.dtype, data);
     Chunk& chunk = job_.chunks[index];
-    chunk.piece.hash = hash_of(data);
-    job_.nonfinite[index] = simd::has_nonfinite(array.dtype, data) ? 1 : 0;
+    chunk.piece.hash = facts.hash;
+    job_.nonfinite[index] = facts.has_nonfinite ? 1 : 0;
 
-    if (job_.borrowed.contains(chunk.piece.hash)) {
+    if (job_.source.lacks(place) || job_.borrowed.contains(chunk.piece.hash)) {
       chunk.piece.encoding = Encoding::borrowed;
       return;
     }
@@ -79,6 +80,7 @@ class Worker {
       job_.inherited[index] = {true, true};
       return;
     }
+    if (known) data = job_.source.read(place, source_buffer_);
     const Chunk* before =
         job_.parent != nullptr && twin == nullptr ? job_.parent->at(array, place.offset) : nullptr;
     Lane lane = before != nullptr && before->base ? Lane::bases : Lane::changing;

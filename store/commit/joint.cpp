@@ -24,7 +24,7 @@ constexpr std::size_t kMostPersistRequests = 2 * limits::kSlots;
 struct Offer {
   struct Item {
     Hash hash{};
-    std::uint32_t size_bytes = 0;
+    std::uint32_t size_bytes = 0;  // 0: the rank lacks its bytes
     CKPTD_FIELDS(hash, size_bytes)
   };
   std::uint64_t nonce = 0;
@@ -47,6 +47,7 @@ struct Holders {
   std::uint32_t count = 0;
   std::uint32_t last = 0;
   std::uint32_t spacing = 1;
+  bool is_lacked = false;  // by some rank that has it in its part
   std::vector<std::uint32_t> candidates;
 
   void add(std::uint32_t rank) {
@@ -60,6 +61,35 @@ struct Holders {
     }
     candidates.push_back(rank);
   }
+  [[nodiscard]] bool is_shared() const { return count > 1 || is_lacked; }
+};
+
+// A source whose chunks were hashed for the offer, and need not be again.
+class OfferedChunks final : public ChunkSource {
+ public:
+  OfferedChunks(const ChunkSource& source, const std::vector<ChunkFacts>& offered)
+      : source_(source), offered_(offered) {}
+
+  [[nodiscard]] const SnapshotHeader& header() const override { return source_.header(); }
+  [[nodiscard]] const Description& description() const override { return source_.description(); }
+  [[nodiscard]] std::optional<ChunkFacts> facts(const ChunkPlace& place) const override {
+    return offered_[place.index];
+  }
+  [[nodiscard]] bool lacks(const ChunkPlace& place) const override { return source_.lacks(place); }
+
+  std::span<const std::byte> read(const ChunkPlace& place, std::vector<std::byte>& buffer) const override {
+    const auto bytes = source_.read(place, buffer);
+    // Only a source that copies may give other bytes the second time.
+    if (bytes.data() == buffer.data() && hash_of(bytes) != offered_[place.index].hash) {
+      throw SnapshotLost(cat("tensor ", in_quotes(description().arrays[place.array].name),
+                             " changed while it was being saved"));
+    }
+    return bytes;
+  }
+
+ private:
+  const ChunkSource& source_;
+  const std::vector<ChunkFacts>& offered_;
 };
 
 }  // namespace
@@ -109,16 +139,18 @@ void JointCommit::offer(const ChunkSource& source, Pacer& pacer) {
   CKPTD_ASSERT(stage_ == Stage::started);
   Offer offer{header_.nonce};
   std::vector<std::byte> buffer;
-  for (const ChunkPlace& place : chunk_places(source.description().arrays)) {
+  const auto& arrays = source.description().arrays;
+  offered_.clear();
+  for (const ChunkPlace& place : chunk_places(arrays)) {
+    const auto known = source.facts(place);
+    offered_.push_back(known ? *known : examine(arrays[place.array].dtype, source.read(place, buffer)));
     offer.chunks.push_back(
-        {hash_of(source.read(place, buffer)), static_cast<std::uint32_t>(place.size_bytes)});
+        {offered_.back().hash, source.lacks(place) ? 0 : static_cast<std::uint32_t>(place.size_bytes)});
     pacer.on_progress();
   }
   if (header_.rank == 0) note_recent(*disk_, header_.id);
   disk_->make_directory(paths::checkpoint(header_.id));
   replace_file(*disk_, paths::offer(header_.id, header_.rank), seal(kOfferMagic, offer));
-  offered_.reserve(offer.chunks.size());
-  for (const Offer::Item& chunk : offer.chunks) offered_.push_back(chunk.hash);
   stage_ = Stage::offered;
 }
 
@@ -131,17 +163,21 @@ void JointCommit::assign(const std::optional<CheckpointId>& parent) {
     if (!offer || offer->nonce != header_.nonce)
       fail(ErrorCode::corrupt, disk_->label(path), " is missing or belongs to another job");
     for (const auto& [hash, size_bytes] : offer->chunks) {
-      const auto [entry, added] = holders.try_emplace(hash, Holders{size_bytes});
-      entry->second.add(rank);
+      const auto [entry, added] = holders.try_emplace(hash);
       if (added) in_order.push_back(&*entry);
+      Holders& held = entry->second;
+      held.size_bytes = std::max(held.size_bytes, size_bytes);
+      held.is_lacked = held.is_lacked || size_bytes == 0;
+      if (size_bytes > 0) held.add(rank);
     }
   }
   std::vector<std::uint64_t> load_bytes(header_.world_size);
-  for (const auto& [hash, held] : holders) load_bytes[held.last] += held.count == 1 ? held.size_bytes : 0;
+  for (const auto& [hash, held] : holders) load_bytes[held.last] += held.is_shared() ? 0 : held.size_bytes;
   Assignment assignment{header_.nonce, parent};
   for (const auto* entry : in_order) {
     const auto& [hash, held] = *entry;
-    if (held.count == 1) continue;
+    if (!held.is_shared()) continue;
+    if (held.count == 0) fail(ErrorCode::corrupt, "a replica changed while it was being captured");
     const std::uint32_t rank =
         *std::min_element(held.candidates.begin(), held.candidates.end(),
                           [&](auto a, auto b) { return load_bytes[a] < load_bytes[b]; });
@@ -162,7 +198,7 @@ void JointCommit::deliver(const ChunkSource& source, const Terms& terms, const W
     fail(ErrorCode::busy, "another job is writing ", disk_->label(paths::checkpoint(id)));
   HashSet borrowed;
   if (shares) {
-    for (const Hash& hash : offered_) {
+    for (const auto& [hash, has_nonfinite] : offered_) {
       const auto lender = shares->lenders.find(hash);
       if (lender != shares->lenders.end() && lender->second != header_.rank) borrowed.insert(hash);
     }
@@ -173,7 +209,8 @@ void JointCommit::deliver(const ChunkSource& source, const Terms& terms, const W
   } catch (const CorruptCheckpoint&) {
     parent.reset();  // the part can do without
   }
-  WrittenPart part = write_part(*disk_, source, terms, parent.get(), borrowed, options, pacer);
+  WrittenPart part =
+      write_part(*disk_, OfferedChunks(source, offered_), terms, parent.get(), borrowed, options, pacer);
   disk_->sync_directory(paths::kCheckpoints);
   const std::string manifest_bytes = part.manifest.serialize();
   if (disk_->exists(paths::given_up(id))) return;
@@ -183,26 +220,44 @@ void JointCommit::deliver(const ChunkSource& source, const Terms& terms, const W
   part.packs->keep();
   publish_file(*disk_, paths::manifest(id, header_.rank), manifest_bytes);
   stage_ = Stage::delivered;
-  offered_ = std::vector<Hash>();
+  offered_ = std::vector<ChunkFacts>();
+}
+
+std::pair<Manifest, std::string> JointCommit::read_part(std::uint32_t rank) const {
+  const std::string path = paths::manifest(header_.id, rank);
+  auto bytes = read_file(*disk_, path, limits::kManifestBytes);
+  if (!bytes) fail(ErrorCode::corrupt, disk_->label(path), " is missing");
+  Manifest manifest = Manifest::parse(*bytes, disk_->label(path));
+  const SnapshotHeader& header = manifest.header;
+  if (header.id != header_.id || header.nonce != header_.nonce || header.rank != rank ||
+      header.world_size != header_.world_size) {
+    fail(ErrorCode::corrupt, disk_->label(path), " belongs to another checkpoint");
+  }
+  return {std::move(manifest), std::move(*bytes)};
+}
+
+HashSet JointCommit::lent_chunks(Pacer& pacer) const {
+  HashSet lent;
+  if (const auto assignment = Assignment::read(*disk_, header_.id)) {
+    for (const auto& lender : assignment->lenders) lent.insert(lender.hash);
+    return lent;
+  }
+  // Even without one, ranks borrow the replicas that were dealt to others.
+  for (std::uint32_t rank = 0; rank < header_.world_size; ++rank) {
+    for (const auto part = read_part(rank); const Chunk& chunk : part.first.chunks) {
+      if (chunk.is_borrowed()) lent.insert(chunk.piece.hash);
+    }
+    pacer.on_progress();
+  }
+  return lent;
 }
 
 void JointCommit::commit(Pacer& pacer) {
   const CheckpointId& id = header_.id;
-  const Assignment assignment = Assignment::read(*disk_, id).value_or(Assignment{});
-  HashSet lent;
-  for (const auto& lender : assignment.lenders) lent.insert(lender.hash);
-  RecordBuilder builder(std::move(lent));
+  RecordBuilder builder(lent_chunks(pacer));
   for (std::uint32_t rank = 0; rank < header_.world_size; ++rank) {
-    const std::string path = paths::manifest(id, rank);
-    const auto bytes = read_file(*disk_, path, limits::kManifestBytes);
-    if (!bytes) fail(ErrorCode::corrupt, disk_->label(path), " is missing");
-    const Manifest manifest = Manifest::parse(*bytes, disk_->label(path));
-    const SnapshotHeader& header = manifest.header;
-    if (header.id != id || header.nonce != header_.nonce || header.rank != rank ||
-        header.world_size != header_.world_size) {
-      fail(ErrorCode::corrupt, disk_->label(path), " belongs to another checkpoint");
-    }
-    builder.add(manifest, *bytes);
+    const auto [manifest, bytes] = read_part(rank);
+    builder.add(manifest, bytes);
     pacer.on_progress();
   }
   const auto [record, shared] = builder.finish();

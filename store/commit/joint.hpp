@@ -4,9 +4,9 @@
 //
 //   1. Each rank offers the hashes of its chunks, as rank-R.offer.
 //   2. Rank 0, once it has all the offers, writes the assignment: the one parent that the parts may refer to,
-//      and the one rank that is to store each chunk that several hold.
+//      and the one rank that is to store each chunk that several have.
 //   3. Each rank delivers its part: packs, then manifest, synced as store/history/archive.hpp says. A rank
-//      that cannot wait for the assignment stores all its chunks, and refers to no parent.
+//      that cannot wait for the assignment stores all the chunks whose bytes it has, and refers to no parent.
 //   4. Whoever finds all the manifests indexes the borrowed chunks, and links the record. This is the commit.
 //
 // Giving up links a marker to the record's name instead, so exactly one of the two happens.
@@ -71,6 +71,9 @@ class JointCommit {
   void clean_up(CommitState state);
 
  private:
+  [[nodiscard]] HashSet lent_chunks(Pacer& pacer) const;
+  [[nodiscard]] std::pair<Manifest, std::string> read_part(std::uint32_t rank) const;
+
   enum class Stage : std::uint8_t { started, offered, delivered };
   // Whether this rank gave the record its name.
   enum class Link : std::uint8_t {
@@ -82,7 +85,7 @@ class JointCommit {
   std::shared_ptr<Disk> disk_;
   SnapshotHeader header_;
   std::shared_ptr<JointCache> cache_;
-  std::vector<Hash> offered_;  // until it has delivered
+  std::vector<ChunkFacts> offered_;  // until it has delivered
   Stage stage_ = Stage::started;
   Link link_ = Link::not_made;
   std::uint32_t offers_seen_ = 0;

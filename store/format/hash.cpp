@@ -2,6 +2,8 @@
 
 #include <bit>
 
+#include "common/state/simd.hpp"
+
 #ifdef CKPTD_XXHASH_DISPATCH
 #include <xxh_x86dispatch.h>
 #else
@@ -17,6 +19,10 @@ Hash hash_of(std::span<const std::byte> bytes) {
   XXH128_canonical_t canonical;
   XXH128_canonicalFromHash(&canonical, XXH3_128bits(bytes.data(), bytes.size()));
   return std::bit_cast<Hash>(canonical);
+}
+
+ChunkFacts examine(DType dtype, std::span<const std::byte> chunk) {
+  return {hash_of(chunk), simd::has_nonfinite(dtype, chunk)};
 }
 
 std::string to_hex(const Hash& hash) {

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <cstddef>
 #include <cstring>
 #include <span>
@@ -8,13 +7,13 @@
 #include <string_view>
 #include <unordered_set>
 
-namespace ckptd {
+#include "common/state/chunks.hpp"
 
-// XXH3-128 in its canonical, big-endian form.
-using Hash = std::array<char, 16>;
+namespace ckptd {
 
 Hash hash_of(std::span<const std::byte> bytes);
 inline Hash hash_of(std::string_view text) { return hash_of(std::as_bytes(std::span(text))); }
+ChunkFacts examine(DType dtype, std::span<const std::byte> chunk);
 std::string to_hex(const Hash& hash);
 
 struct HashBits {

@@ -60,17 +60,6 @@ void validate(const Manifest& manifest) {
 
 }  // namespace
 
-std::vector<ChunkPlace> chunk_places(const std::vector<Array>& arrays) {
-  std::vector<ChunkPlace> places;
-  for (std::size_t i = 0; i < arrays.size(); ++i) {
-    const std::uint64_t size = arrays[i].size_bytes();
-    for (std::uint64_t offset = 0; offset < size; offset += kChunkBytes) {
-      places.push_back({i, offset, std::min<std::size_t>(kChunkBytes, size - offset)});
-    }
-  }
-  return places;
-}
-
 std::string Manifest::serialize() const {
   return within_limit(seal(kMagic, *this), limits::kManifestBytes, cat("the manifest of rank ", header.rank),
                       "Spread the state over more ranks");

@@ -12,9 +12,6 @@
 
 namespace ckptd {
 
-// An array is cut into chunks of this size; its last may be shorter.
-inline constexpr std::size_t kChunkBytes = kMiB;
-
 // A borrowed chunk is stored by another rank, and has nothing but its hash.
 enum class Encoding : std::uint8_t { raw = 0, planes = 1, difference = 2, borrowed = 3 };
 
@@ -50,16 +47,6 @@ struct Pack {
   std::uint64_t payload_bytes = 0;  // without the padding
   CKPTD_FIELDS(name, size_bytes, payload_bytes)
 };
-
-// Where a chunk lies in its array.
-struct ChunkPlace {
-  std::size_t array = 0;
-  std::uint64_t offset = 0;
-  std::size_t size_bytes = 0;
-};
-
-// The chunks of all arrays, in order.
-std::vector<ChunkPlace> chunk_places(const std::vector<Array>& arrays);
 
 // One rank's part of a checkpoint.
 struct Manifest {

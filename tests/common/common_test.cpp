@@ -252,11 +252,11 @@ TEST_CASE("Descriptors stay with their message", "[channel]") {
   Wire wire;
   protocol::Message second{2, protocol::Persist{}, {}};
   second.fds.emplace_back(::open("/dev/null", O_RDONLY));
-  wire.sender.enqueue({1, protocol::Reserve{99}, {}});
+  wire.sender.enqueue({1, protocol::Reserve{{99}}, {}});
   wire.sender.enqueue(std::move(second));
   REQUIRE(wire.sender.flush());
   const auto first = wire.receiver.receive().value();
-  CHECK(std::get<protocol::Reserve>(first.body).slot_bytes == 99);
+  CHECK(std::get<protocol::Reserve>(first.body).demand.slot_bytes == 99);
   CHECK(first.fds.empty());
   CHECK(wire.receiver.receive().value().fds.size() == 1);
 }
@@ -328,10 +328,24 @@ TEST_CASE("A snapshot's terms only ever rise", "[slot]") {
 
 TEST_CASE("A slot that is overwritten or discarded holds no snapshot", "[slot]") {
   const auto slot = ready_slot(5);
-  slot->describe({.data_bytes = 64}, encode(Description{"", {{"w", DType::int8, {64}, {}, 0}}, {}, "null"}));
-  CHECK(slot->snapshot().data.size() == 64);
-  slot->describe({.data_bytes = 64}, encode(Description{"", {{"w", DType::int8, {64}, {}, 1}}, {}, "null"}));
-  CHECK_FAILS(slot->snapshot(), corrupt, "overwritten");
+  const Segments pool{Segment::create(1, kBlockBytes)};
+  const auto describe = [&](std::uint64_t slot_offset, const ChunkRef& chunk) {
+    const Description description{"", {{"w", DType::int8, {64}, {}, slot_offset}}, {}, "null"};
+    slot->describe({.data_bytes = 64}, encode(description), {{pool[0]}, {chunk}});
+  };
+  using Place = ChunkRef::Place;
+  describe(0, {kBlockBytes - 64, 64, 0, Place::block});
+  CHECK(slot->snapshot(pool).chunks.bytes_of(0).data() == &pool[0]->payload()[kBlockBytes - 64]);
+  CHECK_FAILS(slot->snapshot({}), corrupt, "memory is gone");
+  describe(1, {0, 64, 0, Place::block});
+  CHECK_FAILS(slot->snapshot(pool), corrupt, "overwritten");
+  for (const ChunkRef& chunk :
+       {ChunkRef{kBlockBytes - 63, 64, 0, Place::block}, ChunkRef{0, 63, 0, Place::block},
+        ChunkRef{0, 64, 1, Place::block}, ChunkRef{0, 64, 0, Place::none},
+        ChunkRef{0, 64, 0, Place::borrowed, ChunkRef::Known::finite}}) {
+    describe(0, chunk);
+    CHECK_FAILS(slot->snapshot(pool), corrupt, "its table");
+  }
   slot->memory().discard_pages();
   CHECK(slot->state().phase == Phase::retired);
 }

@@ -6,6 +6,7 @@
 #include "daemon/core/run/run_lease.hpp"
 #include "store/format/files.hpp"
 #include "store/format/locks.hpp"
+#include "tests/support/dense_chunks.hpp"
 #include "tests/support/forwarding_disk.hpp"
 #include "tests/support/support.hpp"
 
@@ -66,13 +67,13 @@ TEST_CASE_METHOD(TwoNodes, "A silent node's time counts from the end of a slow o
   start_job(ProcessId::self());
   announce_successor(*disk, 1);
   const FlatTree flat = flatten(Dict{{"step", 1}});
-  const Snapshot snapshot{{.id = {1, 1}, .nonce = kNonce, .world_size = 2}, {flat.tree, {}, {}, "null"}, {}};
+  const DenseChunks snapshot{{.id = {1, 1}, .nonce = kNonce, .world_size = 2}, {flat.tree, {}, {}, "null"}};
   const auto at = [](double now_s) {
     return JointWrite::Situation{{Cause::trainer_died, false}, now_s, kRenewed + now_s};
   };
-  JointWrite write(disk, snapshot.header);
+  JointWrite write(disk, snapshot.header());
   Pacer pacer;
-  REQUIRE(write.advance(at(0), SlotChunks(snapshot), {}, pacer) == CommitState::open);
+  REQUIRE(write.advance(at(0), snapshot, {}, pacer) == CommitState::open);
   REQUIRE_FALSE(write.has_work(at(kSilence_s + 1)));
   REQUIRE(write.has_work(at(2 * kSilence_s + 2)));
 }
@@ -99,8 +100,8 @@ TEST_CASE_METHOD(TwoNodes, "A holder whose claim another node has removed neithe
   Archive archive(shared);
   auto access = archive.lock(1);
   const auto commit = [&](std::int64_t step) {
-    const Snapshot snapshot{{.id = {1, step}, .nonce = kNonce}, {flat.tree, {}, {}, "null"}, {}};
-    access.commit(SlotChunks(snapshot), Cause::demanded, false, {}, pacer);
+    const DenseChunks snapshot{{.id = {1, step}, .nonce = kNonce}, {flat.tree, {}, {}, "null"}};
+    access.commit(snapshot, Cause::demanded, false, {}, pacer);
   };
   commit(1);
   commit(2);

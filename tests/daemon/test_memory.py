@@ -8,17 +8,6 @@ from programs import ckpt, ckpt_json, run_status, wait_until, with_tmpfs
 from trainers import MIB, SLOW_DISK, assert_holds, persist_steps, state_at, steps_in
 
 
-def test_a_state_over_the_budget_raises_with_the_bytes_needed_and_loses_nothing(run, start_daemon):
-    start_daemon('[daemon]\nmemory_budget = "8MiB"')
-    with ckptd.Checkpointer(run) as checkpointer:
-        checkpointer.save(1, state_at(1))
-        with pytest.raises(ckptd.Error, match=r"cannot reserve 32\.\d MiB.*memory_budget is 8\.0 MiB"):
-            checkpointer.save(2, state_at(2, 16 * MIB))
-        assert_holds(checkpointer.restore(), 1)
-        checkpointer.save(3, state_at(3))
-    assert_holds(ckptd.load(run), 3)
-
-
 def test_a_state_larger_than_the_shm_mount_works(run, start_trainer):
     trainer = start_trainer(
         """
@@ -32,28 +21,6 @@ def test_a_state_larger_than_the_shm_mount_works(run, start_trainer):
     )
     assert trainer.kill_at_pause() == 64 * MIB
     assert_holds(ckptd.load(run), 1, 80 * MIB)
-
-
-def test_a_ring_makes_do_with_two_slots_when_the_budget_holds_no_more(run, start_daemon):
-    start_daemon('[daemon]\nmemory_budget = "10MiB"')
-    with ckptd.Checkpointer(run) as checkpointer:
-        for step in range(1, 5):
-            checkpointer.save(step, state_at(step, 4 * MIB), persist=True)
-        assert run_status(run)["slots"] == 2
-    assert steps_in(run) == [1, 2, 3, 4]
-
-
-def test_a_refusal_names_the_run_that_holds_the_budget_which_is_free_once_that_closes(tmp_path, start_daemon):
-    start_daemon('[daemon]\nmemory_budget = "10MiB"')
-    with ckptd.Checkpointer(tmp_path / "gpt2") as second:
-        with ckptd.Checkpointer(tmp_path / "bert") as first:
-            first.save(1, state_at(1, 4 * MIB))
-            with pytest.raises(ckptd.Error, match='"gpt2".*"bert" holds'):
-                second.save(2, state_at(2, 4 * MIB))
-        second.save(2, state_at(2, 4 * MIB))
-        assert ckpt_json("status")["memory_reserved"] <= 10 * MIB
-    assert_holds(ckptd.load(tmp_path / "bert"), 1, 4 * MIB)
-    assert_holds(ckptd.load(tmp_path / "gpt2"), 2, 4 * MIB)
 
 
 def test_a_state_may_grow_and_shrink_between_saves(run):

@@ -26,7 +26,7 @@ namespace ckptd::fuzz {
 namespace {
 
 constexpr std::size_t kLongest = 32 * kKiB;
-constexpr std::size_t kSlotHeaderBytes = 128;
+constexpr std::size_t kSlotHeaderBytes = 120;  // up to the ids of its blocks
 
 std::pair<Fd, Fd> socket_pair() {
   std::array<int, 2> ends{};
@@ -57,24 +57,31 @@ std::string frame_of_each(const std::variant<Bodies...>& /*any*/) {
   return (frame_of(Bodies{}) + ...);
 }
 
-// The start of the header's page, then the payload.
+// The start of the header's page, then the payload. Only the slot itself can hold the chunks.
 void parse_slot(std::string_view input) {
   static const auto slot = Slot::create(1, kLongest);
   std::ranges::fill(slot->memory().bytes(), std::byte{0});
   const std::string_view header = input.substr(0, kSlotHeaderBytes);
   std::ranges::copy(to_bytes(header), slot->memory().bytes().begin());
+  const std::uint64_t id = slot->id();
+  std::memcpy(&slot->memory().bytes()[kSlotHeaderBytes], &id, sizeof id);
   std::ranges::copy(to_bytes(input.substr(header.size())), slot->payload().begin());
+  const Snapshot snapshot = slot->snapshot({});
   DistributedCheckpoint layout;
-  add_to_layout(0, slot->snapshot().description, layout);
+  add_to_layout(0, snapshot.description, layout);
+  if (!slot->state().streamed) find_nonfinite(snapshot, 1);
 }
 
 std::string slot_of(const Manifest& manifest) {
   const auto slot = Slot::create(1, kLongest);
   const std::string description = encode(manifest.description);
-  slot->describe(manifest.header, description);
+  ChunkTable chunks{{slot}};
+  for (const ChunkPlace& place : chunk_places(manifest.description.arrays))
+    chunks.refs.push_back({0, static_cast<std::uint32_t>(place.size_bytes), 0, ChunkRef::Place::block});
+  slot->describe(manifest.header, description, chunks);
   const auto* bytes = reinterpret_cast<const char*>(slot->memory().bytes().data());
   return std::string(bytes, kSlotHeaderBytes) +
-         std::string(bytes + Slot::kHeaderBytes, manifest.header.data_bytes) + description;
+         std::string(bytes + Slot::kHeaderBytes, description.size() + chunks.refs.size() * sizeof(ChunkRef));
 }
 
 // The checksums are made here, or nearly every input would end at them. It goes on as a restore does.

@@ -249,10 +249,10 @@ def test_all_ranks_go_back_when_one_drops_its_snapshot(start_job):
     assert start_job(2, script).wait() == [{"step": 2, "weight": 1, "errors": errors} for errors in (0, 1)]
 
 
-def slots():
-    """The inode of each slot that this process has mapped, by its address."""
-    maps = Path("/proc/self/maps").read_text().splitlines()
-    return {line.split("-")[0]: line.split()[4] for line in maps if "memfd:ckptd-slot" in line}
+def mapped(name="memfd:ckptd-slot"):
+    """The addresses of each piece of a ring that this process has mapped, by its inode."""
+    maps = [line.split() for line in Path("/proc/self/maps").read_text().splitlines() if name in line]
+    return {fields[4]: range(*(int(end, 16) for end in fields[0].split("-"))) for fields in maps}
 
 
 @pytest.mark.parametrize("call", ["reserve", "restore"])
@@ -265,24 +265,24 @@ def slots():
     ],
 )
 def test_the_ring_is_made_ahead_for_an_optimizer_that_has_not_stepped(run, call, make):
-    model = torch.nn.Linear(512, 512)
+    model = torch.nn.Linear(1024, 1024)
     optimizer = make(model.parameters())
     state = {"model": model, "optimizer": optimizer}
-    earlier = set(slots().values())
+    earlier = mapped().keys()
     with ckptd.Checkpointer(run) as checkpointer:
         getattr(checkpointer, call)(state)
-        wait_until(lambda: len(set(slots().values()) - earlier) == 3)
-        made = set(slots().values()) - earlier
-        model(torch.ones(512)).sum().backward()
+        wait_until(lambda: len(mapped("ckptd-slot ").keys() - earlier) == 3)  # the last comes after the pool
+        made = mapped().keys() - earlier
+        model(torch.ones(1024)).sum().backward()
         optimizer.step()
         info = checkpointer.save(1, state).wait()
-        assert set(slots().values()) - earlier == made
+        assert mapped().keys() - earlier == made
         assert run_status(run)["ring_bytes"] < 3 * 1.2 * info.raw_bytes
 
 
-def test_reserving_more_than_the_budget_raises(run, start_daemon):
+def test_reserving_more_than_the_budget_warns(run, start_daemon):
     start_daemon('daemon.memory_budget = "4MiB"')
-    with ckptd.Checkpointer(run) as checkpointer, pytest.raises(ckptd.Error, match="memory_budget"):
+    with ckptd.Checkpointer(run) as checkpointer, pytest.warns(match="does not fit.*memory_budget"):
         checkpointer.reserve({"w": np.zeros(MIB)})
 
 
@@ -317,7 +317,7 @@ def test_slots_get_huge_pages_where_the_system_offers_them(run):
     failures = vmstat()
     with ckptd.Checkpointer(run) as checkpointer:
         checkpointer.save(1, np.ones(MIB))
-        assert all(int(address, 16) % (2 * MIB) == 0 for address in slots())
+        assert all(span.start % (2 * MIB) == 0 for span in mapped().values() if len(span) >= 2 * MIB)
         smaps = Path(f"/proc/{ckpt_json('status')['pid']}/smaps_rollup").read_text()
     if vmstat() != failures:
         pytest.skip("memory is too fragmented for huge pages")

@@ -26,8 +26,8 @@ struct Nobody : Peer {
 
 }  // namespace
 
-Cluster::Cluster(std::uint64_t seed, bool listings_lag)
-    : volume(seed), random_(seed), listings_lag_(listings_lag) {
+Cluster::Cluster(std::uint64_t seed, bool listings_lag, std::array<Memory, 2> memory)
+    : volume(seed), random_(seed), listings_lag_(listings_lag), memory_(memory) {
   // Clearing huge pages for tiny transfers would take most of the time.
   ::prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0);
   if (!environment("CKPTD_TRACE").empty()) log::start();
@@ -55,7 +55,7 @@ void Cluster::start_daemon(std::size_t node) {
     daemon.queue.emplace_back(std::move(work), std::move(completion));
   };
   services.now_s = services.wall_s = [this] { return now_s_; };
-  services.sleep_s = [this](double seconds) { now_s_ += seconds; };
+  services.sleep_s = [this](double seconds) { sleep(seconds); };
   services.open_disk = [this, &daemon](Fd, const std::string&, const DiskOptions&) {
     return volume.mount(daemon.process);
   };
@@ -65,20 +65,46 @@ void Cluster::start_daemon(std::size_t node) {
   config.client.schedule.stages = {{kScheduledEvery}};
   config.interval.mode = IntervalConfig::Mode::off;
   config.write.compression = Compression::max;
+  if (memory_[node] == Memory::one_slot) config.slots = 1;
+  if (memory_[node] == Memory::none) config.daemon.memory_bytes = kKiB;
   daemon.node.emplace(std::move(services), std::move(config), kGiB);
 }
 
 // One rank until it next waits, or one piece of a daemon's background work, in any order that threads could
 // take.
 void Cluster::step() {
+  if (random_() % 2 == 0 && step_a_rank()) return;
+  const bool is_idle =
+      std::ranges::none_of(ranks_, [](const auto& rank) { return rank->thread.can_run(); }) &&
+      std::ranges::all_of(daemons_, [](const auto& each) { return each->queue.empty(); });
+  step_daemon(random_() % daemons_.size(), is_idle);
+  if (rank_failure_) std::rethrow_exception(std::exchange(rank_failure_, nullptr));
+}
+
+bool Cluster::step_a_rank() {
   std::vector<Rank*> runnable;
   for (const auto& rank : ranks_) {
     if (rank->thread.can_run()) runnable.push_back(rank.get());
   }
-  if (!runnable.empty() && random_() % 2 == 0) return runnable[random_() % runnable.size()]->thread.run();
-  const bool is_idle =
-      runnable.empty() && std::ranges::all_of(daemons_, [](const auto& each) { return each->queue.empty(); });
-  step_daemon(random_() % daemons_.size(), is_idle);
+  if (!runnable.empty()) runnable[random_() % runnable.size()]->thread.run();
+  return !runnable.empty();
+}
+
+void Cluster::sleep(double seconds) {
+  now_s_ += seconds;
+  if (rank_failure_) return;
+  try {
+    const bool is_in_a_call =
+        std::ranges::any_of(ranks_, [](const auto& rank) { return rank->thread.is_busy(); });
+    if (is_in_a_call && sleeps_per_kill > 0 && random_() % sleeps_per_kill == 0)
+      fail(ErrorCode::io, "killed");
+    step_a_rank();
+  } catch (const std::exception&) {
+    rank_failure_ = std::current_exception();
+    for (const auto& rank : ranks_) {
+      if (rank->session != nullptr) rank->session->hang_up();
+    }
+  }
 }
 
 void Cluster::step_daemon(std::size_t node, bool is_idle) {
@@ -283,6 +309,10 @@ void Cluster::check_is_tidy() {
   check();
   const auto disk = volume.mount();
   model_.check_last_save_is_newest(*disk);
+  for (const auto& daemon : daemons_) {
+    daemon->node->handle(std::make_shared<Nobody>(), {1, protocol::Release{}});
+    if (daemon->node->status().at("memory_reserved").as_int() != 0) violated("a ring's memory is not freed");
+  }
   if (listings_lag_) return;  // a deleter removes only what it can see
   for (const std::string& path : verify_run(*disk).leftovers) violated(path, " is left over");
 }

@@ -15,10 +15,15 @@ namespace ckptd::test {
 
 class Cluster {
  public:
-  Cluster(std::uint64_t seed, bool listings_lag);
+  // How much room a node's rings get.
+  enum class Memory : std::uint8_t { ample, one_slot, none };
+
+  Cluster(std::uint64_t seed, bool listings_lag, std::array<Memory, 2> memory = {});
   ~Cluster();
 
   Volume volume;
+  // One in so many of a daemon's sleeps ends with the trainers killed, as in the middle of a stream.
+  std::uint64_t sleeps_per_kill = 0;
 
   // All of these return early when the power is cut. A daemon that is killed is replaced, and gets its rings
   // back from the trainers that live. When a rank's call throws, the job is killed, as its launcher would do.
@@ -53,7 +58,8 @@ class Cluster {
 
   // Throws Violation. It is for when the daemons are at rest or gone.
   void check() { model_.check(*volume.mount()); }
-  // Also needs the last capture to be the newest checkpoint, and no leftovers.
+  // Also needs the last capture to be the newest checkpoint, no leftovers, and no memory in rings that nobody
+  // needs.
   void check_is_tidy();
 
  private:
@@ -68,6 +74,9 @@ class Cluster {
 
   void start_daemon(std::size_t node);
   void step();
+  bool step_a_rank();
+  // For a daemon's background work, which may be waiting for a trainer to stream.
+  void sleep(double seconds);
   void step_daemon(std::size_t node, bool is_idle);
   void run_until(const std::function<bool()>& done, const char* what);
   // Has the first `count` ranks do it. Returns whether the job is still there.
@@ -77,6 +86,8 @@ class Cluster {
 
   std::mt19937_64 random_;
   bool listings_lag_;
+  std::array<Memory, 2> memory_;
+  std::exception_ptr rank_failure_;  // from within a sleep
   double now_s_ = 1e9;
   std::shared_ptr<Volume::Process> power_;  // dies only when that is cut
   std::array<std::unique_ptr<SimulatedDaemon>, 2> daemons_;

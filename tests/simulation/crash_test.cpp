@@ -12,10 +12,13 @@
 #include "store/history/archive.hpp"
 #include "store/history/verify.hpp"
 #include "tests/simulation/cluster.hpp"
+#include "tests/support/dense_chunks.hpp"
 #include "tests/support/support.hpp"
 
 namespace ckptd::test {
 namespace {
+
+using Memory = Cluster::Memory;
 
 enum class Fault : std::uint8_t { power_cut, kill, no_space, io_error };
 constexpr std::array kFaults{Fault::power_cut, Fault::kill, Fault::no_space, Fault::io_error};
@@ -53,6 +56,7 @@ void import_twice(Cluster& cluster, std::uint32_t world_size) {
 
 void check_after_a_power_cut(Cluster& cluster, std::uint32_t world_size) {
   cluster.volume.intercept = nullptr;
+  cluster.sleeps_per_kill = 0;
   cluster.volume.cut_power();
   cluster.power_on();
   cluster.check();
@@ -65,8 +69,8 @@ void check_after_a_power_cut(Cluster& cluster, std::uint32_t world_size) {
 using Life = void (*)(Cluster&, std::uint32_t world_size);
 
 // Returns whether the life was long enough to reach that operation.
-bool strike_at(std::uint64_t position, Fault fault, Life life, std::uint32_t world_size) {
-  Cluster cluster(setting("CKPTD_SEED", 0) + position, false);
+bool strike_at(std::uint64_t position, Fault fault, Life life, std::uint32_t world_size, Memory memory) {
+  Cluster cluster(setting("CKPTD_SEED", 0) + position, false, {memory, memory});
   std::uint64_t count = 0;
   cluster.volume.intercept = [&](const Volume::Operation& operation) {
     return count++ == position ? strike(cluster, operation, fault) : 0;
@@ -77,13 +81,14 @@ bool strike_at(std::uint64_t position, Fault fault, Life life, std::uint32_t wor
 }
 
 // CKPTD_STRIDE=1 tries every fault at every operation. Returns the number of operations.
-std::uint64_t strike_everywhere(Life life, std::uint32_t world_size, std::uint64_t usual_stride) {
+std::uint64_t strike_everywhere(Life life, std::uint32_t world_size, std::uint64_t usual_stride,
+                                Memory memory = Memory::ample) {
   const std::uint64_t stride = setting("CKPTD_STRIDE", usual_stride);
   std::uint64_t index = 0;
   for (bool reached = true; reached; index += stride) {
     const std::uint64_t position = index / kFaults.size();
     INFO("fault " << index % kFaults.size() << " at operation " << position);
-    REQUIRE_NOTHROW(reached = strike_at(position, kFaults[index % kFaults.size()], life, world_size));
+    REQUIRE_NOTHROW(reached = strike_at(position, kFaults[index % kFaults.size()], life, world_size, memory));
   }
   std::cout << index / stride << " faults among " << index / kFaults.size() << " operations\n";
   return index / kFaults.size();
@@ -95,6 +100,13 @@ TEST_CASE("One rank loses nothing to a crash or an error at any operation") {
 
 TEST_CASE("Several ranks lose nothing to a crash or an error at any operation") {
   CHECK(strike_everywhere(live_a_life, 3, 13) > 200);
+}
+
+TEST_CASE("With one slot or none, nothing is lost to a crash or an error at any operation") {
+  const Memory memory = GENERATE(Memory::one_slot, Memory::none);
+  INFO("memory " << static_cast<int>(memory));
+  CHECK(strike_everywhere(live_a_life, 1, 13, memory) > 100);
+  CHECK(strike_everywhere(live_a_life, 3, 61, memory) > 100);
 }
 
 TEST_CASE("An import loses nothing to a crash or an error at any operation") {
@@ -185,25 +197,23 @@ TEST_CASE("A rank that sleeps through its checkpoint's life spares the packs tha
   FlatTree flat = flatten(state);
   const std::uint64_t size = place_arrays(flat, 0);
   const auto snapshot = [&](const CheckpointId& id, std::uint32_t rank, std::uint32_t world_size) {
-    Snapshot made{.header = {id, 1, rank, world_size, 0, size}, .data = bytes_of(state.as_tensor())};
-    made.description = {flat.tree, flat.arrays, {}, "null"};
-    return made;
+    return DenseChunks({id, 1, rank, world_size, 0, size}, {flat.tree, flat.arrays, {}, "null"},
+                       bytes_of(state.as_tensor()));
   };
   const CheckpointId older{1, 1};
   const CheckpointId newer{2, 1};
   Pacer pacer;
   std::vector<JointCommit> ranks;
   for (std::uint32_t rank = 0; rank < 2; ++rank) {
-    const Snapshot part = snapshot(older, rank, 2);
-    ranks.emplace_back(disk, part.header).offer(SlotChunks(part), pacer);
-    ranks.back().deliver(SlotChunks(part), {Cause::demanded}, {}, pacer);
+    const DenseChunks part = snapshot(older, rank, 2);
+    ranks.emplace_back(disk, part.header()).offer(part, pacer);
+    ranks.back().deliver(part, {Cause::demanded}, {}, pacer);
   }
   ranks[1].commit(pacer);
 
   Archive archive(disk);
   auto access = archive.lock(1);
-  const Record& record =
-      access.commit(SlotChunks(snapshot(newer, 0, 1)), Cause::demanded, false, {}, pacer).record;
+  const Record& record = access.commit(snapshot(newer, 0, 1), Cause::demanded, false, {}, pacer).record;
   REQUIRE(pack_owner(record.packs.begin()->first) == older);
   access.remove({older});
   access.sweep(pacer);
@@ -217,7 +227,10 @@ TEST_CASE("A rank that sleeps through its checkpoint's life spares the packs tha
 // Returns the number of power cuts and kills.
 std::uint64_t live_at_random(std::uint64_t seed, bool listings_lag) {
   Random random(seed);
-  Cluster cluster(seed, listings_lag);
+  // Half of the histories are short of memory, on one node or both.
+  const auto memory = [&] { return seed % 2 == 0 ? Memory::ample : static_cast<Memory>(random() % 3); };
+  Cluster cluster(seed, listings_lag, {memory(), memory()});
+  cluster.sleeps_per_kill = 200;
   std::uint64_t crashes = 0;
   std::uint64_t countdown = random() % 100;
   std::uint64_t errors_left = 0;
@@ -236,7 +249,7 @@ std::uint64_t live_at_random(std::uint64_t seed, bool listings_lag) {
       cluster.power_on();
       cluster.check();
     } else if (!cluster.has_job() || choice == 0) {
-      cluster.start_job(1 + random() % 3);
+      cluster.start_job(1 + random() % 4);
     } else if (choice == 1) {
       cluster.capture(Cause::none, 1);
       cluster.kill_trainers();

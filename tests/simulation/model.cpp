@@ -38,11 +38,13 @@ std::int64_t Model::offer(std::int64_t step, std::uint32_t world_size, bool is_w
   return ++serial_;
 }
 
-// Its chunks are referred to, coded as differences, borrowed, and stored raw. No two snapshots are alike.
+// In memory, its chunks are dealt among ranks and shared between snapshots. On disk they are referred to,
+// coded as differences, borrowed, and stored raw. No two snapshots are alike.
 Value Model::state_of(std::int64_t serial, std::uint32_t rank, std::uint32_t world_size) {
   const auto mark = static_cast<std::uint32_t>(serial);
-  return Dict{{"frozen", numbers(300, 0, 0)},
-              {"drifting", numbers(1100, 1, mark)},
+  return Dict{{"frozen", replicated(numbers(300, 0, 0))},
+              {"drifting", replicated(numbers(1100, 1, mark))},
+              {"steady", numbers(1024, 1 + mark / 6 * 1000, 0)},
               {"own", shard(numbers(kOwnElements, 2 + mark * 8 + rank, 0), {kOwnElements * world_size},
                             {kOwnElements * rank})},
               {"serial", serial}};
@@ -68,7 +70,7 @@ std::int64_t Model::check_state(const Restored& restored, std::uint32_t rank,
                                                 : own.shape == Shape{kOwnElements * saved_size});
   for (std::uint32_t saver = 0; saver < saved_size; ++saver) {
     const Value saved = state_of(serial, saver, saved_size);
-    for (const char* name : {"frozen", "drifting", "own"}) {
+    for (const char* name : {"frozen", "drifting", "steady", "own"}) {
       const Tensor& tensor = restored.state.at(name).as_tensor();
       is_right = is_right && (&tensor == &own || tensor.shape == saved.at(name).as_tensor().shape) &&
                  is_same(tensor, saved.at(name).as_tensor());

@@ -40,8 +40,8 @@ class SimulatedSession final : public Session {
   void wait_connected() override;
   void pause(Deadline& deadline, std::string_view what) override;
   void use_device(int /*device*/) override {}
-  [[nodiscard]] protocol::Reserve reservation(std::uint64_t slot_bytes) const override {
-    return {slot_bytes};
+  [[nodiscard]] protocol::Reserve reservation(const protocol::Demand& demand) const override {
+    return {demand};
   }
   [[nodiscard]] double wall_s() const override { return around_.now_s; }
 
@@ -51,7 +51,7 @@ class SimulatedSession final : public Session {
 
   protocol::Message exchange(const protocol::Body& body, Deadline& deadline, std::string_view what) override;
   void disconnect() override { hang_up(); }
-  void on_new_slot(const std::shared_ptr<Slot>& /*slot*/) override {}
+  void on_new_block(const std::shared_ptr<Block>& /*block*/) override {}
 
   [[nodiscard]] bool is_connected() const { return stage_ == Stage::open && !process_->dead; }
   void send(protocol::Message message);

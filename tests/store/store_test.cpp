@@ -10,6 +10,7 @@
 #include "store/format/run_file.hpp"
 #include "store/history/archive.hpp"
 #include "store/history/verify.hpp"
+#include "tests/support/dense_chunks.hpp"
 #include "tests/support/lagging_disk.hpp"
 #include "tests/support/support.hpp"
 
@@ -41,11 +42,11 @@ struct Store : TempDir {
       std::memcpy(&slot.bytes()[flat.arrays[i].slot_offset], flat.sources[i]->data,
                   flat.arrays[i].size_bytes());
     ++id.step;
-    const Snapshot snapshot{{.id = id, .nonce = id.attempt, .data_bytes = size},
-                            {flat.tree, flat.arrays, {}, "null"},
-                            slot.bytes().first(size)};
+    const DenseChunks snapshot{{.id = id, .nonce = id.attempt, .data_bytes = size},
+                               {flat.tree, flat.arrays, {}, "null"},
+                               slot.bytes().first(size)};
     Manifest manifest = read_manifest(
-        *disk, archive->lock(10).commit(SlotChunks(snapshot), Cause::demanded, false, options, pacer).record);
+        *disk, archive->lock(10).commit(snapshot, Cause::demanded, false, options, pacer).record);
     kept[id] = dump(state);
     return manifest;
   }

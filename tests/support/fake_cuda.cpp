@@ -164,6 +164,7 @@ Counts counts() {
 
 std::byte* allocate(int device, std::span<const std::byte> content) {
   const std::lock_guard lock(mutex);
+  is_trainer = true;
   return place(devices.at(device), {content.begin(), content.end()});
 }
 

@@ -33,9 +33,9 @@ VOCABULARY = 32
 STEADY = {"interval": "off", "health": False}
 
 
-def make_model(adapters=None):
+def make_model(adapters=None, width=16):
     transformers.set_seed(0)
-    sizes = {"n_positions": 8, "n_embd": 16, "n_layer": 1, "n_head": 2}
+    sizes = {"n_positions": 8, "n_embd": width, "n_layer": 1, "n_head": 2}
     model = GPT2LMHeadModel(GPT2Config(vocab_size=VOCABULARY, bos_token_id=0, eos_token_id=0, **sizes))
     if adapters == "prefix":
         config = peft.PrefixTuningConfig(num_virtual_tokens=2, prefix_projection=True, task_type="CAUSAL_LM")
@@ -154,8 +154,11 @@ def make_trainer(
     if scores:
         arguments.update(metric_for_best_model="score", load_best_model_at_end=True)
         parts["compute_metrics"] = lambda _: {"score": float(scores.get(str(trainer.state.global_step), 0))}
+    width = arguments.pop("width", 16)
     cls = base if stock else type("Mixed", (ours.TrainerMixin, base), {}) if kind else ours.Trainer
-    trainer = cls(model=make_model(adapters), args=make_arguments(str(output_dir), **arguments), **parts)
+    trainer = cls(
+        model=make_model(adapters, width), args=make_arguments(str(output_dir), **arguments), **parts
+    )
     trainer.ckptd_options = {"config": {"policy": policy or STEADY}}
     if scaler:  # the Trainer makes one only for a GPU
         trainer.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=3.0, growth_interval=4)

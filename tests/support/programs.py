@@ -13,6 +13,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 BUILD = Path(os.environ.get("CKPTD_BUILD_DIR", ROOT / "build" / "release"))
 BIN = Path(sys.executable).parent
+NO_ROOM = 'daemon.memory_budget = "1KiB"'  # every state has to stream
 
 
 def wait_until(condition, timeout=60):
@@ -33,6 +34,11 @@ def ckpt(*arguments, status=0):
 
 def ckpt_json(*arguments, status=0):
     return json.loads(ckpt(*arguments, "--json", status=status).stdout)
+
+
+def copied_bytes():
+    """What each rank's last save copied, by rank."""
+    return [entry["copied_bytes"] for entry in sorted(ckpt_json("status")["runs"], key=lambda e: e["rank"])]
 
 
 def run_status(run):

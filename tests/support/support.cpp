@@ -35,8 +35,8 @@ TempDir::~TempDir() {
   std::filesystem::remove_all(root, ignored);
 }
 
-Daemon::Daemon() {
-  write_file(root / "ckptd.toml", "daemon.log_level = 'warning'\n");
+Daemon::Daemon(std::string_view config) {
+  write_file(root / "ckptd.toml", "daemon.log_level = 'warning'\n" + std::string(config));
   ::setenv("CKPTD_SOCKET", (root / "ckptd.sock").c_str(), 1);
   ::setenv("CKPTD_CONFIG", (root / "ckptd.toml").c_str(), 1);
   start();

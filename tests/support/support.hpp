@@ -35,7 +35,7 @@ class TempDir {
 // The real daemon, on a socket that only this test knows. `run` is a directory that does not exist yet.
 class Daemon : public TempDir {
  public:
-  Daemon();
+  explicit Daemon(std::string_view config = "");
   ~Daemon();
   // Loses the rings. No run may be open.
   void restart();

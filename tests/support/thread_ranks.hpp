@@ -24,7 +24,7 @@ inline void run_ranks(std::uint32_t size, const std::function<void(Options)>& bo
     });
   }
   threads.clear();
-  for (const Thrown& outcome : outcomes) REQUIRE(outcome.message.empty());
+  for (const Thrown& outcome : outcomes) REQUIRE(outcome.message == std::string());
 }
 
 }  // namespace ckptd::test

@@ -326,7 +326,7 @@ Setting::Keys keys_of(Config& c) {
       time_key("daemon.idle_exit", c.daemon.idle_exit_s),
       choice_key("daemon.log_level", c.daemon.log_level, {"info", "warning", "error"}),
       count_key("daemon.metrics_port", c.daemon.metrics_port, 1024, 65535, "off"),
-      count_key("ring.slots", c.slots, 2, limits::kSlots),
+      count_key("ring.slots", c.slots, 1, limits::kSlots),
       choice_key("ring.capture", c.client.capture, {"blocking", "overlap", "device"}),
       count_key("ring.copy_threads", c.client.copy_threads, 1, 64, "auto"),
       time_key("ring.timeout", c.client.timeout_s),

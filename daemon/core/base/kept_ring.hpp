@@ -25,7 +25,7 @@ struct KeptRing {
   } note;
   std::shared_ptr<const Fd> directory;
   std::shared_ptr<const Fd> pidfd;  // may be null
-  std::vector<Fd> slots;            // none: the ring is gone
+  std::vector<Fd> slots;            // and segments. None: the ring is gone
   bool uploads = false;             // it has uploads left, so the run is kept even without slots
 };
 

@@ -46,6 +46,7 @@ void TrainerLink::end(bool crashed) {
   stage_ = crashed ? Stage::crashed : Stage::closed;
   peer_.reset();
   control_.reset();
+  if (const auto seat = std::exchange(seat_, nullptr)) seat->is_gone = 1;
   changed_at_s_ = services_.now_s();
 }
 

@@ -4,6 +4,7 @@
 #include <optional>
 #include <vector>
 
+#include "common/ipc/board.hpp"
 #include "common/ipc/slot.hpp"
 #include "daemon/core/base/services.hpp"
 
@@ -35,6 +36,8 @@ class TrainerLink {
   void turn_away();
   void end(bool crashed);
   void set_attempt(const protocol::AttemptKey& attempt) { attempt_ = attempt; }
+  // Where the other ranks on this node learn of its end.
+  void set_seat(std::shared_ptr<Seat> seat) { seat_ = std::move(seat); }
 
   // Does nothing unless the run is open.
   void tell(protocol::Body event, std::vector<Fd> fds = {}) const;
@@ -58,6 +61,7 @@ class TrainerLink {
   Stage stage_ = Stage::closed;
   std::shared_ptr<Peer> peer_;
   std::optional<SharedMemory> control_;
+  std::shared_ptr<Seat> seat_;
   ProcessId process_;
   protocol::AttemptKey attempt_;
   double opened_at_s_ = 0;

@@ -32,6 +32,7 @@ struct CommitResult {
   bool healthy = true;
   // Completes "it was given up, since".
   std::string why_given_up;
+  bool is_lost = false;  // it was given up since its bytes cannot be had
 
   static CommitResult committed(const Entry& entry) {
     const Record& record = entry.record;

@@ -39,7 +39,8 @@ CommitResult write_jointly(JointWrite& joint, const JointWrite::Situation& situa
                            const WriteContext& write) {
   const CommitState state = joint.advance(situation, write.source, write.target, write.pacer);
   if (state == CommitState::given_up) write.deleter.note_given_up();
-  if (state != CommitState::committed) return {.state = state, .why_given_up = joint.why_given_up()};
+  if (state != CommitState::committed)
+    return {.state = state, .why_given_up = joint.why_given_up(), .is_lost = joint.is_lost()};
   const auto committed = joint.read_committed();
   if (!committed) return {CommitState::removed};
   Entry entry{committed->summary, {}};

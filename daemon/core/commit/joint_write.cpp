@@ -44,8 +44,8 @@ CommitState JointWrite::advance(const Situation& situation, const ChunkSource& s
       commit_.clean_up(state_);
       return state_;
     }
-    if (step == Step::offer) commit_.offer(source, pacer);
     try {
+      if (step == Step::offer) commit_.offer(source, pacer);
       if (step == Step::assign) {
         auto access = target.lock_archive();
         or_give_up([&] { commit_.assign(access.parent_for(header_.id)); });
@@ -53,6 +53,10 @@ CommitState JointWrite::advance(const Situation& situation, const ChunkSource& s
       if (step == Step::deliver) commit_.deliver(source, situation.terms, target.config.write, pacer);
       if (step == Step::commit) or_give_up([&] { commit_.commit(pacer); });
     } catch (const TooLarge& error) {
+      give_up_for(error);
+    } catch (const SnapshotLost& error) {
+      is_lost_ = true;
+      disk_->make_directory(paths::checkpoint(header_.id));  // no rank may have offered yet
       give_up_for(error);
     }
     if (step == Step::give_up) give_up(*disk_, header_.id);

@@ -47,6 +47,8 @@ class JointWrite {
   // Whether the awaited ranks have advanced since this was last asked.
   bool take_progress() { return std::exchange(saw_progress_, false); }
   [[nodiscard]] const std::string& why_given_up() const { return why_given_up_; }
+  // Whether this rank's bytes could not be had.
+  [[nodiscard]] bool is_lost() const { return is_lost_; }
 
  private:
   enum class Step : std::uint8_t { wait, offer, assign, deliver, commit, give_up, clean_up };
@@ -68,6 +70,7 @@ class JointWrite {
   bool may_be_last_ = true;   // until it has once found another rank's part missing
   bool leader_gone_ = false;  // it delivered and left, so this rank watches the others itself
   bool saw_progress_ = false;
+  bool is_lost_ = false;
   std::optional<double> began_at_s_;
   std::optional<double> offer_began_at_s_;
   std::optional<double> offered_by_s_;

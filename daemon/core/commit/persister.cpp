@@ -89,9 +89,9 @@ void Persister::start_write() {
   if (!held) return;
   const SnapshotHeader header = peek_header(*view);
   Committer& committer = committers_.choose(header);
-  const auto job = std::make_shared<WriteJob>(WriteJob{view->slot, snapshot, header.world_size,
-                                                       committer.prepare_write(snapshot, header), target_,
-                                                       pruner_.deleter()});
+  const auto job = std::make_shared<WriteJob>(
+      WriteJob{view->slot, ring_.segments(), snapshot, header.world_size,
+               committer.prepare_write(snapshot, header), target_, pruner_.deleter()});
   // On a nearly full disk, preallocating a guessed size may be what made the last try fail.
   job->target.config.write.preallocate = failures_in_a_row_ == 0;
 
@@ -99,7 +99,7 @@ void Persister::start_write() {
   write_began_at_s_ = services_.now_s();
   pacer_->set_urgent(ring_.is_urgent());
   services_.background(
-      [job, &pacer = *pacer_] { job->run(pacer); },
+      [job, &pacer = *pacer_, sleep_s = services_.sleep_s] { job->run(pacer, sleep_s); },
       [this, job, &committer](const std::exception_ptr& error) { on_write_ended(*job, committer, error); });
 }
 
@@ -143,23 +143,29 @@ void Persister::on_given_up(const WriteJob& job) {
       is_regular(snapshot.cause) || (is_emergency(snapshot.cause) && !snapshot.tentative && !has_newer);
   const std::string what =
       cat("step ", id.step, " of ", target_.label, " was given up, since ", job.result.why_given_up);
-  if (is_loss && id.attempt >= target_.first_attempt) {
+  // A trainer that has stopped streaming it is dead, or has reported that itself.
+  if (is_loss && !job.is_withdrawn() && id.attempt >= target_.first_attempt) {
     failure_ = {ErrorCode::not_found, what};
     if (is_regular(snapshot.cause)) trainer_.tell(protocol::WriteFailed{snapshot.sequence, *failure_});
     fail_waiters();
   }
-  is_loss ? log::warning(what) : log::info(what);
+  is_loss || job.result.is_lost ? log::warning(what) : log::info(what);
   forget(snapshot.sequence);
+  if (job.result.is_lost && trainer_.is_open()) ++trainer_.control().lost_snapshots;
   job.slot->update([&](SlotState& state) {
+    if (!state.holds(snapshot.sequence)) return false;
     state.held = state.owed = state.urgent = false;
     state.cause = Cause::none;
-    return state.holds(snapshot.sequence);
+    if (job.result.is_lost || snapshot.streamed) state = {.phase = Phase::empty};
+    return true;
   });
 }
 
 // Also for a checkpoint that other ranks committed, and that retention has removed since.
 void Persister::on_committed(const WriteJob& job) {
   const SlotState& snapshot = job.snapshot;
+  const double took_s = earlier_writes_s_[snapshot.sequence] + services_.now_s() - write_began_at_s_;
+  if (trainer_.is_open()) trainer_.control().write_us += static_cast<std::uint64_t>(took_s * 1e6);
   // The event is sent before the slot changes, so a trainer that sees the slot durable can already read it.
   if (job.result.state == CommitState::committed) {
     on_committed_();
@@ -174,7 +180,6 @@ void Persister::on_committed(const WriteJob& job) {
     state.owed = state.cause != snapshot.cause || state.protect != snapshot.protect;
     return true;
   });
-  const double took_s = earlier_writes_s_[snapshot.sequence] + services_.now_s() - write_began_at_s_;
   forget(snapshot.sequence);
   if (!durable_ || durable_->id < job.header->id) durable_ = job.header;
   if (snapshot.durable) return;  // this write only set marks
@@ -205,7 +210,8 @@ void Persister::on_failed(const WriteJob& job, const protocol::Failure& failure)
   job.slot->update([&](SlotState& state) {
     state.held = false;
     state.owed = state.owed && !hopeless;
-    if (job.fault == WriteJob::Fault::unreadable && state.holds(sequence)) state = {.phase = Phase::empty};
+    const bool is_useless = job.fault == WriteJob::Fault::unreadable || (hopeless && state.streamed);
+    if (is_useless && state.holds(sequence)) state = {.phase = Phase::empty};
     return true;
   });
   if (hopeless) forget(sequence);
@@ -217,8 +223,10 @@ void Persister::on_failed(const WriteJob& job, const protocol::Failure& failure)
   if (++failures_in_a_row_ == 1 && !hopeless)
     return log::warning(target_.label, ": trying again: ", failure.message);
   const std::string what = job.header ? cat("step ", job.header->id.step) : "a snapshot";
-  failure_ = {failure.code, cat("cannot persist ", what, " of ", target_.label, ": ", failure.message,
-                                hopeless ? "" : ". The daemon keeps the snapshot and goes on trying")};
+  failure_ = {
+      failure.code,
+      cat("cannot persist ", what, " of ", target_.label, ": ", failure.message,
+          hopeless || job.snapshot.streamed ? "" : ". The daemon keeps the snapshot and goes on trying")};
   log::error(failure_->message);
   if (failures_in_a_row_ == 2 || hopeless) trainer_.tell(protocol::WriteFailed{sequence, *failure_});
   if (hopeless) failures_in_a_row_ = 0;

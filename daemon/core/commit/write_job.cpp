@@ -1,5 +1,6 @@
 #include "daemon/core/commit/write_job.hpp"
 
+#include "daemon/core/commit/ring_chunks.hpp"
 #include "daemon/core/upkeep/space.hpp"
 #include "store/format/attempt.hpp"
 #include "store/format/files.hpp"
@@ -16,7 +17,7 @@ bool knows_attempt_of(Disk& disk, const SnapshotHeader& header) {
 Snapshot validated_snapshot(WriteJob& job) {
   Snapshot snapshot;
   try {
-    snapshot = job.slot->snapshot();
+    snapshot = job.slot->snapshot(job.pool);
   } catch (const CorruptCheckpoint&) {
     job.fault = WriteJob::Fault::unreadable;
     throw;
@@ -54,19 +55,31 @@ std::uint32_t attempt_of_newest_record(Disk& disk) {
 
 }  // namespace
 
-void WriteJob::run(Pacer& pacer) {
+void WriteJob::run(Pacer& pacer, const std::function<void(double)>& sleep_s) {
   try {
     const Snapshot validated = validated_snapshot(*this);
     remake_directories(target);
-    retry_with_room(
-        [&] {
-          result = work({SlotChunks(validated), target, deleter, pacer});
-        },
-        [this] { return deleter.free_space(); });
+    const auto write = [&](const ChunkSource& source) {
+      retry_with_room(
+          [&] {
+            result = work({source, target, deleter, pacer});
+          },
+          [this] { return deleter.free_space(); });
+    };
+    snapshot.streamed
+        ? write(StreamedChunks(validated, slot->window(), sleep_s, target.config.client.timeout_s))
+        : write(PooledChunks(validated));
+  } catch (const SnapshotLost& lost) {
+    result = {.state = CommitState::given_up, .why_given_up = lost.what(), .is_lost = true};
   } catch (const TooLarge&) {
     fault = Fault::lasting;
     throw;
-  } catch (const Error&) {
+  } catch (const Error& error) {
+    // Among ranks it goes on trying, since the others must hear that it gives up.
+    if (is_withdrawn() && world_size == 1) {
+      result = {.state = CommitState::given_up, .why_given_up = error.what(), .is_lost = true};
+      return;
+    }
     newest_committed_attempt = attempt_of_newest_record(*target.disk);
     throw;
   }

@@ -19,9 +19,15 @@ struct WriteJob {
   };
 
   // Checks the snapshot and the run's directory, and then does the committer's work.
-  void run(Pacer& pacer);
+  void run(Pacer& pacer, const std::function<void(double)>& sleep_s);
+
+  // Whether its trainer has stopped streaming it before it was durable.
+  [[nodiscard]] bool is_withdrawn() const {
+    return snapshot.streamed && !snapshot.durable && slot->window().is_closed != 0;
+  }
 
   std::shared_ptr<Slot> slot;
+  Segments pool;
   SlotState snapshot;        // as it was when the write began
   std::uint32_t world_size;  // by which the committer was chosen
   CommitWork work;

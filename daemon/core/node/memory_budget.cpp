@@ -1,6 +1,7 @@
 #include "daemon/core/node/memory_budget.hpp"
 
 #include <algorithm>
+#include <array>
 #include <string>
 #include <vector>
 
@@ -10,6 +11,27 @@ namespace ckptd {
 namespace {
 
 constexpr std::uint64_t kSlotUnit = 64 * kKiB;
+
+std::uint64_t tight(std::uint64_t size_bytes) { return round_up(size_bytes, kSlotUnit); }
+// With some headroom, a state that grows a little needs no new memory.
+std::uint64_t roomy(std::uint64_t size_bytes) {
+  return size_bytes == 0 ? 0 : tight(size_bytes + size_bytes / 32 + kSlotUnit);
+}
+std::uint64_t total_of(const protocol::Grant& grant) {
+  return grant.slots * grant.slot_bytes + grant.pool_bytes;
+}
+
+// The grants for that many slots, the most generous first.
+std::array<protocol::Grant, 3> grants_for(const protocol::Demand& demand, std::uint32_t slots,
+                                          std::uint64_t present_slot_bytes) {
+  const std::uint64_t slot_bytes = std::max<std::uint64_t>(demand.slot_bytes, 1);
+  const bool is_reusable = present_slot_bytes >= slot_bytes && present_slot_bytes <= 2 * roomy(slot_bytes);
+  const std::uint64_t usual = is_reusable ? present_slot_bytes : roomy(slot_bytes);
+  const std::uint64_t pool_bytes = demand.least_pool_bytes(slots);
+  return {{{slots, usual, roomy(pool_bytes) + tight(demand.extra_bytes)},
+           {slots, usual, roomy(pool_bytes)},
+           {slots, tight(slot_bytes), tight(pool_bytes)}}};
+}
 
 void sort_longest_idle_first(std::vector<Run*>& runs) {
   std::sort(runs.begin(), runs.end(), [](Run* a, Run* b) { return a->idle_since_s() < b->idle_since_s(); });
@@ -29,35 +51,73 @@ std::uint64_t MemoryBudget::reserved_bytes() const {
   return total;
 }
 
-std::optional<Ring::Grant> MemoryBudget::make_room(const Run& run, std::uint64_t need_bytes) {
-  if (need_bytes > 2 * limits::kStateBytes)
+protocol::Grant MemoryBudget::make_room(const Run& run, const protocol::Demand& demand) {
+  if (std::max({demand.slot_bytes, demand.held_bytes, demand.changed_bytes, demand.extra_bytes}) >
+      2 * limits::kStateBytes)
     fail(ErrorCode::invalid_argument, "the state is over the limit of ", format_bytes(limits::kStateBytes));
-  const std::uint64_t current = run.ring().slot_bytes();
-  if (run.ring().granted_slots() > 0 && current >= need_bytes) return std::nullopt;
-  const std::uint64_t tight = round_up(std::max<std::uint64_t>(need_bytes, 1), kSlotUnit);
-  // With some headroom, a state that grows a little needs no new slots.
-  const std::uint64_t roomy = round_up(need_bytes + need_bytes / 32 + kSlotUnit, kSlotUnit);
-  const bool reusable = current >= need_bytes && current <= 2 * roomy;
-  // Slots beyond two must leave room for the job's other ranks here, which will ask for about as much.
+  const auto share = fair_share(run);
+  std::string shortage;
+  for (std::uint32_t slots = run.wanted_slots(); slots > 0; --slots) {
+    auto grants = grants_for(demand, slots, run.ring().grant().slot_bytes);
+    for (protocol::Grant& grant : grants) {
+      const bool is_last_resort = slots == 1 && !demand.may_stream;
+      if ((share && total_of(grant) > *share && !is_last_resort) || !try_make_room(run, grant)) continue;
+      grant.shortage = std::move(shortage);
+      return std::move(grant);
+    }
+    shortage = explain(run, grants.back());
+  }
+  if (!demand.may_stream)
+    fail(ErrorCode::out_of_memory, "cannot lend a slot of ", run.label(), ": ", shortage);
+  protocol::Grant window =
+      window_for(run, grants_for(demand, 1, run.ring().grant().slot_bytes)[0].slot_bytes);
+  try_make_room(run, window);
+  window.shortage = std::move(shortage);
+  return window;
+}
+
+std::optional<std::uint64_t> MemoryBudget::fair_share(const Run& run) const {
+  const std::uint64_t own_bytes = run.ring().demand().held_bytes;
   std::uint64_t asking = 1;
   std::uint64_t taken = 0;
   for (const Run* other : runs_.all()) {
     if (other == &run || other->is_idle()) continue;
-    const bool sibling = other->directory() == run.directory() && other->ring().granted_slots() == 0;
-    sibling ? ++asking : taken += other->ring().charge();
-  }
-  for (std::uint32_t slots = run.wanted_slots(); slots >= 2; --slots) {
-    if (slots > 2 && asking > 1 && taken + asking * slots * roomy > budget_bytes_) continue;
-    for (const std::uint64_t slot_bytes : {reusable ? current : roomy, tight}) {
-      if (const Ring::Grant grant{slots, slot_bytes}; try_make_room(run, grant)) return grant;
+    // Ranks that were alike so far will most likely grow alike.
+    const std::uint64_t other_bytes = other->ring().demand().held_bytes;
+    const bool is_alike =
+        other->ring().grant().slots == 0 ||
+        (own_bytes > 0 && 4 * std::min(own_bytes, other_bytes) >= 3 * std::max(own_bytes, other_bytes));
+    if (other->directory() == run.directory() && other->has_trainer() && is_alike) {
+      ++asking;
+    } else {
+      taken += other->ring().charge();
     }
   }
-  refuse(run, tight);
+  return asking == 1 ? std::nullopt
+                     : std::optional((budget_bytes_ - std::min(budget_bytes_, taken)) / asking);
+}
+
+// The smallest is granted whatever the budget, so that no run can keep another from saving.
+protocol::Grant MemoryBudget::window_for(const Run& run, std::uint64_t slot_bytes) const {
+  const std::uint64_t left =
+      fair_share(run).value_or(budget_bytes_ - std::min(budget_bytes_, taken_bytes(run)));
+  const std::uint64_t cells =
+      std::clamp<std::uint64_t>(left / 2 / kChunkBytes, StreamWindow::kFewestCells, StreamWindow::kMostCells);
+  return {1, slot_bytes, cells * kChunkBytes, true};
+}
+
+std::uint64_t MemoryBudget::taken_bytes(const Run& run) const {
+  std::uint64_t total = 0;
+  for (const Run* other : runs_.all())
+    total += other == &run || other->is_idle() ? 0 : other->ring().charge();
+  return total;
 }
 
 // Frees idle rings only if that is enough.
-bool MemoryBudget::try_make_room(const Run& run, const Ring::Grant& grant) {
-  const std::uint64_t cost = run.ring().cost(grant);
+bool MemoryBudget::try_make_room(const Run& run, const protocol::Grant& grant) {
+  // A ring that is to shrink is judged by what it will hold.
+  const std::uint64_t cost =
+      run.ring().cost(grant) <= run.ring().resident_bytes() ? total_of(grant) : run.ring().cost(grant);
   const std::uint64_t resident = run.ring().resident_bytes();
   std::uint64_t others = 0;
   std::uint64_t promised = 0;  // granted to other runs, whose slots are still being made
@@ -84,25 +144,27 @@ bool MemoryBudget::try_make_room(const Run& run, const Ring::Grant& grant) {
   return true;
 }
 
-void MemoryBudget::refuse(const Run& run, std::uint64_t slot_bytes) const {
-  const std::uint64_t cost = run.ring().cost({2, slot_bytes});
-  const std::string what = cat("cannot reserve ", format_bytes(cost), " for ", run.label(), " (2 slots of ",
-                               format_bytes(slot_bytes), "): ");
-  std::uint64_t others = 0;
-  std::string holders;
+std::string MemoryBudget::explain(const Run& run, const protocol::Grant& grant) const {
+  const std::uint64_t cost = total_of(grant);
+  const std::string what =
+      cat(grant.slots == 1 ? "one slot needs " : cat(grant.slots, " slots need "), format_bytes(cost));
+  const auto share = fair_share(run);
+  if (taken_bytes(run) + cost <= budget_bytes_ && cost <= share.value_or(cost)) {
+    return cat(what, ", and only ", format_bytes(services_.available_memory_bytes()),
+               " of memory is free. Free some, raise the job's memory limit, or save less");
+  }
+  constexpr std::size_t kMostNamed = 4;
+  std::vector<std::string> holders;
   for (const Run* other : runs_.all()) {
     const std::uint64_t charge = other->ring().charge();
-    if (other == &run || other->is_idle() || charge == 0) continue;
-    others += charge;
-    holders +=
-        cat(holders.empty() ? ", of which " : " and ", other->label(), " holds ", format_bytes(charge));
+    if (other->directory() == run.directory() || other->is_idle() || charge == 0 ||
+        holders.size() == kMostNamed)
+      continue;
+    holders.push_back(cat(other->label(), " holds ", format_bytes(charge)));
   }
-  if (others + cost <= budget_bytes_) {
-    fail(ErrorCode::out_of_memory, what, "only ", format_bytes(services_.available_memory_bytes()),
-         " of memory is free. Free some, raise the job's memory limit, or save less");
-  }
-  fail(ErrorCode::out_of_memory, what, "memory_budget is ", format_bytes(budget_bytes_), holders,
-       ". Raise daemon.memory_budget, or save less");
+  return cat(what, run.has_other_ranks() ? " for each rank" : "", ", and the node's memory_budget is ",
+             format_bytes(budget_bytes_), holders.empty() ? "" : ", of which ", join(holders, " and "),
+             ". Raise daemon.memory_budget, or save less");
 }
 
 void MemoryBudget::expire_rings() {
@@ -111,7 +173,7 @@ void MemoryBudget::expire_rings() {
   for (Run* run : runs_.all()) {
     if (run->has_trainer()) continue;
     if (now_s - run->idle_since_s() > ring_lifetime_s_) run->expire_ring();
-    if (run->ring().size() > 0) departed.push_back(run);
+    if (!run->ring().is_empty()) departed.push_back(run);
   }
   // While memory is short, one ring goes each second.
   if (departed.empty() || now_s - checked_at_s_ < 1) return;
@@ -121,7 +183,7 @@ void MemoryBudget::expire_rings() {
   sort_longest_idle_first(departed);
   for (Run* run : departed) {
     run->expire_ring();
-    if (run->ring().size() == 0)
+    if (run->ring().is_empty())
       return log::info(run->label(), ": freed its ring, since only ", format_bytes(available),
                        " of memory is free");
   }

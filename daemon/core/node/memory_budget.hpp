@@ -15,9 +15,9 @@ class MemoryBudget {
   // `total_bytes` is what the machine or the cgroup has in all.
   void configure(const Config::Daemon& config, std::uint64_t total_bytes);
 
-  // Finds room for as many slots of at least `need_bytes` as the run wants, or for at least two, and frees
-  // idle rings if it must. Empty when the run's present grant will do. Throws when there is no room.
-  std::optional<Ring::Grant> make_room(const Run& run, std::uint64_t need_bytes);
+  // Finds room for as many snapshots as the run wants, or else for fewer, or else for a window to stream
+  // through. It frees idle rings if it must. Throws only when that is no use, as for a loan.
+  protocol::Grant make_room(const Run& run, const protocol::Demand& demand);
   // Frees the rings that have had no trainer for daemon.ring_lifetime, or sooner when memory runs short.
   void expire_rings();
 
@@ -25,8 +25,14 @@ class MemoryBudget {
   [[nodiscard]] std::uint64_t reserved_bytes() const;
 
  private:
-  bool try_make_room(const Run& run, const Ring::Grant& grant);
-  [[noreturn]] void refuse(const Run& run, std::uint64_t slot_bytes) const;
+  // What the budget leaves each of the job's ranks that are about to ask for as much as this one.
+  [[nodiscard]] std::optional<std::uint64_t> fair_share(const Run& run) const;
+  bool try_make_room(const Run& run, const protocol::Grant& grant);
+  [[nodiscard]] protocol::Grant window_for(const Run& run, std::uint64_t slot_bytes) const;
+  // Why that grant cannot be had, and what to do about it.
+  [[nodiscard]] std::string explain(const Run& run, const protocol::Grant& grant) const;
+  // Of the other runs that are not idle.
+  [[nodiscard]] std::uint64_t taken_bytes(const Run& run) const;
 
   const Services& services_;
   const RunTable& runs_;

@@ -82,7 +82,9 @@ void Node::dispatch(protocol::Message message, const Reply& reply) {
 
   if (run == nullptr || !run->is_open()) fail(ErrorCode::invalid_argument, "this connection has no open run");
   if (const auto* request = std::get_if<Reserve>(&body))
-    return run->reserve(request->numa_node, budget_.make_room(*run, request->slot_bytes), reply);
+    return run->reserve(*request, budget_.make_room(*run, request->demand), reply);
+  if (std::holds_alternative<TakeSeat>(body)) return neighbours_.seat(*run, reply);
+  if (const auto* request = std::get_if<Borrow>(&body)) return neighbours_.lend(*run, *request, reply);
   run->handle(body, reply);
 }
 
@@ -142,7 +144,7 @@ void Node::advance_runs(const std::vector<Run*>& runs, const std::set<DirectoryI
   scheduler_.start_writes();
   for (Run* run : runs) {
     run->publish_progress(write_progress_);
-    if (!run->is_idle() || run->ring().size() > 0 || run->is_working()) continue;
+    if (!run->is_idle() || !run->ring().is_empty() || run->is_working()) continue;
     shutdown_.forget(*run);
     scheduler_.forget(*run);
     runs_.erase(*run);

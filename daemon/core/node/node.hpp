@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "daemon/core/node/memory_budget.hpp"
+#include "daemon/core/node/neighbours.hpp"
 #include "daemon/core/node/opener.hpp"
 #include "daemon/core/node/run_table.hpp"
 #include "daemon/core/node/shutdown.hpp"
@@ -59,6 +60,7 @@ class Node {
   RunTable runs_{services_, share_};
   RunOpener opener_{services_, runs_};
   MemoryBudget budget_{services_, runs_};
+  Neighbours neighbours_{runs_};
   Shutdown shutdown_{runs_};
   WriteScheduler scheduler_{runs_, shutdown_, share_};
   bool all_are_touched_ = false;

@@ -21,7 +21,9 @@ void PersistTimer::restart(const Exposure& exposure) {
 std::optional<double> PersistTimer::interval_s() const {
   if (!target_.duties.leads_job) return std::nullopt;
   Observations seen{1e-6 * static_cast<double>(trainer_.control().stall_us), persister_.write_s(), exposure_};
-  if (seen.write_s == 0) seen.write_s = static_cast<double>(ring_.slot_bytes()) / kAssumedBytesPerSecond;
+  if (seen.write_s == 0)
+    seen.write_s =
+        static_cast<double>(ring_.demand().slot_bytes + ring_.demand().held_bytes) / kAssumedBytesPerSecond;
   seen.exposure.seconds += services_.now_s() - trainer_.opened_at_s();
   return persist_interval_s(target_.config.interval, seen);
 }

@@ -78,7 +78,8 @@ void Run::on_claimed(Opening& opening, const RunClaim& claim, const Reply& reply
     return keep_ring();
   }
   keep_ring();
-  if (ring_.granted_slots() > wanted_slots()) ring_.grant({wanted_slots(), ring_.slot_bytes()});
+  // The last trainer's grant may be for another ring.slots, or from when memory was short.
+  if (!resumes && (ring_.grant().slots != wanted_slots() || ring_.grant().streams)) ring_.revoke_grant();
 
   std::vector<Fd> fds = ring_.descriptors();
   fds.insert(fds.begin(), trainer_.finish_opening());
@@ -261,9 +262,13 @@ void Run::close(const protocol::Close& request, const Reply& reply) {
   lease_.after_queued([reply, failure] { reply.done_or(*failure); });
 }
 
-void Run::reserve(numa::Node node, const std::optional<Ring::Grant>& grant, const Reply& reply) {
-  ring_.place_on(node);
-  if (grant) ring_.grant(*grant);
+void Run::reserve(const protocol::Reserve& request, protocol::Grant grant, const Reply& reply) {
+  const protocol::Grant& before = ring_.grant();
+  if (!grant.shortage.empty() && (grant.slots != before.slots || grant.streams != before.streams))
+    log::warning(label(), grant.streams ? ": streams its checkpoints" : ": has fewer slots", ", since ",
+                 grant.shortage);
+  ring_.place_on(request.numa_node);
+  ring_.set_grant(std::move(grant), request.demand);
   announce_ring();
   reply(protocol::Done{});
 }
@@ -271,7 +276,7 @@ void Run::reserve(numa::Node node, const std::optional<Ring::Grant>& grant, cons
 void Run::announce_ring(const std::string& error) {
   if (!trainer_.is_open()) return;
   try {
-    trainer_.tell(protocol::Ring{ring_.granted_slots(), ring_.slot_bytes(), error}, ring_.descriptors());
+    trainer_.tell(protocol::Ring{ring_.grant(), error}, ring_.descriptors());
   } catch (const SystemError& failure) {
     // Without a grant, the trainer's next save asks again.
     trainer_.tell(protocol::Ring{.error = cat("the daemon cannot hand over the ring: ", failure.what())});
@@ -317,7 +322,7 @@ void Run::advance(bool exiting) {
   persister_.advance(exiting);
   mirror_.advance();
   // Once the uploads are over, the next daemon has no use for a run without slots.
-  if (ring_keeper_.is_kept_for_uploads() && !mirror_.owes() && !exiting && ring_.size() == 0) keep_ring();
+  if (ring_keeper_.is_kept_for_uploads() && !mirror_.owes() && !exiting && ring_.is_empty()) keep_ring();
   if (must_keep_ring_) keep_ring();
   if (persister_.take_lease_loss()) lease_.renew_soon();
   lease_.advance(exiting);

@@ -64,12 +64,20 @@ class Run {
   // Changes while its writes, the other ranks' or its transfers advance.
   [[nodiscard]] std::uint64_t progress() const;
 
+  // ---- For the other ranks on this node
+
+  [[nodiscard]] const std::string& uuid() const { return target_.uuid; }
+  [[nodiscard]] std::uint32_t rank() const { return target_.rank; }
+  [[nodiscard]] bool has_other_ranks() const { return target_.has_other_ranks(); }
+  [[nodiscard]] const protocol::AttemptKey& attempt() const { return trainer_.attempt(); }
+  void seat_trainer(std::shared_ptr<Seat> seat) { trainer_.set_seat(std::move(seat)); }
+
   // ---- For the memory budget
 
   [[nodiscard]] const Ring& ring() const { return ring_; }
   [[nodiscard]] std::uint32_t wanted_slots() const { return target_.config.slots; }
-  // Answers a Reserve that the budget has allowed. Without a `grant`, the ring stays as it is.
-  void reserve(numa::Node node, const std::optional<Ring::Grant>& grant, const Reply& reply);
+  // Answers a Reserve that the budget has allowed.
+  void reserve(const protocol::Reserve& request, protocol::Grant grant, const Reply& reply);
   // Does nothing unless the run is idle.
   void free_ring();
   // The same, but it first gives up snapshots that cannot be written and that a later attempt has superseded.

@@ -45,6 +45,12 @@ AtRisk at_risk(const RunParts& run, const SnapshotHeader& captured) {
           std::max(0.0, captured.time - std::max(opened_at, durable ? durable->time : 0))};
 }
 
+// How its snapshots are kept, once it has asked for memory.
+Value ring_mode(const protocol::Grant& grant) {
+  if (grant.slots == 0) return {};
+  return grant.streams ? "streaming" : grant.slots == 1 ? "one slot" : "ring";
+}
+
 }  // namespace
 
 Value run_status(const RunParts& run) {
@@ -55,6 +61,7 @@ Value run_status(const RunParts& run) {
   const auto& durable = run.persister.durable();
   const auto& failure = run.persister.failure();
   const Persister::Totals& totals = run.persister.totals();
+  const protocol::Grant& grant = run.ring.grant();
   const auto counter = [&trainer](auto member) {
     return trainer.is_open() ? Value(std::min<std::uint64_t>(trainer.control().*member, INT64_MAX)) : Value();
   };
@@ -77,6 +84,7 @@ Value run_status(const RunParts& run) {
       {"error", failure ? Value(failure->message) : Value()},
       {"captures", counter(&ControlPage::captures)},
       {"skips", counter(&ControlPage::skips)},
+      {"copied_bytes", counter(&ControlPage::copied_bytes)},
       {"stall_seconds",
        trainer.is_open() ? Value(1e-6 * static_cast<double>(trainer.control().stall_us)) : Value()},
       {"durable_time", durable ? Value(durable->time) : Value()},
@@ -89,6 +97,9 @@ Value run_status(const RunParts& run) {
       {"scrub_faults", run.scrubber.faults()},
       {"remote", run.mirror.status()},
       {"slots", run.ring.size()},
+      {"ring_mode", ring_mode(grant)},
+      {"crash_cost", grant.slots > 0 ? Value(grant.crash_cost()) : Value()},
+      {"ring_shortage", grant.slots > 0 && !grant.shortage.empty() ? Value(grant.shortage) : Value()},
       {"ring_bytes", run.ring.resident_bytes()},
       {"io", run.target.disk->describe_io()},
   };

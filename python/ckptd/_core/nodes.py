@@ -11,6 +11,7 @@ from ckptd import _native
 
 SHARDS = "shards"  # a list of the boxes that one rank has of one tensor
 PER_RANK = "ckptd.per_rank"  # not stored as a tag: it marks its payload as belonging to this rank alone
+REPLICATED = "ckptd.replicated"  # the same, for a payload that all ranks should hold alike
 
 # In the description of a target, these say how the checkpoint is checked against it. No file holds them.
 EXACT = "ckptd.exact"  # the keys, shapes and dtypes within must match

@@ -42,6 +42,16 @@ class PerRank:
     value: Any
 
 
+@dataclass
+class Replicated:
+    """A value that all ranks should hold alike, so that a node's ranks may each capture a share of it.
+
+    It is still compared at each save. Large tensors are dealt that way without this mark.
+    """
+
+    value: Any
+
+
 @dataclass(frozen=True)
 class DeviceMesh:
     axis_names: tuple[str, ...]

@@ -20,7 +20,7 @@ _KINDS = (
     "jax_arrays",
     "shards",
     "nnx",
-    "per_rank",
+    "marks",
     "graphs",
     "generators",
     "optimizers",

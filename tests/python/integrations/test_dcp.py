@@ -14,7 +14,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from ckptd.integrations._kit import open_runs
 from ckptd.integrations.dcp import StorageReader, StorageWriter
-from programs import ROOT, ckpt, wait_until
+from programs import NO_ROOM, ROOT, ckpt, wait_until
 from torch.distributed.checkpoint.state_dict_loader import _load_state_dict_from_keys
 from trainers import FIXTURES, MIB, history, persist_steps, steps_in
 
@@ -124,6 +124,25 @@ report(digests=digests(training.parts))
     for size, layout, read_only in [(3, "fsdp", False), (1, "plain", True)]:
         reports = start_job(size, TRAINING + loading, layout=layout, read_only=read_only).wait()
         assert reports == [{"digests": saved["digests"]}] * size
+
+
+@pytest.mark.parametrize("has_room", [True, False])
+def test_replicas_are_divided_among_the_ranks_or_streamed(run, start_job, start_daemon, has_room):
+    start_daemon("" if has_room else NO_ROOM)
+    script = """
+from programs import copied_bytes
+replica_at = lambda step: torch.randn(1 << 20, generator=torch.Generator().manual_seed(step))
+for step in range(4):
+    dcp.save({"w": replica_at(step)}, storage_writer=StorageWriter(run, step, persist=step == 3))
+copied = copied_bytes()[rank]
+target = {"w": torch.zeros(1 << 20)}
+dcp.load(target, storage_reader=StorageReader(run))
+assert torch.equal(target["w"], replica_at(3))
+report(share=copied / target["w"].nbytes)
+"""
+    shares = [report["share"] for report in start_job(4, IMPORTS + script).wait()]
+    assert 0 < max(shares) <= 0.3 or not has_room
+    assert steps_in(run) == [3]
 
 
 def test_ranks_with_unlike_keys_groups_and_plans(run, start_job):
@@ -491,7 +510,7 @@ def test_a_last_save_that_found_no_slot_fails_the_job(run, start_daemon):
     start_daemon('[ring]\nslots = 2\n[storage]\nmax_write_rate = "2MiB/s"\ncompression = "off"')
     dcp.save({"w": torch.randn(MIB // 2)}, storage_writer=StorageWriter(run, persist=True))
     assert [save({"w": torch.zeros(MIB // 2)}, run).skipped for _ in range(2)] == [False, True]
-    with pytest.warns(UserWarning), pytest.raises(ckptd.Error, match="step 3, found no free slot"):
+    with pytest.warns(UserWarning), pytest.raises(ckptd.Error, match="step 3, found no room in memory"):
         open_runs.close(run)
 
 

@@ -8,7 +8,7 @@ import signal
 import ckptd
 import pytest
 from forks import Forks
-from programs import ckpt, run_status, wait_until
+from programs import NO_ROOM, ckpt, copied_bytes, run_status, wait_until
 from trainers import FIXTURES, packs_of
 
 EVALUATING = {"eval_strategy": "steps", "eval_steps": 2, "save_steps": 2}
@@ -358,6 +358,26 @@ def test_two_ranks_resume_from_memory_and_one_rank_from_their_checkpoint(jobs, t
     assert folders(jobs.out) == jobs.checkpoints() == [8, 12]
     alone = jobs.train(resume=jobs.out / "checkpoint-8")
     assert alone["began_at"] == 8 and "per-rank values are not restored" in alone["warnings"]
+
+
+def test_two_ranks_each_capture_half_and_resume_exactly(jobs):
+    options = {"width": 128, "ranks": 2}
+    jobs.kill_after(7, **options)
+    copied = copied_bytes()
+    resumed = jobs.train(**options)
+    assert (resumed["began_at"], resumed["sources"][0], resumed["warnings"]) == (7, "memory", "")
+    assert resumed["outcome"] == jobs.stock(**options)
+    assert 0 < max(copied) < 0.6 * ckptd.RunHistory(jobs.run).latest().raw_bytes
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_with_no_room_in_memory_the_saves_stream_and_resume_exactly(jobs, start_daemon, ranks):
+    start_daemon(NO_ROOM)
+    jobs.kill_after(6, policy={"interval": "off"}, ranks=ranks)
+    resumed = jobs.train(policy={"interval": "off"}, ranks=ranks)
+    assert resumed["began_at"] == 4 and "does not fit in memory" in resumed["warnings"]
+    assert resumed["outcome"] == jobs.stock(ranks=ranks)
+    assert folders(jobs.out) == jobs.checkpoints() == [4, 8, 12]
 
 
 def test_the_mixin_resumes_trl_s_trainer_exactly(jobs):

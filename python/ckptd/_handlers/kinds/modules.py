@@ -6,6 +6,7 @@ from typing import Any
 from ckptd._core.errors import Error
 from ckptd._core.frameworks import is_torch
 from ckptd._core.nodes import EXACT, OPEN, Node, callback, has_skipped, hint
+from ckptd._core.shards import Replicated
 from ckptd._handlers import absent, module_trial, registry, wrappers
 from ckptd._handlers.base import Packing, ParameterNames, Unpacking
 from ckptd._handlers.kinds import tensors
@@ -53,7 +54,9 @@ def parameter_names(state: Any) -> ParameterNames:
         if (id(value), depth) in seen:
             return
         seen[id(value), depth] = value
-        if registry.in_family(value, ModuleHandler):
+        if isinstance(value, Replicated):
+            search(value.value, prefix, depth)
+        elif registry.in_family(value, ModuleHandler):
             module = _module_of(value)
             plain = wrappers.PlainNames(module)
             for name, parameter in module.named_parameters():

@@ -1,18 +1,18 @@
-"""`ckptd.PerRank`: a value that belongs to one rank alone."""
+"""`ckptd.PerRank` and `ckptd.Replicated`, which say whether the ranks hold a value alike."""
 
 from typing import Any
 
-from ckptd._core.nodes import PER_RANK, Node
-from ckptd._core.shards import PerRank
+from ckptd._core.nodes import PER_RANK, REPLICATED, Node
+from ckptd._core.shards import PerRank, Replicated
 from ckptd._handlers.base import Handler, Packing, Unpacking
 
 
-class PerRankHandler(Handler):
+class MarkHandler(Handler):
     def matches(self, value: Any) -> bool:
-        return isinstance(value, PerRank)
+        return isinstance(value, PerRank | Replicated)
 
     def pack(self, value: Any, packer: Packing) -> object:
-        return Node(PER_RANK, value.value)
+        return Node(PER_RANK if isinstance(value, PerRank) else REPLICATED, value.value)
 
     def fill(self, target: Any, node: Any, unpacker: Unpacking) -> Any:
         target.value = unpacker.fill(target.value, node)
@@ -23,4 +23,4 @@ class PerRankHandler(Handler):
         return unpacker.build(node, like.value)
 
 
-HANDLER = PerRankHandler()
+HANDLER = MarkHandler()
