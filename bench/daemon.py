@@ -6,17 +6,17 @@ import select
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import ckptd
 
-from bench.harness import evict, finish_gpu_work, timed
+from bench.harness import evict, finish_gpu_work, sampled, stir, timed
 from bench.training import State
 
 # More saves than a ring has slots: the first use of each slot allocates it.
@@ -37,12 +37,13 @@ def daemon_pid() -> int:
 
 
 @contextmanager
-def private_daemon() -> Iterator[None]:
+def private_daemon(settings: str = "") -> Iterator[None]:
     """Points clients at a new socket, where the first starts a daemon, and stops that daemon at the end."""
     # Not in the scratch directory, whose path may be too long for a socket.
     with tempfile.TemporaryDirectory(prefix="ckptd-") as directory:
         socket = Path(directory) / "socket"
-        with mock.patch.dict(os.environ, CKPTD_SOCKET=str(socket)):
+        (file := Path(directory) / "ckptd.toml").write_text(settings)
+        with mock.patch.dict(os.environ, CKPTD_SOCKET=str(socket), CKPTD_CONFIG=str(file)):
             try:
                 yield
             finally:
@@ -64,23 +65,8 @@ def resident_bytes(pid: int) -> int:
     return 1024 * sum(int(line.split()[1]) for line in lines if line.startswith(("RssAnon:", "RssFile:")))
 
 
-@contextmanager
-def sampled_memory(pid: int) -> Iterator[list[int]]:
-    """Collects a process's resident bytes every 10 ms."""
-    samples = [resident_bytes(pid)]
-    done = threading.Event()
-
-    def sample() -> None:
-        while not done.wait(0.01):
-            samples.append(resident_bytes(pid))
-
-    sampler = threading.Thread(target=sample)
-    sampler.start()
-    try:
-        yield samples
-    finally:
-        done.set()
-        sampler.join()
+def sampled_memory(pid: int) -> AbstractContextManager[list[int]]:
+    return sampled(partial(resident_bytes, pid))
 
 
 def config(**tables: Table) -> dict[str, Table]:
@@ -103,9 +89,11 @@ class Run:
     def __exit__(self, *_: object) -> None:
         self.checkpointer.close()
 
-    def warm_up(self, state: object) -> None:
+    def warm_up(self, tensors: State, state: object = None) -> None:
+        """Saves the tensors, or a state that holds them. They change each time, and end as they were."""
         for _ in range(WARM_UP_SAVES):
-            self.save(state)
+            stir(tensors)
+            self.save(state or tensors)
 
     def save(self, state: object, *, persist: bool = False) -> ckptd.Save:
         self.step += 1
@@ -123,6 +111,10 @@ class Run:
         if save.skipped:
             raise RuntimeError(f"step {self.step} was skipped, so its time is not that of a capture")
         return seconds
+
+    def capture_changed(self, state: State) -> float:
+        stir(state)
+        return self.capture(state)
 
     def persist(self, state: object) -> float:
         os.sync()  # as before fio's write: blocks that were just freed may still have to be discarded

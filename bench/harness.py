@@ -5,19 +5,23 @@ import os
 import random
 import subprocess
 import sys
+import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
+from bench.gpt import gpt2
 from bench.report import Report
 from bench.training import State
 
 ROOT = Path(__file__).parent.parent
 NOISE_ELEMENTS = 2**22
+TENSOR_ELEMENTS = 1_250_000
 
 # Does one trial, with any preparation that it needs, and returns the seconds that count.
 Trial = Callable[[], float]
@@ -71,6 +75,31 @@ def interleave(trials: Mapping[str, Trial], *, rounds: int, warm_up: int = 1) ->
     return {name: samples[warm_up:] for name, samples in seconds.items()}
 
 
+def shared_bytes() -> int:
+    """The machine's shared memory."""
+    lines = Path("/proc/meminfo").read_text().splitlines()
+    return 1024 * next(int(line.split()[1]) for line in lines if line.startswith("Shmem:"))
+
+
+@contextmanager
+def sampled(measure: Callable[[], int]) -> Iterator[list[int]]:
+    """Collects a figure every 10 ms."""
+    samples = [measure()]
+    done = threading.Event()
+
+    def sample() -> None:
+        while not done.wait(0.01):
+            samples.append(measure())
+
+    sampler = threading.Thread(target=sample)
+    sampler.start()
+    try:
+        yield samples
+    finally:
+        done.set()
+        sampler.join()
+
+
 def size_bytes(state: State) -> int:
     return sum(tensor.nbytes for tensor in state.values())
 
@@ -95,6 +124,30 @@ def refill(state: State) -> None:
         for piece in tensor.view(-1).split(NOISE_ELEMENTS):
             start = random.randrange(2**16)
             torch.mul(noise[start : start + len(piece)], random.uniform(0.5, 1), out=piece)
+
+
+def stir(state: State) -> None:
+    """Changes every element, as an optimizer's step does, so that a capture has to copy them all."""
+    torch._foreach_neg_(list(state.values()))
+
+
+def noise_state(total_bytes: float) -> State:
+    """Tensors of 5 MB."""
+    state = {str(i): torch.empty(TENSOR_ELEMENTS) for i in range(round(total_bytes / 4 / TENSOR_ELEMENTS))}
+    refill(state)
+    return state
+
+
+def gpt2_with_moments(device: str) -> State:
+    with torch.device("meta"):
+        weights = gpt2().state_dict()
+    state = {
+        f"{kind}.{name}": torch.empty(weight.shape, device=device)
+        for kind in ("model", "exp_avg", "exp_avg_sq")
+        for name, weight in weights.items()
+    }
+    refill(state)
+    return state
 
 
 def require_same_bits(restored: State, saved: State) -> None:

@@ -15,6 +15,7 @@
 #include "store/commit/joint.hpp"
 #include "store/format/files.hpp"
 #include "store/format/run_file.hpp"
+#include "tests/support/dense_chunks.hpp"
 
 namespace ckptd {
 namespace {
@@ -54,14 +55,13 @@ struct Rank {
     data.resize(place_arrays(flat, 0));
     for (std::size_t i = 0; i < flat.arrays.size(); ++i)
       std::memcpy(&data[flat.arrays[i].slot_offset], flat.sources[i]->data, flat.arrays[i].size_bytes());
-    snapshot.header = {{1, 1}, 1, rank, size, 0, data.size()};
-    snapshot.description = {flat.tree, flat.arrays, {}, "null"};
-    snapshot.data = data;
-    commit.emplace(disk, snapshot.header);
+    snapshot.emplace(SnapshotHeader{{1, 1}, 1, rank, size, 0, data.size()},
+                     Description{flat.tree, flat.arrays, {}, "null"}, data);
+    commit.emplace(disk, snapshot->header());
   }
 
   std::vector<std::byte> data;
-  Snapshot snapshot;
+  std::optional<test::DenseChunks> snapshot;
   std::optional<JointCommit> commit;
 };
 
@@ -89,14 +89,14 @@ Value simulate(const std::string& directory, std::uint32_t size) {
   for (std::uint32_t rank = 0; rank < size; ++rank) ranks.emplace_back(disk, rank, size);
   Pacer pacer;
   const double offers_s = seconds_of([&] {
-    for (Rank& rank : ranks) rank.commit->offer(SlotChunks(rank.snapshot), pacer);
+    for (Rank& rank : ranks) rank.commit->offer(*rank.snapshot, pacer);
   });
   const double assign_s = best_of_three([&] { ranks[0].commit->assign(std::nullopt); });
   const double parts_s = seconds_of([&] {
-    for (Rank& rank : ranks) rank.commit->deliver(SlotChunks(rank.snapshot), {Cause::demanded}, {}, pacer);
+    for (Rank& rank : ranks) rank.commit->deliver(*rank.snapshot, {Cause::demanded}, {}, pacer);
   });
   const double commit_s = best_of_three([&] { ranks[0].commit->commit(pacer); });
-  const CheckpointId id = ranks[0].snapshot.header.id;
+  const CheckpointId id = ranks[0].snapshot->header().id;
   const double resharded_s = restore(*disk, size * kRowsPerRank, size * 3 / 4);
   // With all the other manifests gone, a restore that read one would fail.
   for (std::uint32_t rank = 0; rank + 1 < size; ++rank) disk->remove(paths::manifest(id, rank));

@@ -7,18 +7,15 @@ from functools import partial
 from pathlib import Path
 
 import ckptd
-import torch
 from torch import distributed
 
 from bench import fio
 from bench.daemon import Run, ckpt, daemon_pid, private_daemon, sampled_memory
-from bench.harness import Bench, interleave, new_processes, refill, size_bytes
-from bench.training import State
+from bench.harness import TENSOR_ELEMENTS, Bench, interleave, new_processes, noise_state, refill, size_bytes
 
 SIZES_GB = (0.5, 1, 2.5, 5)
 RANKS = 8
 RANKS_GB = 2
-TENSOR_ELEMENTS = 1_250_000
 ROUNDS = 3
 WRITE_ROUNDS = 11  # one write may take three times as long as the next
 TABLES = {"ring": {"slots": 2}, "retention": {"keep_last": 1}}
@@ -33,6 +30,10 @@ def run(bench: Bench) -> None:
     for column in ("stall ms/GB", "ring restore ms/GB", "rings over state", "durable over fio"):
         first, *_, last = (row[column] for row in rows.values())
         bench.report.at_most(f"{column}: at {SIZES_GB[-1]} GB over at {SIZES_GB[0]}", last / first, 1.25)
+    largest = rows[f"{SIZES_GB[-1]} GB"]
+    bench.report.at_least(
+        f"durable rate at {SIZES_GB[-1]} GB over fio's", 1 / largest["durable over fio"], 0.9
+    )
     bench.report.at_most("the daemon's peak MiB", max(row["daemon MiB"] for row in rows.values()), 256)
     bench.report.at_most("the trainer's added MiB", max(row["trainer MiB"] for row in rows.values()), 64)
 
@@ -45,14 +46,8 @@ def run(bench: Bench) -> None:
     bench.report.figures(f"{RANKS_GB} GB in all on one daemon: the slowest rank's medians", rows)
 
 
-def _state(size_gb: float) -> State:
-    state = {str(i): torch.empty(TENSOR_ELEMENTS) for i in range(round(size_gb * 1e9 / 4 / TENSOR_ELEMENTS))}
-    refill(state)
-    return state
-
-
 def _one_size(scratch: Path, size_gb: float) -> dict[str, float]:
-    state = _state(size_gb)
+    state = noise_state(size_gb * 1e9)
     with (
         sampled_memory(os.getpid()) as own,
         Run(scratch / f"{size_gb}", **TABLES) as ours,
@@ -60,7 +55,7 @@ def _one_size(scratch: Path, size_gb: float) -> dict[str, float]:
     ):
         ours.warm_up(state)
         quick = {
-            "stall": partial(ours.capture, state),
+            "stall": partial(ours.capture_changed, state),
             "ring restore": partial(ours.restore_from_ring, state),
         }
         seconds = interleave(quick, rounds=2 * ROUNDS + 1)
@@ -86,19 +81,19 @@ def _one_size(scratch: Path, size_gb: float) -> dict[str, float]:
 
 def _rank(directory: Path, size: int, rank: int) -> dict[str, float]:
     distributed.init_process_group("gloo", f"file://{directory}.store", rank=rank, world_size=size)
-    own = _state(RANKS_GB / size)
+    own = noise_state(RANKS_GB * 1e9 / size)
     whole, offset = [size * TENSOR_ELEMENTS], [rank * TENSOR_ELEMENTS]
     state = {name: ckptd.Shard(tensor, whole, offset) for name, tensor in own.items()}
     seconds: dict[str, list[float]] = {}
     with Run(directory, **TABLES) as ours, sampled_memory(daemon_pid()) as daemon:
-        ours.warm_up(state)
+        ours.warm_up(own, state)
         for _ in range(2 * ROUNDS - 1):
-            refill(own)
             for name, verb in (
                 ("stall", ours.capture),
                 ("durable", ours.persist),
                 ("ring restore", ours.restore_from_ring),
             ):
+                refill(own)
                 distributed.barrier()
                 seconds.setdefault(f"{name} ms", []).append(1e3 * verb(state))
     distributed.destroy_process_group()

@@ -91,7 +91,7 @@ def _checkpoints(bench: Bench, loop: Loop, device: str) -> float:
             ours.checkpointer.flush()
             return seconds
 
-        ours.warm_up(loop.state)
+        ours.warm_up(loop.tensors(), loop.state)
         others = peers(bench.scratch)
         trials: dict[str, Trial] = {
             "ckptd": persist,

@@ -6,12 +6,19 @@ import time
 from functools import partial
 from pathlib import Path
 
-import torch
-
 from bench import fio
 from bench.daemon import Run, daemon_pid, private_daemon, sampled_memory
-from bench.gpt import gpt2
-from bench.harness import Bench, Trial, copy_trial, devices, interleave, new_processes, refill, size_bytes
+from bench.harness import (
+    Bench,
+    Trial,
+    copy_trial,
+    devices,
+    gpt2_with_moments,
+    interleave,
+    new_processes,
+    refill,
+    size_bytes,
+)
 from bench.orbax_peer import Orbax
 from bench.peers import Peer, TunedStager, dcp_in_background, peers
 from bench.training import State
@@ -25,7 +32,7 @@ KEEP_ONE = {"keep_last": 1}
 
 def run(bench: Bench) -> None:
     for device in devices():
-        state = _gpt2_with_moments(device)
+        state = gpt2_with_moments(device)
         bench.report.note(
             f"GPT-2 124M shapes with AdamW moments, on {device}: {size_bytes(state) / 1e9:.2f} GB in "
             f"{len(state)} tensors of normal random numbers, all drawn anew before each durable save."
@@ -46,23 +53,11 @@ def run(bench: Bench) -> None:
             _new_runs(bench, device)
 
 
-def _gpt2_with_moments(device: str) -> State:
-    with torch.device("meta"):
-        weights = gpt2().state_dict()
-    state = {
-        f"{kind}.{name}": torch.empty(weight.shape, device=device)
-        for kind in ("model", "exp_avg", "exp_avg_sq")
-        for name, weight in weights.items()
-    }
-    refill(state)
-    return state
-
-
 def _stall(bench: Bench, ours: Run, state: State, device: str, orbax: Orbax) -> None:
     ours.warm_up(state)
     # The pair behind a target gets more rounds than the peers, which take longer.
     seconds = interleave(
-        {"copy_": copy_trial(state), "ckptd": partial(ours.capture, state)}, rounds=QUICK_ROUNDS
+        {"copy_": copy_trial(state), "ckptd": partial(ours.capture_changed, state)}, rounds=QUICK_ROUNDS
     )
     dcp = partial(dcp_in_background, state, bench.scratch / "staged")
     stager = TunedStager(cuda=device == "cuda")
@@ -108,7 +103,7 @@ def _cold_restore(bench: Bench, ours: Run, into: State, device: str, others: dic
 
 def _life(directory: Path, device: str, resumes: bool) -> dict[str, float]:
     """The start of a trainer, in a process of its own."""
-    state = _gpt2_with_moments(device)
+    state = gpt2_with_moments(device)
     copy = copy_trial(state)
     found = {"copy_": statistics.median(copy() for _ in range(3))}
     with sampled_memory(os.getpid()) as memory, Run(directory, retention=KEEP_ONE) as ours:
@@ -117,8 +112,8 @@ def _life(directory: Path, device: str, resumes: bool) -> dict[str, float]:
         else:
             ours.checkpointer.reserve(state)
         time.sleep(PAUSE_S)
-        found["first"] = ours.capture(state)
-        found["later"] = statistics.median(ours.capture(state) for _ in range(7))
+        found["first"] = ours.capture_changed(state)
+        found["later"] = statistics.median(ours.capture_changed(state) for _ in range(7))
     return found | {"memory": max(memory) - memory[0]}
 
 
