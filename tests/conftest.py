@@ -1,6 +1,7 @@
 import os
 import socket as sockets
 
+import ckptd
 import pytest
 from buckets import SERVER, Bucket
 from programs import BIN, Daemon, ckpt
@@ -94,3 +95,13 @@ def bucket(tmp_path, monkeypatch, socket):
     bucket.start()
     yield bucket
     bucket.close()
+
+
+@pytest.fixture
+def no_room(start_daemon, tmp_path):
+    """Another run holds the whole budget, so that every state has to stream."""
+    start_daemon('daemon.memory_budget = "1MiB"')
+    with ckptd.Checkpointer(tmp_path / "other run") as other:
+        with pytest.warns(UserWarning, match="does not fit"):
+            other.reserve(bytes(2 << 20))
+        yield

@@ -76,12 +76,16 @@ class Segment : public Block {
     std::uint64_t open = kOpen;
     prefix().state.compare_exchange_strong(open, kSpoiled);
   }
+  // For one in which a chunk has been overwritten. No snapshot that refers to it is read again.
+  void condemn() { prefix().state = kDamaged; }
+  [[nodiscard]] bool is_damaged() const { return prefix().state == kDamaged; }
   // Only when no snapshot refers to it. The daemon then frees its memory.
   void retire() { prefix().state = 0; }
 
  private:
   static constexpr std::uint64_t kOpen = 1;
   static constexpr std::uint64_t kSpoiled = 2;
+  static constexpr std::uint64_t kDamaged = 3;
 };
 
 using Segments = std::vector<std::shared_ptr<Segment>>;

@@ -11,6 +11,13 @@ std::uint16_t ChunkTable::number_of(const std::shared_ptr<Block>& block) {
   return static_cast<std::uint16_t>(number);
 }
 
+bool ChunkTable::is_damaged() const {
+  return std::ranges::any_of(blocks, [](const auto& block) {
+    const auto* segment = dynamic_cast<const Segment*>(block.get());
+    return segment != nullptr && segment->is_damaged();
+  });
+}
+
 std::uint64_t ChunkTable::held_bytes() const {
   std::uint64_t total = 0;
   for (const ChunkRef& ref : refs) total += ref.is_borrowed() ? 0 : ref.size_bytes;

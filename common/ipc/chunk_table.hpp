@@ -46,6 +46,8 @@ struct ChunkTable {
   }
   // The number of the block, which is added if it is new.
   std::uint16_t number_of(const std::shared_ptr<Block>& block);
+  // Whether some of its chunks lie in a damaged segment.
+  [[nodiscard]] bool is_damaged() const;
   // Of the chunks that are not borrowed.
   [[nodiscard]] std::uint64_t held_bytes() const;
   // The chunks from this one on that are of one array and lie side by side, up to `end`, as one range. It

@@ -162,6 +162,7 @@ Snapshot Slot::snapshot(const Segments& pool) {
     const auto& refs = snapshot.chunks.refs;
     if (!(state().streamed ? is_window(refs) : covers(refs, snapshot.description.arrays)))
       fail(ErrorCode::corrupt, "its table does not fit its tensors");
+    if (snapshot.chunks.is_damaged()) fail(ErrorCode::corrupt, "its chunks may have changed");
     return snapshot;
   });
 }
@@ -192,7 +193,7 @@ std::vector<SlotView> ready_slots(std::span<const std::shared_ptr<Slot>> slots) 
 std::vector<SlotView> floor_and_above(std::span<const std::shared_ptr<Slot>> slots) {
   std::vector<SlotView> views = ready_slots(slots);
   const auto floor =
-      std::find_if(views.rbegin(), views.rend(), [](const auto& view) { return !view.state.tentative; });
+      std::find_if(views.rbegin(), views.rend(), [](const auto& view) { return view.state.may_be_floor(); });
   if (floor != views.rend()) views.erase(views.begin(), std::prev(floor.base()));
   return views;
 }

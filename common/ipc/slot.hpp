@@ -43,6 +43,7 @@ struct SlotState {
 
   [[nodiscard]] bool ready() const { return phase == Phase::ready; }
   [[nodiscard]] bool holds(std::uint64_t snapshot) const { return ready() && sequence == snapshot; }
+  [[nodiscard]] bool may_be_floor() const { return ready() && !tentative && (!streamed || durable); }
   [[nodiscard]] bool busy() const { return phase == Phase::writing || (ready() && (held || owed)); }
 };
 
@@ -109,8 +110,7 @@ struct ControlPage {
   // Written by the daemon.
   std::atomic<std::uint64_t> progress;  // changes while work for this run advances
   std::atomic<std::uint64_t> wants_snapshot;
-  std::atomic<std::uint64_t> write_us;        // of all its writes so far
-  std::atomic<std::uint64_t> lost_snapshots;  // whose bytes turned out not to be there
+  std::atomic<std::uint64_t> write_us;  // of all its writes so far
   // Written by the trainer.
   std::atomic<std::uint64_t> captures;
   std::atomic<std::uint64_t> skips;

@@ -53,10 +53,6 @@ CapturePlan CapturePlanner::plain(const SlotLayout& layout) {
 
 CapturePlan CapturePlanner::plan(const SlotLayout& layout, std::span<const Tensor> guarded,
                                  double device_timeout_s) {
-  // The daemon has found a chunk overwritten, and the last snapshot may share it.
-  if (const std::uint64_t lost = session_.control()->lost_snapshots;
-      std::exchange(lost_snapshots_, lost) != lost)
-    changes_.forget_last();
   CapturePlan plan = plain(layout);
   plan.generation = room_.generation();
   const auto& arrays = layout.description.arrays;
@@ -79,7 +75,7 @@ CapturePlan CapturePlanner::plan(const SlotLayout& layout, std::span<const Tenso
                        [&](const ChunkPlace& place) { return is_hashed[place.array]; });
 
   hash(layout, places, matches, device_timeout_s, plan);
-  if (deals) plan.divergence = replicas_->deal(layout, plan.keys, chosen, plan.chunks);
+  if (deals) plan.deal = replicas_->deal(layout, plan.keys, chosen, plan.chunks);
   plan.chunks.changed_bytes = plan.held_bytes = plan.chunks.held_bytes();
   // A signal handler may have saved while it waited for the other ranks.
   if (changes_.has_last() && plan.generation == room_.generation()) share(places, matches, plan);
@@ -178,6 +174,14 @@ protocol::Demand CapturePlanner::estimate(const SlotLayout& layout, std::uint64_
   demand.changed_bytes += growth_bytes;
   if (growth_bytes > 0) demand.slot_bytes *= 4;  // such as for two moments and a counter with each parameter
   return demand;
+}
+
+std::optional<protocol::Demand> CapturePlanner::least(const SlotLayout& layout) const {
+  if (!replicas_ || replicas_->count() == 1) return std::nullopt;
+  std::uint64_t total = 0;
+  for (const ChunkPlace& place : layout.places)
+    total += place.size_bytes / (layout.tree.marks[place.array] == Mark::per_rank ? 1 : replicas_->count());
+  return protocol::Demand{layout.slot_bytes(), total, total};
 }
 
 void CapturePlanner::on_captured(const SlotLayout& layout, const CapturePlan& plan) {

@@ -19,7 +19,8 @@ struct CapturePlan {
   std::vector<bool> is_shared;      // by chunk
   std::uint64_t held_bytes = 0;
   std::uint64_t generation = 0;  // the room's, when it was made
-  std::string divergence;        // a warning, if replicas have come to differ
+  Replicas::Deal deal;
+  bool has_broken_deal = false;  // a chunk that other ranks rely on changed before it was copied
   bool is_in_slot = false;       // its chunks lie in the slot itself, and not in the pool
 
   [[nodiscard]] bool copies(std::size_t chunk) const {
@@ -44,6 +45,9 @@ class CapturePlanner {
   CapturePlan plan(const SlotLayout& layout, std::span<const Tensor> guarded, double device_timeout_s);
   // What the state will take, as far as is known without reading it.
   [[nodiscard]] protocol::Demand estimate(const SlotLayout& layout, std::uint64_t growth_bytes) const;
+  // What it would take if all but its per-rank values were replicas. Empty for a rank that is alone on its
+  // node.
+  [[nodiscard]] std::optional<protocol::Demand> least(const SlotLayout& layout) const;
 
   // The plan has been given room, which may be that of the last snapshot.
   void on_placed() { changes_.forget_last(); }
@@ -72,7 +76,6 @@ class CapturePlanner {
   Changes changes_;
   std::optional<Replicas> replicas_;
   std::shared_ptr<Scratch> scratch_;
-  std::uint64_t lost_snapshots_ = 0;
 };
 
 }  // namespace ckptd

@@ -128,18 +128,20 @@ std::vector<std::optional<Replicas::List>> Replicas::collect() {
   return lists;
 }
 
-std::string Replicas::deal(const SlotLayout& layout, const std::vector<std::uint64_t>& keys,
-                           const std::vector<std::size_t>& chosen, ChunkTable& chunks) {
+Replicas::Deal Replicas::deal(const SlotLayout& layout, const std::vector<std::uint64_t>& keys,
+                              const std::vector<std::size_t>& chosen, ChunkTable& chunks) {
   const auto chunks_of = [&](std::size_t array) {
     return std::span(chunks.refs).subspan(layout.first_chunks[array], layout.places_of(array).size());
   };
   List own;
   own.reserve(chosen.size());
   for (const std::size_t array : chosen) own.push_back({keys[array], digest_of(chunks_of(array))});
+  if (has_posted_) return {};
   post(own, false);
-  const auto lists = own.empty() ? std::vector<std::optional<List>>() : collect();
+  if (own.empty()) return {.had_all_ranks = true};
+  const auto lists = collect();
   if (lists.empty()) return {};
-  const bool has_all = std::ranges::all_of(lists, &std::optional<List>::has_value);
+  Deal result{std::ranges::all_of(lists, &std::optional<List>::has_value), std::vector<bool>(keys.size())};
   if (tracks_.size() > 2 * std::max(keys.size(), Seat::kMostEntries))
     tracks_.clear();  // most are of arrays that are gone
 
@@ -160,16 +162,19 @@ std::string Replicas::deal(const SlotLayout& layout, const std::vector<std::uint
     const std::size_t array = chosen[i];
     const Seats holders = seats_with(own[i].digest, digests);
     deal_array(holders, chunks_of(array), loads_bytes[holders]);
-    if (!has_all) continue;
+    result.is_divided[array] = std::popcount(holders) > 1;
+    if (!result.had_all_ranks) continue;
     Track& track = tracks_[own[i].key];
     const Seats before = track.holders;
     const bool is_plain_case = layout.tree.marks[array] == Mark::replicated ||
                                layout.description.arrays[array].size_bytes() > kBufferBytes;
     if (const Seats odd = learn(track, digests, is_plain_case)) news[array] = {odd, before};
   }
-  if (news.empty()) return {};
+  if (news.empty()) return result;
   const auto& [array, seats] = *news.begin();
-  return explain(layout.description.arrays[array].name, seats.first, seats.second, news.size() - 1);
+  result.divergence =
+      explain(layout.description.arrays[array].name, seats.first, seats.second, news.size() - 1);
+  return result;
 }
 
 // Each holder gets one stretch of the array, and those with the least so far get the chunks that are left

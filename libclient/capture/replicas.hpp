@@ -29,10 +29,14 @@ class Replicas {
   [[nodiscard]] std::vector<std::size_t> choose(const SlotLayout& layout,
                                                 const std::vector<std::uint64_t>& keys,
                                                 std::vector<std::size_t> candidates) const;
+  struct Deal {
+    bool had_all_ranks = false;
+    std::vector<bool> is_divided;  // by array, or empty
+    std::string divergence;        // a warning, if replicas that had agreed now differ
+  };
   // Marks those of their chunks as borrowed that other ranks will hold. All of them must have their facts.
-  // Returns a warning if replicas that had agreed now differ, or else nothing.
-  std::string deal(const SlotLayout& layout, const std::vector<std::uint64_t>& keys,
-                   const std::vector<std::size_t>& chosen, ChunkTable& chunks);
+  Deal deal(const SlotLayout& layout, const std::vector<std::uint64_t>& keys,
+            const std::vector<std::size_t>& chosen, ChunkTable& chunks);
   // How long the last `deal` waited for the other ranks.
   [[nodiscard]] double waited_s() const { return waited_s_; }
 

@@ -77,6 +77,7 @@ void Saver::reserve(const Value& state, std::uint64_t growth_bytes, bool wait_fo
   const SlotLayout layout = lay_out(flatten_noting_device(state), {}, mesh_, nullptr);
   growth_bytes = std::min(growth_bytes, 2 * limits::kStateBytes);
   if (!pending_) planner_->adopt_newest();
+  if (!has_lent_) room_.set_hope(planner_->least(layout));
   room_.reserve(has_lent_
                     ? protocol::Demand{.slot_bytes = layout.data_bytes + layout.slot_bytes() + growth_bytes,
                                        .may_stream = false}
@@ -145,9 +146,10 @@ Room::Taken Saver::find_room(Offer& offer, const SaveOptions& options, const Sav
   auto& replicas = planner_->replicas();
   if (replicas) replicas->abstain();
   offer.planning_s = monotonic_seconds() - planning_at_s - (replicas ? replicas->waited_s() : 0);
-  if (!plan.divergence.empty()) {
+  if (!has_lent_) room_.set_hope(plan.deal.had_all_ranks ? std::nullopt : planner_->least(layout));
+  if (!plan.deal.divergence.empty()) {
     if (config_.health.enabled) on_alarm(offer.step, Cause::replicas_differ);
-    warn_(plan.divergence);
+    warn_(plan.deal.divergence);
   }
 
   Room::Taken room = room_.take(
@@ -328,7 +330,7 @@ void Saver::complete(bool tell_ranks) {
   snapshot.release();
   // After a drop, the device may still be copying into them.
   if (!devices_have_room_ || ticket.dropped) buffers_.clear();
-  if (tell_ranks) propose(ticket.id, ticket.dropped ? nullptr : &ticket);
+  if (tell_ranks) propose(ticket.id, ticket.dropped || snapshot.plan().has_broken_deal ? nullptr : &ticket);
   if (baseline_disk_ != nullptr && !ticket.dropped) record_baseline(ticket);
   if (snapshot.feeder() != nullptr && !ticket.dropped) streaming_ = pending;
   room_.tidy();

@@ -1,5 +1,6 @@
 #include "libclient/capture/state_copy.hpp"
 
+#include <atomic>
 #include <map>
 #include <set>
 
@@ -129,12 +130,16 @@ void StateCopy::hash_copies() {
   for (const ChunkPlace& place : layout_.places) {
     if (chunks.refs[place.index].facts() && plan_.copies(place.index)) places.push_back(place);
   }
+  const std::vector<bool>& is_divided = plan_.deal.is_divided;
+  std::atomic<bool> breaks_deal = false;
   for_each_in_parallel(places, chunks, threads_, [&](const ChunkPlace& place, unsigned) {
     ChunkRef& ref = chunks.refs[place.index];
     const auto bytes = chunks.bytes_of(place.index);
-    if (hash_of(bytes) != ref.hash)
-      ref.set_facts(examine(layout_.description.arrays[place.array].dtype, bytes));
+    if (hash_of(bytes) == ref.hash) return;
+    ref.set_facts(examine(layout_.description.arrays[place.array].dtype, bytes));
+    if (!is_divided.empty() && is_divided[place.array]) breaks_deal = true;
   });
+  plan_.has_broken_deal = breaks_deal;
 }
 
 }  // namespace ckptd

@@ -55,7 +55,7 @@ std::optional<std::vector<SlotView>> resolve_borrowed(Session& session, Snapshot
     }
     slots.push_back(lender->view);
   }
-  return slots;
+  return own.is_damaged() ? std::nullopt : std::optional(std::move(slots));
 }
 
 }  // namespace ckptd

@@ -1,6 +1,7 @@
 #include "libclient/session/pool_demand.hpp"
 
 #include <algorithm>
+#include <cmath>
 
 namespace ckptd {
 namespace {
@@ -58,6 +59,18 @@ std::optional<protocol::Demand> PoolDemand::review(protocol::Demand need, std::u
 std::optional<protocol::Demand> PoolDemand::retry(const protocol::Grant& grant, double now_s) {
   if (grant.slots == 0 || grant.shortage.empty() || asked_.slot_bytes == 0) return std::nullopt;
   return ask_unless_lately(asked_, now_s);
+}
+
+void PoolDemand::set_hope(std::optional<protocol::Demand> demand) {
+  hope_ = demand;
+  if (!demand) hope_pause_s_ = 0;
+}
+
+std::optional<protocol::Demand> PoolDemand::hope(const protocol::Grant& grant, double now_s) {
+  if (!hope_ || !grant.streams || std::abs(now_s - hoped_at_s_) < hope_pause_s_) return std::nullopt;
+  hoped_at_s_ = now_s;
+  hope_pause_s_ = 2 * hope_pause_s_ + kAskPeriod_s;
+  return asked_ = *std::exchange(hope_, std::nullopt);
 }
 
 std::optional<protocol::Demand> PoolDemand::ask_unless_lately(const protocol::Demand& demand, double now_s) {

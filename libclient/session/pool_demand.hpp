@@ -20,6 +20,10 @@ class PoolDemand {
                                          const protocol::Grant& grant, double now_s);
   // A ring that was short of memory asks again now and then.
   std::optional<protocol::Demand> retry(const protocol::Grant& grant, double now_s);
+  // What the state may need once its replicas are divided, if it has been counted whole. A ring that streams
+  // skips most saves, and would not learn that from them.
+  void set_hope(std::optional<protocol::Demand> demand);
+  std::optional<protocol::Demand> hope(const protocol::Grant& grant, double now_s);
   void replace(const protocol::Demand& demand) { asked_ = demand; }
 
  private:
@@ -27,6 +31,9 @@ class PoolDemand {
 
   protocol::Demand asked_;
   double asked_at_s_ = 0;
+  std::optional<protocol::Demand> hope_;
+  double hoped_at_s_ = 0;
+  double hope_pause_s_ = 0;  // it doubles with each hope that comes to nothing
   // Of the captures in a row that needed clearly less than the grant.
   std::uint32_t small_captures_ = 0;
   protocol::Demand small_peak_;

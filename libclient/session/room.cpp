@@ -51,6 +51,7 @@ Room::Taken Room::take(Request request) {
       continue;
     }
     warn_of_shortage();
+    const bool streams = session_.grant().streams;
     const Patience patience = request.patience();
     if (patience == Patience::gives_up) return {};
     const RingView ring = session_.ring();
@@ -58,7 +59,8 @@ Room::Taken Room::take(Request request) {
     if (const SlotUse use = survey_slots(ring.slots); has_one_slot && evict(use, true)) continue;
 
     std::uint64_t missing_bytes = 0;
-    if (Taken taken = try_take(request, missing_bytes); taken.loan) return taken;
+    if (Taken taken = try_take(request, streams, missing_bytes); taken.loan) return taken;
+    if (session_.grant().streams != streams) continue;
     const SlotUse use = survey_slots(ring.slots);
     const bool is_being_made = missing_bytes > 0 ? !ring.has_whole_pool() : use.taken < ring.grant.slots;
     if (missing_bytes > 0 && !is_being_made && !ring.grant.streams &&
@@ -71,7 +73,11 @@ Room::Taken Room::take(Request request) {
       continue;
     }
     if (missing_bytes > 0 && evict(use, !is_being_made)) continue;
-    if (is_being_made) {
+    if (streams && missing_bytes > 0 && !is_being_made && use.taken == 0) {
+      // These are left from a small state, and none holds a cell of the window.
+      for (const auto& segment : ring.segments) segment->retire();
+      session_.notify(protocol::Wake{});
+    } else if (is_being_made) {
       if (pool_.give_back(ring) || first) session_.notify(protocol::Wake{});
       session_.pause(deadline, "a free slot");
     } else if (use.taken == 0) {  // the pool is empty, and too cut up
@@ -85,13 +91,14 @@ Room::Taken Room::take(Request request) {
   }
 }
 
-Room::Taken Room::try_take(Request& request, std::uint64_t& missing_bytes) {
+Room::Taken Room::try_take(Request& request, bool streams, std::uint64_t& missing_bytes) {
   Taken taken{SlotLoan::try_acquire(session_.slots(), request.need.slot_bytes)};
   if (!taken.loan) return {};
   // Only now can the daemon retire no segment any more.
   const RingView ring = session_.ring();
+  if (ring.grant.streams != streams) return {};
   Pool::Outcome outcome;
-  if (ring.grant.streams && request.need.may_stream) {
+  if (streams && request.need.may_stream) {
     // Segments that were made for something else may not hold all the cells.
     ChunkTable& cells = taken.window.emplace(cells_for(ring.grant));
     while ((outcome = pool_.allocate(ring, cells)).missing_bytes > 0 && ring.has_whole_pool() &&
@@ -111,7 +118,7 @@ Room::Taken Room::try_take(Request& request, std::uint64_t& missing_bytes) {
 // One that was owed and is no longer, without being durable, has been given up for good.
 bool Room::is_replaceable(const SlotView& floor) const {
   const SlotState& state = floor.state;
-  return !state.busy() && (state.durable || state.streamed || state.sequence == demanded_floor_);
+  return !state.busy() && (state.durable || state.sequence == demanded_floor_);
 }
 
 bool Room::evict(const SlotUse& use, bool even_the_floor) const {
@@ -144,17 +151,18 @@ void Room::wait_for_writes(Deadline& deadline) {
 
 bool Room::has_free_slot() const {
   const RingView ring = session_.ring();
-  const SlotUse use = survey_slots(ring.slots);
-  if (ring.grant.slots != 1)
-    return ring.grant.slots == 0 || use.taken < ring.grant.slots || !use.free.empty();
   // A floor that nobody has asked for yet counts as free: `take` will have it written.
-  return std::ranges::none_of(ring.slots, [](const auto& slot) { return slot->state().busy(); });
+  if (ring.grant.slots == 1)
+    return std::ranges::none_of(ring.slots, [](const auto& slot) { return slot->state().busy(); });
+  const SlotUse use = survey_slots(ring.slots);
+  return ring.grant.slots == 0 || use.taken < ring.grant.slots || !use.free.empty();
 }
 
 void Room::tidy() {
   const RingView ring = session_.ring();
   const auto use = std::exchange(last_use_, std::nullopt);
   auto demand = use ? demand_.review(use->first, use->second, ring.grant, session_.wall_s()) : std::nullopt;
+  if (auto less = demand_.hope(ring.grant, session_.wall_s())) demand = less;
   if (!demand) demand = demand_.retry(ring.grant, session_.wall_s());
   if (demand) session_.notify(session_.reservation(*demand));
   if (pool_.give_back(ring)) session_.notify(protocol::Wake{});

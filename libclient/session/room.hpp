@@ -38,6 +38,8 @@ class Room {
   Taken take(Request request);
   // Has the ring made in the background, unless the present grant will do.
   void reserve(const protocol::Demand& demand, bool wait_for_answer);
+  // See PoolDemand.
+  void set_hope(std::optional<protocol::Demand> demand) { demand_.set_hope(demand); }
   // For between two captures: gives back the memory that they have not needed, or asks for what was lacking.
   void tidy();
 
@@ -49,8 +51,9 @@ class Room {
 
  private:
   void ask(protocol::Demand demand);
-  // Sets `missing_bytes` if it found a slot, but not enough of the pool.
-  Taken try_take(Request& request, std::uint64_t& missing_bytes);
+  // Sets `missing_bytes` if it found a slot, but not enough of the pool. It takes nothing unless the grant is
+  // still of the kind, `streams`, for which the save was decided.
+  Taken try_take(Request& request, bool streams, std::uint64_t& missing_bytes);
   [[nodiscard]] bool is_replaceable(const SlotView& floor) const;
   // Empties the slot of the oldest snapshot that may go. Returns whether there was one.
   bool evict(const SlotUse& use, bool even_the_floor) const;

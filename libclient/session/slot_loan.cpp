@@ -14,8 +14,7 @@ SlotUse survey_slots(const std::vector<std::shared_ptr<Slot>>& slots) {
     const SlotView view{slot, slot->state()};
     if (view.state.phase == Phase::retired) continue;
     use.free.push_back(view);
-    if (view.state.ready() && !view.state.tentative &&
-        (!use.floor || use.floor->state.sequence < view.state.sequence))
+    if (view.state.may_be_floor() && (!use.floor || use.floor->state.sequence < view.state.sequence))
       use.floor = view;
   }
   use.taken = std::erase_if(use.free, [&use](const SlotView& view) {

@@ -49,7 +49,7 @@ def test_a_file_in_the_place_of_a_directory_is_refused_and_kept(tmp_path, name):
     assert (tmp_path / "file").read_text() == "precious"
 
 
-def frame(body, version=2, size=None, descriptors=0):
+def frame(body, version=3, size=None, descriptors=0):
     return b"ckpd" + struct.pack("<III", version, len(body) if size is None else size, descriptors) + body
 
 
@@ -125,7 +125,7 @@ def test_a_client_says_so_when_the_daemon_speaks_another_version(socket, start_t
         ("[policy]\nevery = 1\nschedule = []", "line 3: .* both set"),
         ("[policy]\nschedule = [{ every = 1 }, { every = 2 }]", "line 2: .* never apply"),
         ('[storage]\ncompression = "zip"', 'line 2: .* one of "auto", "off", "max"'),
-        ("[ring]\nslots = 1", "line 2: ring.slots must be a whole number from 2"),
+        ("[ring]\nslots = 0", "line 2: ring.slots must be a whole number from 1"),
         ('[daemon]\nmemory_budget = "1GiB"', "line 1: .* the daemon's own file"),
         ("[policy]\nevery = = 3", "line 2: this is not valid TOML"),
     ],

@@ -118,6 +118,41 @@ def test_a_second_run_streams_until_the_first_has_closed(tmp_path, daemon):
 
 
 @quiet
+def test_a_window_replaces_segments_that_are_too_small_for_its_cells(tmp_path, daemon):
+    with ckptd.Checkpointer(tmp_path / "small") as small, ckptd.Checkpointer(tmp_path / "large") as large:
+        for step in range(1, 5):
+            small.save(step, state_at(step, step * MIB // 5), persist=True).wait()
+        large.save(1, state_at(1, 6 * MIB), persist=True).wait()
+        small.save(5, state_at(5, 6 * MIB), persist=True).wait()
+        assert run_status(tmp_path / "small")["ring_mode"] == "streaming"
+    assert_holds(ckptd.load(tmp_path / "small"), 5, 6 * MIB)
+
+
+@quiet
+@pytest.mark.parametrize("cause", ["a late rank", "shards that turn out to be replicas"])
+def test_ranks_that_stream_since_replicas_were_counted_whole_get_their_rings_back(run, start_daemon, cause):
+    start_daemon('[daemon]\nmemory_budget = "30MiB"')
+
+    def train(rank):
+        def state_at(step):
+            return ckptd.Shard(noise(step, 8 * MIB).view(np.uint8), [16 * MIB], [0])
+
+        with ckptd.Checkpointer(run, rank=rank, world_size=4) as checkpointer:
+            if cause == "a late rank":
+                checkpointer.save(0, state_at(0))
+                checkpointer.should_checkpoint(1)
+                time.sleep(6 if rank == 0 else 0)
+            else:
+                checkpointer.reserve(state_at(0))
+            for step in range(1, 40):
+                checkpointer.save(step, state_at(step))
+                time.sleep(0.05)
+            assert checkpointer.restore().step > 30
+
+    on_ranks(4, train)
+
+
+@quiet
 @pytest.mark.parametrize("size", [1, 3])
 @pytest.mark.parametrize("asks", [False, True])
 def test_the_schedule_the_timer_and_alarms_all_reach_a_run_that_streams(run, daemon, size, asks):
@@ -203,6 +238,22 @@ def test_a_stream_whose_trainer_dies_leaves_the_step_before_and_no_memory(run, d
         assert_holds(checkpointer.restore(), 1)
     wait_until(lambda: reserved() == 0)
     assert "left" not in ckpt("verify", run).stdout
+
+
+def test_a_stream_does_not_displace_a_snapshot_that_is_only_in_memory(run, daemon, start_trainer):
+    trainer = start_trainer("""
+        from programs import run_status, wait_until
+        checkpointer = ckptd.Checkpointer(run, config={"storage": {"max_write_rate": "12MiB/s"}})
+        checkpointer.save(1, state_at(1))
+        wait_until(lambda: run_status(run)["slots"] == 3)
+        report()
+        checkpointer.save(2, state_at(2, 24 * MIB), persist=True)
+    """)
+    trainer.next_report()
+    wait_for_the_stream(run)
+    trainer.kill()
+    with ckptd.Checkpointer(run) as checkpointer:
+        assert_holds(checkpointer.restore(), 1)
 
 
 def test_a_stream_outlives_its_daemon(run, daemon, start_trainer):

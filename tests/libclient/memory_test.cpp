@@ -143,6 +143,31 @@ TEST_CASE_METHOD(Daemon, "Replicas on GPUs are dealt, and come back onto them fr
   CHECK((dump(load(run).state) == dump(host)));
 }
 
+TEST_CASE_METHOD(Daemon, "A step counts as skipped if a lent chunk changes before it is copied", "[pool]") {
+  std::atomic<int> changed_step = 5;
+  run_ranks(2, [&](Options options) {
+    const Tensor replica = Tensor::zeros(DType::uint8, {4 * kMiB});
+    bool is_armed = false;
+    options.on_wait = [&] {  // rank 0 has its hashes by now, and waits for the other's
+      if (!std::exchange(is_armed, false)) return;
+      std::ranges::fill(bytes_of(replica), std::byte{9});
+      ++changed_step;
+    };
+    options.config = "ring.slots = 2";
+    Checkpointer checkpointer(run, options);
+    for (int step = 1; step <= 7; ++step) {
+      std::ranges::fill(bytes_of(replica), static_cast<std::byte>(step));
+      if (step >= 6) checkpointer.should_checkpoint(step);  // so that the save has nothing else to wait for
+      is_armed = step >= 6 && *options.rank == 0;
+      while (*options.rank == 1 && changed_step < step) std::this_thread::yield();
+      checkpointer.save(step, replica);
+    }
+    const auto restored = checkpointer.restore().value();
+    if (restored.step != 5 || restored.source != Source::memory)
+      fail(ErrorCode::mismatch, "the ring's floor is not step 5");
+  });
+}
+
 TEST_CASE_METHOD(SmallDaemon, "A GPU's state streams through a window that is smaller than its tensors",
                  "[cuda]") {
   const std::string mode = GENERATE("blocking", "overlap", "device");

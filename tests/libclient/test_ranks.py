@@ -258,8 +258,9 @@ def test_one_rank_s_mistake_is_an_error_on_all(start_job, tmp_path):
         checkpointer.save(1, state_at(1))
         with pytest.raises(ckptd.StateMismatch, match="extra"):
             checkpointer.restore({**state_at(0), **({"extra": np.ones(1)} if rank else {})})
-        with pytest.raises(ckptd.Error, match="has no data"):
-            checkpointer.restore({"w": torch.empty(1, device="meta" if rank else "cpu")})
+        with pytest.raises(ckptd.Error, match="cannot store"):
+            (loop := []).append(loop if rank else 0)
+            checkpointer.restore({"w": loop})
         checkpointer.save(2 + rank, state_at(2))
         with pytest.raises(ckptd.Error, match="out of step.* from 2 to 3"):
             checkpointer.save(4, state_at(4))

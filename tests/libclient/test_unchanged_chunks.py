@@ -127,6 +127,8 @@ def test_a_shared_chunk_that_is_overwritten_in_the_ring_is_not_stored_and_is_cop
                 np.memmap(link, np.uint8, "r+")[4096:] = 0
         with pytest.raises(ckptd.Error, match='"frozen" was overwritten in shared memory'):
             checkpointer.save(6, state, persist=True).wait()
+        with pytest.raises(ckptd.CorruptCheckpoint, match="no whole checkpoint"):
+            checkpointer.restore()
         checkpointer.save(7, state, persist=True).wait()
     assert_same(ckptd.load(run).state, state)
     ckpt("verify", run)

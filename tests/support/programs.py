@@ -13,7 +13,6 @@ import pytest
 ROOT = Path(__file__).parents[2]
 BUILD = Path(os.environ.get("CKPTD_BUILD_DIR", ROOT / "build" / "release"))
 BIN = Path(sys.executable).parent
-NO_ROOM = 'daemon.memory_budget = "1KiB"'  # every state has to stream
 
 
 def wait_until(condition, timeout=60):

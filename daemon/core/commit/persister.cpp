@@ -151,7 +151,6 @@ void Persister::on_given_up(const WriteJob& job) {
   }
   is_loss || job.result.is_lost ? log::warning(what) : log::info(what);
   forget(snapshot.sequence);
-  if (job.result.is_lost && trainer_.is_open()) ++trainer_.control().lost_snapshots;
   job.slot->update([&](SlotState& state) {
     if (!state.holds(snapshot.sequence)) return false;
     state.held = state.owed = state.urgent = false;

@@ -10,6 +10,9 @@ std::span<const std::byte> PooledChunks::read(const ChunkPlace& place,
   // The trainer's hash spares reading a chunk that is stored already. But one stored under a wrong hash would
   // spoil every later checkpoint that shares it.
   if (const auto known = facts(place); known && hash_of(bytes) != known->hash) {
+    // Other snapshots may share it.
+    if (auto* segment = dynamic_cast<Segment*>(table().blocks[table().refs[place.index].block].get()))
+      segment->condemn();
     throw SnapshotLost(cat("tensor ", in_quotes(description().arrays[place.array].name),
                            " was overwritten in shared memory"));
   }

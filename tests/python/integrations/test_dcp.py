@@ -14,7 +14,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from ckptd.integrations._kit import open_runs
 from ckptd.integrations.dcp import StorageReader, StorageWriter
-from programs import NO_ROOM, ROOT, ckpt, wait_until
+from programs import ROOT, ckpt, wait_until
 from torch.distributed.checkpoint.state_dict_loader import _load_state_dict_from_keys
 from trainers import FIXTURES, MIB, history, persist_steps, steps_in
 
@@ -127,8 +127,9 @@ report(digests=digests(training.parts))
 
 
 @pytest.mark.parametrize("has_room", [True, False])
-def test_replicas_are_divided_among_the_ranks_or_streamed(run, start_job, start_daemon, has_room):
-    start_daemon("" if has_room else NO_ROOM)
+def test_replicas_are_divided_among_the_ranks_or_streamed(run, start_job, request, has_room):
+    if not has_room:
+        request.getfixturevalue("no_room")
     script = """
 from programs import copied_bytes
 replica_at = lambda step: torch.randn(1 << 20, generator=torch.Generator().manual_seed(step))
@@ -141,7 +142,7 @@ assert torch.equal(target["w"], replica_at(3))
 report(share=copied / target["w"].nbytes)
 """
     shares = [report["share"] for report in start_job(4, IMPORTS + script).wait()]
-    assert 0 < max(shares) <= 0.3 or not has_room
+    assert 0 < max(shares) <= 0.3 if has_room else max(shares) == 1
     assert steps_in(run) == [3]
 
 

@@ -16,7 +16,7 @@ from ckptd._core.nodes import Staged
 from ckptd.integrations.lightning import CheckpointIO
 from lightning.pytorch.tuner import Tuner
 from lightning_training import BATCHES, Module, batches, digest, fit, names_in, outcome, trainer_for
-from programs import NO_ROOM, ROOT, ckpt, wait_until
+from programs import ROOT, ckpt, wait_until
 from trainers import FIXTURES, SLOW_DISK, history, pack_bytes
 
 pytestmark = pytest.mark.filterwarnings(
@@ -359,8 +359,7 @@ def test_a_file_that_never_became_durable_leads_back_to_the_last_that_did(
     assert {info.step for info in history(folder / "_ckptd")} == {5 * BATCHES}
 
 
-def test_with_no_room_in_memory_the_saves_stream_and_resume_exactly(folder, start_daemon):
-    start_daemon(NO_ROOM)
+def test_with_no_room_in_memory_the_saves_stream_and_resume_exactly(folder, no_room):
     with pytest.warns(UserWarning, match="does not fit in memory"):
         fit(folder, 3)
         resumed = fit(folder, 5, "last")

@@ -8,7 +8,7 @@ import signal
 import ckptd
 import pytest
 from forks import Forks
-from programs import NO_ROOM, ckpt, copied_bytes, run_status, wait_until
+from programs import ckpt, ckpt_json, run_status, wait_until
 from trainers import FIXTURES, packs_of
 
 EVALUATING = {"eval_strategy": "steps", "eval_steps": 2, "save_steps": 2}
@@ -363,16 +363,15 @@ def test_two_ranks_resume_from_memory_and_one_rank_from_their_checkpoint(jobs, t
 def test_two_ranks_each_capture_half_and_resume_exactly(jobs):
     options = {"width": 128, "ranks": 2}
     jobs.kill_after(7, **options)
-    copied = copied_bytes()
+    rings = sum(entry["ring_bytes"] for entry in ckpt_json("status")["runs"])
     resumed = jobs.train(**options)
     assert (resumed["began_at"], resumed["sources"][0], resumed["warnings"]) == (7, "memory", "")
     assert resumed["outcome"] == jobs.stock(**options)
-    assert 0 < max(copied) < 0.6 * ckptd.RunHistory(jobs.run).latest().raw_bytes
+    assert 1 < rings / ckptd.RunHistory(jobs.run).latest().raw_bytes < 4.5  # 6 if each held all
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_with_no_room_in_memory_the_saves_stream_and_resume_exactly(jobs, start_daemon, ranks):
-    start_daemon(NO_ROOM)
+def test_with_no_room_in_memory_the_saves_stream_and_resume_exactly(jobs, no_room, ranks):
     jobs.kill_after(6, policy={"interval": "off"}, ranks=ranks)
     resumed = jobs.train(policy={"interval": "off"}, ranks=ranks)
     assert resumed["began_at"] == 4 and "does not fit in memory" in resumed["warnings"]

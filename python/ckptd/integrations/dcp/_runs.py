@@ -58,7 +58,7 @@ class Run(open_runs.OpenRun):
         super().close()
         if self.last_save is not None and self.last_save.skipped:
             raise Error(
-                f"the last save, of step {self.last_saved_step}, found no room in memory. Give it persist=True"
+                f"the last save, of step {self.last_saved_step}, found no room in memory. Pass persist=True"
             )
 
 
