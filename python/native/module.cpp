@@ -21,6 +21,7 @@
 #include "libclient/session/opening.hpp"
 #include "python/native/convert.hpp"
 #include "python/native/ranks.hpp"
+#include "python/native/small_objects.hpp"
 #include "store/format/attempt.hpp"
 #include "store/format/run_path.hpp"
 
@@ -157,6 +158,7 @@ Save save(Client& client, std::int64_t step, nb::handle state, const nb::object&
     };
   }
   SaveOptions options{std::move(metrics), parse_json(metadata, "metadata"), persist};
+  const SmallObjects side_by_side;
   Importer importer(packer);
   const Value tree = importer.tree(state);
   extras.mesh = mesh_of(packer.attr("mesh"));

@@ -1,6 +1,7 @@
 """Socket activation, notification and the descriptor store."""
 
 import os
+import re
 import shutil
 import signal
 import socket as sockets
@@ -226,7 +227,9 @@ def test_the_store_stays_flat_and_a_freed_ring_leaves_it(manager, run):
     manager.start()
     for step in range(1, 6):
         persist_steps(run, [step], size=step * MIB)
-    wait_until(lambda: [name[:3] for name in manager.stored()] == ["dir", "not", "slo"])
+    wait_until(lambda: run_status(run)["slots"] == 1)
+    # That slot, and the few segments of its snapshot.
+    wait_until(lambda: re.fullmatch("dirnot(slo){2,5}", "".join(name[:3] for name in manager.stored())))
     manager.kill()
     manager.config.write_text('daemon.ring_lifetime = "0.1s"')
     manager.start()
