@@ -1,6 +1,8 @@
 """A state that changes wholly, beside the first release and DLRover: time, and the memory that it costs."""
 
+import json
 import statistics
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -8,10 +10,11 @@ from pathlib import Path
 
 from bench import dlrover_peer, release
 from bench.contender import Trials, elsewhere
-from bench.daemon import Run, private_daemon
+from bench.daemon import Run, ckpt, private_daemon
 from bench.harness import Bench, gpt2_with_moments, interleave, refill, shared_bytes, size_bytes
 
 FIRST_RELEASE = "0e7e4b1"
+SLOTS = 3
 ROUNDS = {"stall": 31, "restore": 31, "durable": 5}
 
 
@@ -46,6 +49,8 @@ def trials(directory: Path) -> Iterator[Trials]:
             return ours.persist(state)
 
         ours.warm_up(state)
+        while json.loads(ckpt("status", "--json"))["runs"][0]["slots"] < SLOTS:
+            time.sleep(0.1)
         memory = (shared_bytes() - before) / size_bytes(state)
         yield {
             "stall": partial(ours.capture_changed, state),

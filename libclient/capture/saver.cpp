@@ -384,7 +384,8 @@ void Saver::record_baseline(const Ticket& ticket) {
   if (view->state.streamed) return;  // it is the first checkpoint too
   try {
     const Snapshot first = view->slot->snapshot(session_.ring().segments);
-    write_baseline(disk, group_.rank(), first.description, find_nonfinite(first, config_.copy_threads));
+    write_baseline(disk, group_.rank(), first.description,
+                   find_nonfinite(first.description.arrays, first.chunks, config_.copy_threads));
   } catch (const Error& error) {
     warn_(cat("a tensor that turns to NaN before the first checkpoint will not count as unhealthy: ",
               error.what()));

@@ -1,6 +1,6 @@
 #include "libclient/capture/state_copy.hpp"
 
-#include <atomic>
+#include <cstring>
 #include <map>
 #include <set>
 
@@ -53,18 +53,26 @@ StateCopy::StateCopy(const SlotLayout& layout, CapturePlan& plan, const Options&
   std::vector<ChunkPlace> at_once;
   at_once.reserve(layout.places.size());
   for (const ChunkPlace& place : layout.places) {
-    if (!plan.copies(place.index) || sources[place.array]->memory != Memory::host) continue;
-    (waiting_[place.array] != nullptr ? from_host_ : at_once).push_back(place);
+    if (!plan.copies(place.index)) continue;
+    if (sources[place.array]->memory == Memory::host) {
+      (waiting_[place.array] != nullptr ? from_host_ : at_once).push_back(place);
+    } else if (plan.chunks.refs[place.index].facts()) {
+      hashed_on_device_.push_back(place);
+    }
   }
   for_each_in_parallel(at_once, plan.chunks, threads_, [&](const ChunkPlace& place, unsigned) {
     const Tensor& source = *sources[place.array];
     const Strided strided(source, arrays[place.array].order);
     const auto to = plan.chunks.bytes_of(place.index);
-    if (strided.contiguous()) {
-      copy_bytes(to.data(), {bytes_of(source) + place.offset, to.size()});
-    } else {
+    const bool is_hashed = plan.chunks.refs[place.index].facts().has_value();
+    if (!strided.contiguous()) {
       strided.gather(bytes_of(source), place.offset, to);
+    } else if (is_hashed) {
+      std::memcpy(to.data(), bytes_of(source) + place.offset, to.size());  // through the cache, for the hash
+    } else {
+      copy_bytes(to.data(), {bytes_of(source) + place.offset, to.size()});
     }
+    if (is_hashed) hash_copy(place);
   });
   if (can_wait() && !unguarded.empty()) device_.hold_back_streams();
 }
@@ -120,26 +128,19 @@ void StateCopy::finish() {
                {waiting_[place.array] + place.offset, place.size_bytes});
   });
   device_.finish();
-  hash_copies();
+  for_each_in_parallel(hashed_on_device_, plan_.chunks, threads_,
+                       [this](const ChunkPlace& place, unsigned) { hash_copy(place); });
+  plan_.has_broken_deal = has_broken_deal_;
 }
 
-// A hash must be that of the copy: another thread of the host may have written the source in between.
-void StateCopy::hash_copies() {
-  ChunkTable& chunks = plan_.chunks;
-  std::vector<ChunkPlace> places;
-  for (const ChunkPlace& place : layout_.places) {
-    if (chunks.refs[place.index].facts() && plan_.copies(place.index)) places.push_back(place);
-  }
+// A hash must be that of the copy: another thread may have written the source in between.
+void StateCopy::hash_copy(const ChunkPlace& place) {
+  ChunkRef& ref = plan_.chunks.refs[place.index];
+  const auto bytes = plan_.chunks.bytes_of(place.index);
+  if (hash_of(bytes) == ref.hash) return;
+  ref.set_facts(examine(layout_.description.arrays[place.array].dtype, bytes));
   const std::vector<bool>& is_divided = plan_.deal.is_divided;
-  std::atomic<bool> breaks_deal = false;
-  for_each_in_parallel(places, chunks, threads_, [&](const ChunkPlace& place, unsigned) {
-    ChunkRef& ref = chunks.refs[place.index];
-    const auto bytes = chunks.bytes_of(place.index);
-    if (hash_of(bytes) == ref.hash) return;
-    ref.set_facts(examine(layout_.description.arrays[place.array].dtype, bytes));
-    if (!is_divided.empty() && is_divided[place.array]) breaks_deal = true;
-  });
-  plan_.has_broken_deal = breaks_deal;
+  if (!is_divided.empty() && is_divided[place.array]) has_broken_deal_ = true;
 }
 
 }  // namespace ckptd

@@ -37,7 +37,7 @@ class StateCopy {
   void start_on_devices(const std::vector<std::size_t>& unguarded, cuda::DeviceBuffers* buffers);
   void download(int device, std::size_t array, const std::byte* from);
   void gather_from_device(std::size_t array, const Strided& strided, double timeout_s);
-  void hash_copies();
+  void hash_copy(const ChunkPlace& place);
 
   const SlotLayout& layout_;
   CapturePlan& plan_;
@@ -45,6 +45,8 @@ class StateCopy {
   std::vector<const std::byte*> waiting_;                 // where each array's bytes are, if it waits
   std::vector<std::pair<std::size_t, int>> from_device_;  // arrays, with their devices
   std::vector<ChunkPlace> from_host_;
+  std::vector<ChunkPlace> hashed_on_device_;
+  std::atomic<bool> has_broken_deal_ = false;
   bool lacked_room_ = false;
   cuda::Copies device_;
 };

@@ -114,10 +114,10 @@ void Assembly::read(const std::vector<Fill>& fills, const std::function<void()>&
 
 void Assembly::read_part(std::size_t part, const std::vector<Fill>& fills, const std::function<void()>& poll,
                          unsigned copy_threads) const {
-  const auto& [manifest, in_memory] = parts_[part];
+  const auto& [manifest, in_memory, seen] = parts_[part];
   Filler filler(manifest.description.arrays, fills);
   if (in_memory) {
-    filler.deliver_all(*in_memory, copy_threads);
+    seen = filler.deliver_all(*in_memory, copy_threads);
   } else {
     read_chunks(*disk_, manifest,
                 {.wanted = [&filler](std::size_t, const ChunkPlace& place) { return filler.wants(place); },

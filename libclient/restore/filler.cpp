@@ -27,7 +27,9 @@ bool Filler::wants(const ChunkPlace& place) const {
   });
 }
 
-void Filler::deliver(const ChunkPlace& place, std::span<const std::byte> chunk) {
+ChunkRef::Known Filler::deliver(const ChunkPlace& place, std::span<const std::byte> chunk) {
+  using Known = ChunkRef::Known;
+  Known known = Known::nothing;
   std::vector<std::byte> scratch;
   for (Target& target : targets_[place.array]) {
     if (target.is_filled || !target.tensor->writable) continue;
@@ -40,15 +42,17 @@ void Filler::deliver(const ChunkPlace& place, std::span<const std::byte> chunk) 
     } else if (target.tensor->memory == Memory::cuda) {
       device_.upload_now(target.device, to + offset, bytes);
     } else if (target.strided.contiguous()) {
-      copy_bytes(to + offset, bytes);
+      const bool has_nonfinite = copy_finding_nonfinite(to + offset, bytes, arrays_[place.array].dtype);
+      if (bytes.size() == chunk.size()) known = has_nonfinite ? Known::nonfinite : Known::finite;
     } else {
       target.strided.scatter(to, offset, bytes);
     }
   }
   simd::stream_fence();
+  return known;
 }
 
-void Filler::deliver_all(const ChunkTable& chunks, unsigned threads) {
+std::vector<ChunkRef::Known> Filler::deliver_all(const ChunkTable& chunks, unsigned threads) {
   auto places = chunk_places(arrays_);
   for (std::size_t first = 0, end = 0; first < places.size(); first = end) {
     while (end < places.size() && places[end].array == places[first].array) ++end;
@@ -64,9 +68,11 @@ void Filler::deliver_all(const ChunkTable& chunks, unsigned threads) {
     }
   }
   std::erase_if(places, [this](const ChunkPlace& place) { return !wants(place); });
+  std::vector<ChunkRef::Known> seen(chunks.refs.size());
   for_each_in_parallel(places, chunks, threads, [&](const ChunkPlace& place, unsigned) {
-    deliver(place, chunks.bytes_of(place.index));
+    seen[place.index] = deliver(place, chunks.bytes_of(place.index));
   });
+  return seen;
 }
 
 void Filler::finish() {

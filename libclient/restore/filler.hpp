@@ -21,10 +21,10 @@ class Filler {
   Filler(const std::vector<Array>& arrays, const std::vector<Fill>& fills);
 
   [[nodiscard]] bool wants(const ChunkPlace& place) const;
-  // Threads may deliver different chunks at once.
-  void deliver(const ChunkPlace& place, std::span<const std::byte> chunk);
+  // Threads may deliver different chunks at once. Returns whether it is finite, if that has shown on the way.
+  ChunkRef::Known deliver(const ChunkPlace& place, std::span<const std::byte> chunk);
   // From a ring, which a GPU reads straight from.
-  void deliver_all(const ChunkTable& chunks, unsigned threads);
+  std::vector<ChunkRef::Known> deliver_all(const ChunkTable& chunks, unsigned threads);
   void finish();
 
  private:

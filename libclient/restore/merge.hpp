@@ -18,7 +18,8 @@ namespace ckptd {
 // One rank's part of a checkpoint. A snapshot in the ring has `in_memory` instead of its manifest's chunks.
 struct Part {
   Manifest manifest;
-  std::optional<ChunkTable> in_memory;  // none of them borrowed
+  std::optional<ChunkTable> in_memory;        // none of them borrowed
+  mutable std::vector<ChunkRef::Known> seen;  // by chunk: what reading it from memory has shown
 };
 
 // A tensor as a whole, and the arrays that hold its boxes.

@@ -340,6 +340,7 @@ class Restorer {
       polled_at_s = monotonic_seconds();
     };
     opened_->assembly.read(plan_->fills, poll, context_.copy_threads);
+    if (opened_->judge_health) opened_->info.healthy = opened_->judge_health(opened_->assembly);
     return source_->still_holds(id) ? Finding::ready : Finding::overtaken;
   }
 
@@ -354,7 +355,7 @@ class Restorer {
   }
 
   Recovered report(const CheckpointId& id) {
-    auto& [assembly, info, viewer, source] = *opened_;
+    auto& [assembly, info, viewer, source, judge_health] = *opened_;
     info.healthy = !group_.any(!info.healthy);
     for (const std::string& fault : query_.faults)
       context_.warn(cat(fault, ". Using step ", id.step, " instead"));

@@ -37,12 +37,17 @@ class RingSource final : public SnapshotSource {
       held->second.is_own = lenders.has_value();
       if (!lenders) return Finding::absent;
       held->second.lenders = std::move(*lenders);
-      CheckpointInfo info = info_of(snapshot);
-      if (query_.wants_healthy && !info.healthy) return Finding::unhealthy;
+      const auto committed = committed_info(id);
+      CheckpointInfo info = committed ? *committed : info_of(snapshot);
       std::vector<Part> own;
       own.push_back({{snapshot.header, std::move(snapshot.description)}, std::move(snapshot.chunks)});
-      return OpenedSnapshot{Assembly(context_.disk, std::move(own), context_.viewer), std::move(info),
+      OpenedSnapshot opened{Assembly(context_.disk, std::move(own), context_.viewer), std::move(info),
                             context_.viewer, Source::memory};
+      if (!committed && query_.wants_healthy) opened.info.healthy = judge_health(opened.assembly);
+      if (!committed && !query_.wants_healthy)
+        opened.judge_health = [this](const Assembly& assembly) { return judge_health(assembly); };
+      if (query_.wants_healthy && !opened.info.healthy) return Finding::unhealthy;
+      return opened;
     } catch (const CorruptCheckpoint& error) {
       if (is_still_there(view)) query_.faults.emplace_back(error.what());
       return Finding::absent;
@@ -107,25 +112,33 @@ class RingSource final : public SnapshotSource {
     }
   }
 
-  [[nodiscard]] CheckpointInfo info_of(const Snapshot& snapshot) const {
+  [[nodiscard]] std::optional<CheckpointInfo> committed_info(const CheckpointId& id) const {
     Disk& disk = context_.disk;
-    const SnapshotHeader& header = snapshot.header;
-    const Description& description = snapshot.description;
     try {
-      if (const auto record = read_record(disk, header.id))
-        return record->info(disk.root(), read_marks(disk, header.id));
+      if (const auto record = read_record(disk, id)) return record->info(disk.root(), read_marks(disk, id));
     } catch (const CorruptCheckpoint& error) {
       context_.warn(error.what());
     }
-    const auto nonfinite = find_nonfinite(snapshot, context_.copy_threads);
+    return std::nullopt;
+  }
+
+  [[nodiscard]] bool judge_health(const Assembly& assembly) const {
+    const auto& [manifest, chunks, seen] = assembly.parts()[0];
+    const Description& description = manifest.description;
+    return is_healthy(context_.disk, manifest.header, description, nullptr,
+                      find_nonfinite(description.arrays, *chunks, context_.copy_threads, seen));
+  }
+
+  static CheckpointInfo info_of(const Snapshot& snapshot) {
+    const SnapshotHeader& header = snapshot.header;
+    const Description& description = snapshot.description;
     return {.step = header.id.step,
             .attempt = header.id.attempt,
             .time = header.time,
             .metrics = description.metrics,
             .metadata = from_json(description.metadata),
             .raw_bytes = description.raw_bytes(),
-            .temporary = true,
-            .healthy = is_healthy(disk, header, description, nullptr, nonfinite)};
+            .temporary = true};
   }
 
   SourceQuery& query_;

@@ -45,6 +45,9 @@ struct OpenedSnapshot {
   CheckpointInfo info;
   Viewer viewer;
   Source source;
+  // If set, `info.healthy` is not known yet. This finds it out, which costs least once the tensors have been
+  // read.
+  std::function<bool(const Assembly&)> judge_health;
 };
 
 // Each serves one restore, on each rank. They are asked in the order of kSnapshotSources, fastest first.

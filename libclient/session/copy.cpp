@@ -24,6 +24,21 @@ void copy_bytes(std::byte* to, std::span<const std::byte> from) {
   }
 }
 
+// It looks at each page while that is in the first-level cache, which costs next to nothing.
+bool copy_finding_nonfinite(std::byte* to, std::span<const std::byte> from, DType dtype) {
+  if (from.size() < kStreamBytes) {
+    copy_bytes(to, from);
+    return simd::has_nonfinite(dtype, from);
+  }
+  bool found = false;
+  for (std::size_t at = 0; at < from.size(); at += kBlockBytes) {
+    const auto page = from.subspan(at, std::min<std::size_t>(kBlockBytes, from.size() - at));
+    simd::stream_copy(to + at, page.data(), page.size());
+    found = found || simd::has_nonfinite(dtype, page);
+  }
+  return found;
+}
+
 unsigned most_workers(unsigned threads) { return threads > 0 ? threads : std::min(usable_cores(), 8U); }
 
 // Threads take runs of chunks of about a chunk's size in all, so that tiny tensors cost no contention.
@@ -65,16 +80,21 @@ std::uint64_t next_offset(std::uint64_t used_bytes, std::uint64_t size_bytes) {
   return round_up(used_bytes, size_bytes >= kLargeBytes ? kBlockBytes : 64);
 }
 
-std::vector<std::uint32_t> find_nonfinite(const Snapshot& snapshot, unsigned threads) {
-  const auto& arrays = snapshot.description.arrays;
+std::vector<std::uint32_t> find_nonfinite(const std::vector<Array>& arrays, const ChunkTable& chunks,
+                                          unsigned threads, std::span<const ChunkRef::Known> seen) {
+  using Known = ChunkRef::Known;
   std::vector<std::atomic<bool>> found(arrays.size());
-  for_each_in_parallel(
-      chunk_places(arrays), snapshot.chunks, threads, [&](const ChunkPlace& place, unsigned) {
-        const auto known = snapshot.chunks.refs[place.index].facts();
-        if (known ? known->has_nonfinite
-                  : simd::has_nonfinite(arrays[place.array].dtype, snapshot.chunks.bytes_of(place.index)))
-          found[place.array] = true;
-      });
+  auto places = chunk_places(arrays);
+  std::erase_if(places, [&](const ChunkPlace& place) {
+    const bool was_seen = !seen.empty() && seen[place.index] != Known::nothing;
+    const Known known = was_seen ? seen[place.index] : chunks.refs[place.index].known;
+    if (known == Known::nonfinite) found[place.array] = true;
+    return known != Known::nothing;
+  });
+  for_each_in_parallel(places, chunks, threads, [&](const ChunkPlace& place, unsigned) {
+    if (simd::has_nonfinite(arrays[place.array].dtype, chunks.bytes_of(place.index)))
+      found[place.array] = true;
+  });
   std::vector<std::uint32_t> indices;
   for (std::uint32_t i = 0; i < found.size(); ++i) {
     if (found[i]) indices.push_back(i);

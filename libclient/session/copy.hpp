@@ -18,6 +18,8 @@ std::uint64_t next_offset(std::uint64_t used_bytes, std::uint64_t size_bytes);
 
 // Large copies bypass the cache, and need simd::stream_fence before another thread reads them.
 void copy_bytes(std::byte* to, std::span<const std::byte> from);
+// The same, and returns whether any of the elements is NaN or infinite.
+bool copy_finding_nonfinite(std::byte* to, std::span<const std::byte> from, DType dtype);
 
 // Visits them on threads that follow the NUMA node of the table's memory, and fences each thread's copies.
 // `threads` is 0 to choose by the number of cores.
@@ -31,6 +33,8 @@ std::vector<std::byte> download_extent(const Tensor& tensor, const Strided& stri
                                        double timeout_s = cuda::Copies::kDefaultTimeout_s);
 
 // The indices of the arrays that hold a NaN or an infinity, in order.
-std::vector<std::uint32_t> find_nonfinite(const Snapshot& snapshot, unsigned threads);
+// It does not read the chunks that have been `seen`.
+std::vector<std::uint32_t> find_nonfinite(const std::vector<Array>& arrays, const ChunkTable& chunks,
+                                          unsigned threads, std::span<const ChunkRef::Known> seen = {});
 
 }  // namespace ckptd
