@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "common/os/limits.hpp"
+
 namespace ckptd {
 namespace {
 
