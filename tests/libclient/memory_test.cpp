@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ckptd/ckptd.h"
+#include "common/os/limits.hpp"
 #include "libclient/capture/decision.hpp"
 #include "libclient/cuda/release.hpp"
 #include "libclient/session/admin.hpp"
