@@ -14,6 +14,7 @@
 #include "exchange/layouts.hpp"
 #include "exchange/safetensors.hpp"
 #include "libclient/restore/plan.hpp"
+#include "libclient/session/copy.hpp"
 #include "remote/backlog.hpp"
 #include "remote/survey.hpp"
 #include "store/chunks/codec.hpp"
@@ -69,7 +70,7 @@ void parse_slot(std::string_view input) {
   const Snapshot snapshot = slot->snapshot({});
   DistributedCheckpoint layout;
   add_to_layout(0, snapshot.description, layout);
-  if (!slot->state().streamed) find_nonfinite(snapshot, 1);
+  if (!slot->state().streamed) find_nonfinite(snapshot.description.arrays, snapshot.chunks, 1);
 }
 
 std::string slot_of(const Manifest& manifest) {
