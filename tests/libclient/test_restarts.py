@@ -10,6 +10,7 @@ dist.destroy_process_group()
 os.environ["TORCHELASTIC_RESTART_COUNT"] = str(counts[rank])
 store = dist.PrefixStore("job", dist.FileStore(path))
 dist.init_process_group("gloo", store=dist.PrefixStore(str(life), store), rank=rank, world_size=size)
+dist.barrier()
 dist.distributed_c10d._get_process_group_store = lambda group: store
 if hangs and rank == 0:
     wait_for_kill()
