@@ -24,7 +24,10 @@ inline void run_ranks(std::uint32_t size, const std::function<void(Options)>& bo
     });
   }
   threads.clear();
-  for (const Thrown& outcome : outcomes) REQUIRE(outcome.message == std::string());
+  for (const Thrown& outcome : outcomes) {
+    INFO(outcome.message);
+    REQUIRE(outcome.message.empty());
+  }
 }
 
 }  // namespace ckptd::test
