@@ -4,6 +4,8 @@
 #include <bit>
 #include <map>
 
+#include "common/os/scope.hpp"
+#include "common/os/system.hpp"
 #include "common/state/tree.hpp"
 #include "store/format/hash.hpp"
 
@@ -97,14 +99,16 @@ void Replicas::post(const List& list, bool abstains) {
 }
 
 bool Replicas::wait_for_all() {
+  // The session's clock may jump, so it only bounds the wait. The stall is counted on a steady one.
   const double began_at_s = session_.wall_s();
+  const AtScopeExit count(
+      [this, since_s = monotonic_seconds()] { waited_s_ = monotonic_seconds() - since_s; });
   const double longest_s = std::min(kLongestWait_s, session_.opened().config.timeout_s / 2);
   const std::uint64_t save = saves_;
   Deadline deadline = session_.deadline();
   for (const Seat& seat : seats_of(*board_)) {
     while (seat.saves < save) {
-      waited_s_ = std::abs(session_.wall_s() - began_at_s);
-      if (seat.is_gone != 0 || waited_s_ > longest_s) return false;
+      if (seat.is_gone != 0 || std::abs(session_.wall_s() - began_at_s) > longest_s) return false;
       session_.pause(deadline, "the other ranks on this node");
     }
   }
