@@ -72,8 +72,10 @@ bool KeySet::touches(std::string_view path) const {
   return range.begin < range.end;
 }
 
-void KeySet::note_found(std::string_view path) {
-  for (const std::size_t index : covering(path)) found_[index] = true;
+bool KeySet::note_found(std::string_view path) {
+  const std::vector<std::size_t> hits = covering(path);
+  for (const std::size_t index : hits) found_[index] = true;
+  return keys_[0].text.empty() || !hits.empty();
 }
 
 void KeySet::note_found_below(std::string_view path) {

@@ -24,8 +24,8 @@ class KeySet {
   // Whether the value at this path is chosen, or any part of it.
   [[nodiscard]] bool touches(std::string_view path) const;
 
-  // The checkpoint has a value at this path, so the keys that cover it are no mistakes.
-  void note_found(std::string_view path);
+  // The checkpoint has a value at this path, so the keys that cover it are no mistakes. Returns `covers`.
+  bool note_found(std::string_view path);
   // The same for the keys within a container that is not looked into.
   void note_found_below(std::string_view path);
   // Throws not_found for the first key that was never noted.

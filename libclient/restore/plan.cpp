@@ -164,8 +164,7 @@ class Planner {
   };
 
   Selection selection(bool in_checkpoint) {
-    if (in_checkpoint) keys_.note_found(path_);
-    if (keys_.covers(path_)) return Selection::all;
+    if (in_checkpoint ? keys_.note_found(path_) : keys_.covers(path_)) return Selection::all;
     return keys_.leads_to_key(path_) ? Selection::part : Selection::none;
   }
 

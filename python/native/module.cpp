@@ -79,6 +79,7 @@ class Restore {
 
   template <class Call>
   nb::object run(Call call) {
+    const SmallObjects side_by_side;
     const std::optional<Restored> restored =
         without_gil([&] { return call(into_ ? &*into_ : nullptr, options_); });
     if (!restored) return nb::none();

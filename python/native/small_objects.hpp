@@ -3,9 +3,9 @@
 namespace ckptd::python {
 
 // A save makes five small objects for each tensor: its key, view, path and two shapes. In a trainer's heap,
-// which is full of holes, `malloc` scatters them, and that makes the save four times slower. While one of
-// these exists, this module's `new` puts the calling thread's small objects side by side instead. They may
-// outlive it, and any thread may delete them.
+// which is full of holes, `malloc` scatters them, and that makes the save four times slower. A restore
+// suffers too. While one of these exists, this module's `new` puts the calling thread's small objects side by
+// side instead. They may outlive it, and any thread may delete them.
 class SmallObjects {
  public:
   SmallObjects();

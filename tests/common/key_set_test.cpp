@@ -35,7 +35,7 @@ TEST_CASE("A set of keys answers as a comparison with each key does", "[keys]") 
     CHECK(set.touches(path) == std::ranges::any_of(keys, [&](const std::string& key) {
             return covers(key) || has_prefix(key, path);
           }));
-    set.note_found(path);
+    CHECK(set.note_found(path) == set.covers(path));
     if (std::ranges::all_of(keys, covers)) {
       CHECK_NOTHROW(set.require_all_found());
     } else {
