@@ -13,7 +13,7 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 
 # Each target is one translation unit, which takes a third of the time. The `release` preset turns that off,
-# so that a change rebuilds only its own files.
+# so that a change rebuilds only its own files, unless CKPTD_UNITY=ON is in the environment.
 option(CMAKE_UNITY_BUILD "Compile each target as one unit" ON)
 set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 

@@ -12,7 +12,11 @@ target_compile_options(ckptd_fake_cuda PRIVATE $<$<CXX_COMPILER_ID:Clang>:-fno-s
 ckptd_library(ckptd_simulation simulation/*.cpp EXCEPT simulation/crash_test.cpp)
 target_link_libraries(ckptd_simulation PUBLIC ckptd_core ckptd_exchange)
 
-ckptd_program(ckptd_tests *_test.cpp support/support.cpp)
+# The simulation runs one thread at a time, so TSan has nothing to find in it.
+if(CKPTD_SANITIZE STREQUAL thread)
+  set(without_races simulation/crash_test.cpp)
+endif()
+ckptd_program(ckptd_tests *_test.cpp support/support.cpp EXCEPT ${without_races})
 target_link_libraries(ckptd_tests PRIVATE
   ckptd_simulation ckptd_fuzz_targets ckptd_core ckptd_fake_cuda Catch2::Catch2WithMain)
 target_compile_definitions(ckptd_tests PRIVATE CKPTD_DAEMON_PROGRAM="$<TARGET_FILE:ckptd>")
