@@ -102,6 +102,7 @@ def test_ckpt_run_ends_a_batch_script_as_usual_and_warns_where_it_cannot_help(sl
     (slurm.cluster.folder / "job.sh").write_text(script)
     job = slurm.submit("job.sh")
     wait_until(lambda: slurm.state(job) == "COMPLETED", 120)
-    second, warning, third = slurm.head.read("job.log").splitlines()
+    # srun forwards a step's two streams in no fixed order.
+    warning, second, third = sorted(slurm.head.read("job.log").splitlines())
     assert (second, third, durable_step(slurm)) == ("second line", "within a step", 1)
     assert "the last snapshot will be lost" in warning and "exec ckpt run" in warning

@@ -6,7 +6,7 @@ import shutil
 import ckptd
 import pytest
 from buckets import wait_for_upload
-from programs import ckpt, ckpt_json, run_status, wait_until
+from programs import ckpt, ckpt_json, delete_tree, run_status, wait_until
 from trainers import MIB, assert_holds, assert_same, noise, persist_steps, state_at, steps_in
 
 
@@ -52,7 +52,7 @@ def test_the_last_upload_goes_through_after_a_subdirectory_is_lost(run, bucket, 
         checkpointer.save(1, state_at(1), persist=True).wait()
         checkpointer.flush()
         wait_for_upload(run)
-        shutil.rmtree(run / lost)
+        delete_tree(run / lost)
     assert bucket.steps() == [1]
 
 
@@ -93,7 +93,7 @@ def test_a_run_goes_on_after_losing_a_subdirectory(run, lost, validate):
         ckpt("pin", run, 1)
         checkpointer.flush()
         for path in list(run.glob(lost + "/")):
-            shutil.rmtree(path)
+            delete_tree(path)
         checkpointer.save(2, state(2), persist=True).wait()
         ckpt("pin", run, 2)
         assert_same(ckptd.load(run, step=2).state, state(2))
@@ -104,14 +104,14 @@ def test_a_run_goes_on_after_losing_a_subdirectory(run, lost, validate):
 @pytest.mark.parametrize("lost", ["checkpoints", "packs", "attempts"])
 def test_ranks_go_on_after_losing_a_subdirectory(run, start_trainer, port, lost):
     script = """
-    import shutil, socket_ranks
+    import programs, socket_ranks
     barrier = socket_ranks.join({rank}, 2, ("127.0.0.1", {port}))
     with ckptd.Checkpointer(run) as checkpointer:
         checkpointer.save(1, state_at(0, 4 * MIB), persist=True).wait()
         checkpointer.flush()
         barrier()
         if {rank} == 0:
-            shutil.rmtree(run / {lost!r})
+            programs.delete_tree(run / {lost!r})
         barrier()
         checkpointer.save(2, state_at(0, 4 * MIB), persist=True).wait()
     """
@@ -124,7 +124,7 @@ def test_a_run_is_held_again_after_losing_its_attempts(run):
     with ckptd.Checkpointer(run) as checkpointer:
         checkpointer.save(1, state_at(1), persist=True).wait()
         checkpointer.flush()
-        shutil.rmtree(run / "attempts")
+        delete_tree(run / "attempts")
         checkpointer.save(2, state_at(2), persist=True).wait()
         wait_until(lambda: ckpt_json("runs", run)[0]["state"] == "running", 5)
         assert "is held by" in ckpt("rm", run, 1, status=1).stderr
@@ -139,7 +139,7 @@ def test_a_deleted_run_keeps_neither_the_others_from_persisting_nor_the_daemon_f
         "checkpointer = ckptd.Checkpointer(run); checkpointer.save(1, state_at(1)); pause()"
     )
     trainer.next_report()
-    shutil.rmtree(run)
+    delete_tree(run)
     if not trainer_lives:
         trainer.kill()
         wait_until(lambda: run_status(run)["state"] == "crashed")

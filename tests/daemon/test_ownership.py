@@ -6,7 +6,7 @@ import shutil
 
 import ckptd
 import pytest
-from programs import ckpt, ckpt_json, wait_until
+from programs import ckpt, ckpt_json, delete_tree, wait_until
 from trainers import assert_holds, history, persist_steps, state_at, steps_in
 
 ONE_STEP = """
@@ -65,7 +65,7 @@ def test_a_deleted_run_starts_from_nothing_not_from_the_old_ring(run, start_trai
     start_trainer(ONE_STEP).kill_at_pause()
     wait_until(lambda: ckpt_json("runs", run)[0]["state"] == "crashed")
     for path in run.iterdir() if keep_directory else [run]:
-        shutil.rmtree(path) if path.is_dir() else path.unlink()
+        delete_tree(path) if path.is_dir() else path.unlink()
     with ckptd.Checkpointer(run) as checkpointer:
         assert checkpointer.restore() is None
         checkpointer.save(5, state_at(5))
@@ -76,7 +76,7 @@ def test_a_run_that_is_deleted_under_its_trainer_fails_the_write(run):
     with ckptd.Checkpointer(run) as checkpointer:
         checkpointer.save(1, state_at(1)).wait()
         checkpointer.flush()
-        shutil.rmtree(run)
+        delete_tree(run)
         with pytest.raises(ckptd.Error, match="deleted"):
             checkpointer.save(2, state_at(2)).wait()
         with pytest.raises(ckptd.Error, match="deleted"):

@@ -1,6 +1,5 @@
 """Reloads, limits and metrics of a daemon that stays up."""
 
-import shutil
 import signal
 import socket as sockets
 import time
@@ -11,7 +10,7 @@ from pathlib import Path
 import ckptd
 import pytest
 from monitoring import UNWRITABLE, fetch, scrape
-from programs import ckpt, ckpt_json, run_status, wait_until
+from programs import ckpt, ckpt_json, delete_tree, run_status, wait_until
 from trainers import MIB, assert_holds, history, persist_steps, state_at, steps_in
 
 
@@ -76,7 +75,7 @@ def test_a_ring_that_cannot_be_written_is_freed_once_its_run_is_gone(run, start_
     start_daemon('daemon.ring_lifetime = "0.01s"')
     start_trainer(UNWRITABLE).kill_at_pause()
     wait_until(lambda: run_status(run)["error"])
-    shutil.rmtree(run)
+    delete_tree(run)
     wait_until(lambda: rings() == [])
     assert not run.exists()
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -22,6 +23,12 @@ def wait_until(condition, timeout=60):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.01)
     return value
+
+
+def delete_tree(path):
+    """For a folder in which a daemon may be making files at that moment."""
+    assert path.is_dir()
+    wait_until(lambda: shutil.rmtree(path, ignore_errors=True) or not path.exists())
 
 
 def ckpt(*arguments, status=0):
