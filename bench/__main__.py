@@ -14,6 +14,7 @@ from bench import (
     growth,
     history,
     memory,
+    nodes,
     policy,
     ranks,
     restarts,
@@ -40,6 +41,7 @@ PARTS = {
     "capped": auto.run_capped,
     "policy": policy.run,
     "ranks": ranks.run,
+    "nodes": nodes.run,
     "restarts": restarts.run,
 }
 

@@ -6,16 +6,20 @@
 #include <cstring>
 #include <ctime>
 #include <deque>
+#include <thread>
 
 #include "common/state/boxes.hpp"
 #include "common/state/json.hpp"
 #include "common/state/tree_codec.hpp"
+#include "libclient/peers/copier.hpp"
+#include "libclient/peers/inventory.hpp"
 #include "libclient/restore/restore.hpp"
 #include "libclient/session/slot_loan.hpp"
 #include "store/commit/joint.hpp"
 #include "store/format/files.hpp"
 #include "store/format/run_file.hpp"
 #include "tests/support/dense_chunks.hpp"
+#include "tests/support/mail.hpp"
 
 namespace ckptd {
 namespace {
@@ -23,6 +27,8 @@ namespace {
 constexpr std::int64_t kTensors = 200;  // sharded by rows; a tenth as many more are replicated
 constexpr std::int64_t kRowsPerRank = 2;
 constexpr std::int64_t kColumns = 4;
+constexpr std::uint32_t kRanksPerNode = 8;
+constexpr int kRepeats = 100;
 
 // Leaves out the waits for the disk, which the ranks of a real job spend side by side.
 double seconds_of(const std::function<void()>& work) {
@@ -82,6 +88,72 @@ double restore(Disk& disk, std::int64_t rows, std::uint32_t size) {
   return seconds;
 }
 
+// What rank 0, which has the most to do, spends on `work`. All ranks do it once on threads. Then rank 0 does
+// it again by itself, and gets the same messages without waiting.
+double first_rank_s(std::uint32_t size, const std::function<void(const Conversation&)>& work) {
+  const auto wait = [](const std::function<bool()>& is_over, std::uint32_t) {
+    while (!is_over()) std::this_thread::sleep_for(std::chrono::milliseconds(20));
+  };
+  test::Mail mail(size);
+  std::deque<Bytes> received;
+  std::vector<std::jthread> threads;
+  for (std::uint32_t rank = 0; rank < size; ++rank) {
+    Transport transport = mail.of(rank);
+    if (rank == 0) {
+      transport.receive = [&, receive = transport.receive](auto from, int tag, std::span<std::byte> bytes) {
+        return [&kept = received.emplace_back(), bytes, is_done = receive(from, tag, bytes)] {
+          return is_done() && (kept.assign(bytes.begin(), bytes.end()), true);
+        };
+      };
+    }
+    threads.emplace_back([&, rank, transport] {
+      Messenger messenger(rank, size, transport);
+      work({messenger, wait});
+    });
+  }
+  threads.clear();
+  std::size_t next = 0;
+  const auto is_done = [] { return true; };
+  Messenger messenger(0, size,
+                      {[&](auto...) { return is_done; },
+                       [&](auto, int, std::span<std::byte> bytes) {
+                         std::ranges::copy(received[next++ % received.size()], bytes.begin());
+                         return is_done;
+                       }});
+  return best_of_three([&] {
+           for (int i = 0; i < kRepeats; ++i) work({messenger, wait});
+         }) /
+         kRepeats;
+}
+
+void agree_on_step(const Conversation& conversation) {
+  const Copier::Poll own{.held = {{1, 7}, {1, 8}, {1, 9}}, .passed = {1, 9}, .saves = 9};
+  if (conversation.combine(Tag::rounds, own).held != own.held)
+    fail(ErrorCode::mismatch, "the ranks disagree");
+}
+
+// Each node has three snapshots of its own ranks and of the node's before it. With a record, it has five such
+// checkpoints on its own disk too.
+void survey_nodes(const Conversation& conversation, const std::string& record) {
+  const std::uint32_t rank = conversation.messenger().rank();
+  const std::uint32_t size = conversation.messenger().size();
+  Inventory own;
+  for (const std::uint32_t first : {rank, (rank + size - kRanksPerNode) % size}) {
+    RankSet ranks;
+    for (std::uint32_t i = 0; i < kRanksPerNode; ++i) ranks.add(first + i);
+    for (std::int64_t step = record.empty() ? 5 : 0; step < 8 && rank % kRanksPerNode == 0; ++step) {
+      KnownStep known{.id = {1, step}, .job_size = size, .in_memory = step < 5 ? RankSet() : ranks};
+      if (step < 5)
+        std::tie(known.shares, known.record_rank, known.record) =
+            std::tuple(std::vector{KnownShare{ranks, {rank / kRanksPerNode}}}, first, record);
+      own.add(std::move(known));
+    }
+  }
+  const Inventory all = conversation.combine(Tag::survey, std::move(own));
+  if (!std::ranges::all_of(all.steps, [](const KnownStep& step) { return step.missing().empty(); }))
+    fail(ErrorCode::mismatch, "a step seems to lack parts");
+}
+
 Value simulate(const std::string& directory, std::uint32_t size) {
   const auto disk = open_disk(directory);
   RunFile::read_or_create(*disk, "ranks", {}, 0);
@@ -100,9 +172,19 @@ Value simulate(const std::string& directory, std::uint32_t size) {
   const double resharded_s = restore(*disk, size * kRowsPerRank, size * 3 / 4);
   // With all the other manifests gone, a restore that read one would fail.
   for (std::uint32_t rank = 0; rank + 1 < size; ++rank) disk->remove(paths::manifest(id, rank));
+  Record share = read_record(*disk, id).value();
+  share.manifests.resize(kRanksPerNode);
+  share.packs.clear();  // a node's record names only its own
+  const auto survey_s = [size](const std::string& record) {
+    return first_rank_s(size,
+                        [&record](const Conversation& conversation) { survey_nodes(conversation, record); });
+  };
+  const double same_layout_s = restore(*disk, size * kRowsPerRank, size);
   return Dict{{"one rank's offer and part", (offers_s + parts_s) / size},
               {"assignment and commit", assign_s + commit_s},
-              {"one rank's restore, same layout", restore(*disk, size * kRowsPerRank, size)},
+              {"one rank's agreeing on a step", first_rank_s(size, agree_on_step)},
+              {"one rank's restore, same layout", survey_s("") + same_layout_s},
+              {"one rank's restore, same layout, own disks", survey_s(share.serialize()) + same_layout_s},
               {"one rank's restore, resharded", resharded_s},
               {"record_bytes", disk->size_of(paths::record(id)).value_or(0)}};
 }

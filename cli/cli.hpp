@@ -65,6 +65,8 @@ CheckpointId find_checkpoint(Disk& disk, const std::string& name, Search search 
 // Throws when it is damaged or gone.
 Record record_of(Disk& disk, const CheckpointId& id);
 
+// For what cannot be decided from one node's share of each checkpoint.
+void refuse_directory_of_node(Disk& disk, std::string_view instead);
 void refuse_live_run(Disk& disk);
 // A run has one deleter at a time, so this throws while a job is live.
 Archive::Access lock_for_deleting(Archive& archive, Disk& disk);
@@ -80,6 +82,8 @@ std::string format_time(double unix_seconds);
 std::string format_metrics(const Metrics& metrics);
 // How far a remote is behind.
 std::string format_lag(std::uint64_t checkpoints, std::uint64_t bytes, double seconds);
+// Ends a report on one node's directory.
+void print_note_on_other_nodes();
 // "-" for none.
 std::string cell(const Value& value);
 

@@ -9,8 +9,10 @@
 #include "common/os/system.hpp"
 #include "common/state/json.hpp"
 #include "libclient/session/opening.hpp"
+#include "store/disk/view.hpp"
 #include "store/format/files.hpp"
 #include "store/format/run_path.hpp"
+#include "store/format/shares.hpp"
 #include "store/history/copy.hpp"
 #include "store/history/verify.hpp"
 
@@ -22,7 +24,8 @@ namespace fs = std::filesystem;
 // Directories of one run.
 struct Origin {
   std::vector<std::shared_ptr<Disk>> disks;
-  std::vector<fs::path> adapter_folders;  // those that were named in place of the run in them
+  std::vector<std::shared_ptr<Disk>> folders;  // those, and the copies in them
+  std::vector<fs::path> adapter_folders;       // those that were named in place of the run in them
   RunFile file;
 };
 
@@ -36,6 +39,7 @@ Origin open_origin(const std::vector<std::string>& directories) {
       path /= kAdapterRun;
     }
     const auto& disk = origin.disks.emplace_back(open_run(path));
+    for (const std::string& name : folders_of_node(*disk)) origin.folders.push_back(folder_of(disk, name));
     const RunFile file = RunFile::read(*disk).value_or(RunFile{});
     if (origin.disks.size() == 1) origin.file = file;
     if (directories.size() > 1 && file.uuid.empty()) {
@@ -52,8 +56,42 @@ Origin open_origin(const std::vector<std::string>& directories) {
   return origin;
 }
 
+// Where the directories are those of a job's nodes, a step counts only if they have all its parts together.
+CheckpointId pick_among_shares(const Origin& origin, const std::string& name,
+                               std::vector<std::string>& notes) {
+  std::map<CheckpointId, Entry> entries;
+  std::map<CheckpointId, RankSet> ranks;
+  for (const auto& folder : origin.folders) {
+    for (auto& [id, entry] : History::read(*folder).entries) {
+      const bool healthy = entry.record.healthy && entries[id].record.healthy;
+      if (ranks[id].empty() || entry.record.ranks().first() == 0) entries[id] = entry;
+      entries[id].record.healthy = healthy;
+      ranks[id].add(entry.record.ranks());
+    }
+  }
+  std::string gap;
+  for (const auto& [id, held] : ranks) {
+    const RankSet missing = held.missing(entries[id].record.size_of_job());
+    gap = missing.empty()
+              ? ""
+              : cat("these directories lack the parts of ", missing.describe(), " of step ", id.step);
+    if (!missing.empty() || (name == "healthy" && !entries[id].record.healthy)) entries.erase(id);
+  }
+  auto ids = ranked(entries, origin.file.retention.ranking);
+  if (name != "best" && !entries.empty()) ids = {entries.rbegin()->first};
+  if (ids.empty()) {
+    fail(ErrorCode::not_found, gap.empty() ? cat("the run has no checkpoint ", in_quotes(name))
+                                           : gap + ". Name those of the other nodes too");
+  }
+  if (!gap.empty()) notes.push_back(gap);
+  return ids.front();
+}
+
 // What the name means in all the directories together.
-CheckpointId find_in_any(const Origin& origin, const std::string& name) {
+CheckpointId find_in_any(const Origin& origin, const std::string& name, std::vector<std::string>& notes) {
+  const bool is_a_pick = name == "latest" || name == "healthy" || name == "best";
+  if (is_a_pick && std::ranges::any_of(origin.disks, [](const auto& disk) { return holds_shares(*disk); }))
+    return pick_among_shares(origin, name, notes);
   std::map<CheckpointId, Entry> found;
   std::exception_ptr first_failure;
   for (const auto& disk : origin.disks) {
@@ -114,8 +152,8 @@ Copied copy_once(const Origin& origin, const std::vector<std::string>& names, co
   Progress progress("copying");
   const auto on_progress = watch_transfer(progress);
   std::set<CheckpointId> ids;
-  for (const std::string& name : names) ids.insert(find_in_any(origin, name));
-  CheckpointCopy copy(origin.disks, ids, descriptors_to_spare());
+  for (const std::string& name : names) ids.insert(find_in_any(origin, name, copied.notes));
+  CheckpointCopy copy(origin.folders, ids, descriptors_to_spare());
   for (const Record& record : copy.records()) stage_adapter_files(origin, record, run, copied);
   if (std::ranges::count(names, "latest") > 0) note_lost_records(origin, *ids.rbegin(), copied.notes);
   copied.records = copy.write(run.disk(), on_progress);

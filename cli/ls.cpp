@@ -8,6 +8,7 @@
 #include "common/state/json.hpp"
 #include "remote/address.hpp"
 #include "remote/backlog.hpp"
+#include "store/format/shares.hpp"
 
 namespace ckptd::cli {
 namespace {
@@ -78,9 +79,10 @@ class RemoteView {
 
 int ls(const Arguments& arguments) {
   const auto disk = open_run(arguments.directory);
-  History history = History::read(*disk);
+  History history = read_history_of_node(*disk);
+  const bool is_of_node = holds_shares(*disk);
   std::optional<RemoteView> view;
-  if (auto catalog = Catalog::read(*disk)) {
+  if (auto catalog = is_of_node ? std::nullopt : Catalog::read(*disk)) {
     view.emplace(std::move(*catalog), history);
     history.entries = with_remote(std::move(history.entries), view->catalog);
     for (const auto& [id, fault] : view->catalog.damaged) {
@@ -91,21 +93,31 @@ int ls(const Arguments& arguments) {
   std::vector<std::vector<std::string>> rows{
       {"CHECKPOINT", "STEP", "TIME", "REASON", "RAW", "WRITTEN", "FLAGS", "METRICS"}};
   if (view) rows[0].insert(rows[0].end() - 2, "REMOTE");
+  if (is_of_node) rows[0].insert(rows[0].end() - 2, {"RANKS HERE", "ELSEWHERE"});
   for (const auto& [id, entry] : history.entries) {
     const Record& record = entry.record;
+    const RankSet here = is_of_node && !history.damaged.contains(id)
+                             ? StoredParts::around(*disk, record).ranks()
+                             : record.ranks();
+    const RankSet elsewhere = here.missing(record.size_of_job());
     if (arguments.json) {
       infos.push_back(info_to_value(record.info(disk->root(), entry.marks)));
       if (view) infos.back()["remote"] = view->state_of(id);
+      if (is_of_node) infos.back()["ranks_here"] = list_of(here.list());
+      if (is_of_node) infos.back()["ranks_elsewhere"] = list_of(elsewhere.list());
     } else {
       rows.push_back({id.name(), cat(id.step), format_time(record.time), record.reason,
                       format_bytes(record.raw_bytes), format_bytes(record.written_bytes), flags_of(entry),
                       format_metrics(record.metrics)});
       if (view) rows.back().insert(rows.back().end() - 2, view->state_of(id));
+      if (is_of_node)
+        rows.back().insert(rows.back().end() - 2, {here.text(), elsewhere.empty() ? "-" : elsewhere.text()});
     }
   }
   arguments.json ? print_json(std::move(infos)) : print_table(rows);
   if (!arguments.json) print_losses(history);
   if (!arguments.json && view) view->print_summary();
+  if (!arguments.json && is_of_node) print_note_on_other_nodes();
   for (const auto& [id, fault] : history.damaged)
     std::cerr << "ckpt: " << id.name() << " is damaged: " << fault << '\n';
   return history.damaged.empty() ? 0 : 1;

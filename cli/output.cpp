@@ -50,4 +50,10 @@ std::string format_lag(std::uint64_t checkpoints, std::uint64_t bytes, double se
 
 std::string cell(const Value& value) { return value.is(Value::Kind::none) ? "-" : value_text(value); }
 
+void print_note_on_other_nodes() {
+  print_line(
+      "This is one node's directory, and the other ranks' parts are on other nodes. `ckpt cp DIRECTORY... "
+      "DESTINATION` joins them.");
+}
+
 }  // namespace ckptd::cli

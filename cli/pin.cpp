@@ -1,5 +1,9 @@
 #include "cli/cli.hpp"
 
+#include "store/disk/view.hpp"
+#include "store/format/files.hpp"
+#include "store/format/shares.hpp"
+
 namespace ckptd::cli {
 namespace {
 
@@ -12,7 +16,11 @@ int set_pins(const Arguments& arguments, bool pinned) {
     ids.push_back(find_checkpoint(*disk, name, Search::exact_anywhere));
   List names;
   for (const CheckpointId& id : ids) {
-    set_pinned(*disk, id, pinned);
+    std::vector<std::string> folders = folders_of_node(*disk);
+    std::erase_if(folders,
+                  [&](const std::string& name) { return !folder_of(disk, name)->exists(paths::record(id)); });
+    if (folders.empty()) folders = {""};
+    for (const std::string& name : folders) set_pinned(*folder_of(disk, name), id, pinned);
     names.emplace_back(id.name());
     if (!arguments.json) print_line(cat(pinned ? "pinned " : "unpinned ", id.name()));
   }

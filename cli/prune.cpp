@@ -8,6 +8,9 @@ namespace ckptd::cli {
 
 int prune(const Arguments& arguments) {
   const auto disk = open_run(arguments.directory);
+  refuse_directory_of_node(*disk,
+                           "Only the job knows which checkpoints are whole, so it applies retention itself. "
+                           "`ckpt rm` removes what you name");
   const auto run = RunFile::read(*disk);
   if (!run && !arguments.keep_last)
     fail(ErrorCode::not_found, "the run has no run.json to say what to keep. Pass --keep-last");

@@ -42,6 +42,12 @@ int pull(const Arguments& arguments) {
   Disk& disk = *context.disk;
   refuse_live_run(disk);
   const remote::Survey survey = remote::survey(context, {.adopt = true});
+  if (const auto copy = survey.files.lower_bound(paths::kCopies);
+      copy != survey.files.end() && copy->first.starts_with(paths::kCopies)) {
+    fail(ErrorCode::invalid_argument, context.rclone.label(),
+         " is that of a job with storage.shared = false. `rclone copy` it to an empty directory, which "
+         "`load` and `ckpt` can read");
+  }
   if (survey.catalog.whole.empty() && survey.catalog.damaged.empty())
     fail(ErrorCode::not_found, context.rclone.label(), " has no checkpoint. Check the URL and the run's id");
   note_attempts(disk, survey.newest_attempt);

@@ -6,7 +6,11 @@
 namespace ckptd::cli {
 
 int push(const Arguments& arguments) {
-  const std::string directory = open_run(arguments.directory)->root();
+  const auto run = open_run(arguments.directory);
+  refuse_directory_of_node(*run,
+                           "The job uploads its checkpoints itself. To push by hand, first join the nodes' "
+                           "directories with `ckpt cp`");
+  const std::string directory = run->root();
   const RemoteChoice choice(arguments);
   RemoteAccess access(directory, choice, "pushing");
   // A directory has one catalog, on which its job relies.

@@ -2,9 +2,11 @@
 
 #include "cli/cli.hpp"
 #include "common/os/system.hpp"
+#include "store/disk/view.hpp"
 #include "store/format/attempt.hpp"
 #include "store/format/catalog.hpp"
 #include "store/format/files.hpp"
+#include "store/format/shares.hpp"
 
 namespace ckptd::cli {
 
@@ -32,9 +34,20 @@ int rm(const Arguments& arguments) {
     if (!is_out_of_space(error)) throw;
     notes_need_room = true;
   }
+  const bool is_of_node = holds_shares(*disk);
   remove_and_report(access, {ids.begin(), ids.end()}, arguments);
+  for (const std::string& name : folders_of_node(*disk)) {
+    if (name.empty() || arguments.dry_run) continue;
+    Archive copies(folder_of(disk, name), true);
+    auto held = copies.lock(60);
+    Pacer unhurried;
+    held.remove({ids.begin(), ids.end()});
+    held.sweep(unhurried);
+  }
+  if (is_of_node && !arguments.json)
+    print_line("that was this node's parts and copies. Do the same on the job's other nodes");
   if (notes_need_room) note_dropped();
-  if (mirrored && !arguments.json)
+  if (mirrored && !is_of_node && !arguments.json)
     print_line("the remote follows at the next `ckpt push`, or when a job opens the run");
   return 0;
 }

@@ -8,11 +8,14 @@
 #include "store/format/files.hpp"
 #include "store/format/run_file.hpp"
 #include "store/format/run_path.hpp"
+#include "store/format/shares.hpp"
 
 namespace ckptd::cli {
 namespace {
 
-std::set<CheckpointId> matching(Disk& disk, const Catalog& remote, const std::string& name) {
+std::set<CheckpointId> matching(Disk& disk, Catalog remote, const std::string& name) {
+  // A node may have a checkpoint only as a copy of another's parts.
+  if (disk.exists(paths::kCopies)) remote.whole.merge(read_history_of_node(disk).entries);
   std::set<CheckpointId> found;
   if (name == "best") {
     const auto ids = ranked(with_remote(History::read(disk).entries, remote),
@@ -72,9 +75,15 @@ CheckpointId find_checkpoint(Disk& disk, const std::string& name, Search search)
 }
 
 Record record_of(Disk& disk, const CheckpointId& id) {
-  auto record = read_record(disk, id);
-  if (!record) fail(ErrorCode::not_found, "checkpoint ", id.name(), " has been removed");
-  return std::move(*record);
+  const auto parts = StoredParts::find(disk, id);
+  if (!parts) fail(ErrorCode::not_found, "checkpoint ", id.name(), " has been removed");
+  return parts->record();
+}
+
+void refuse_directory_of_node(Disk& disk, std::string_view instead) {
+  if (!holds_shares(disk)) return;
+  fail(ErrorCode::invalid_argument, in_quotes(disk.root()),
+       " is one node's directory of a job with storage.shared = false. ", instead);
 }
 
 void refuse_live_run(Disk& disk) {

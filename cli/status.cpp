@@ -39,6 +39,9 @@ void print_run(const Value& run) {
            cell(run.at("attempt")))},
       {"", "captured step", cell(run.at("captured_step"))},
       {"", "durable step", cell(run.at("durable_step"))},
+      {"", "survives this node",
+       run.at("survives_node_step").is(Kind::none) ? "nothing"
+                                                   : "step " + cell(run.at("survives_node_step"))},
       {"", "at risk",
        cat(cell(run.at("steps_at_risk")), " steps, ", format_seconds(run.at("seconds_at_risk").as_real()))},
       {"", "next persist", next_persist(run.at("next_persist"))},
@@ -62,6 +65,18 @@ void print_run(const Value& run) {
   print_table(rows);
 }
 
+void print_copies(const List& copies) {
+  print_line("");
+  print_line("copies kept for other nodes");
+  std::vector<std::vector<std::string>> rows{{"", "RUN", "RANK", "IN MEMORY", "ON DISK", "RING", "ERROR"}};
+  for (const Value& copy : copies) {
+    rows.push_back({"", cell(copy.at("id")), cell(copy.at("rank")), cell(copy.at("captured_step")),
+                    cell(copy.at("durable_step")), format_bytes(natural(copy.at("ring_bytes"))),
+                    cell(copy.at("error"))});
+  }
+  print_table(rows);
+}
+
 void print_daemon(const Value& daemon) {
   print_line(cat("ckptd ", cell(daemon.at("version")), ", process ", cell(daemon.at("pid")), ", at ",
                  cell(daemon.at("socket"))));
@@ -77,6 +92,7 @@ void print_daemon(const Value& daemon) {
     print_line("");
     print_run(run);
   }
+  if (!daemon.at("peer_copies").as_list().empty()) print_copies(daemon.at("peer_copies").as_list());
 }
 
 Value ask_daemon() {

@@ -11,7 +11,7 @@ constexpr std::size_t kMostFills = 16384;
 }  // namespace
 
 Assembly open_whole(Disk& disk, const Record& record, std::optional<std::uint32_t> rank) {
-  const auto ranks = static_cast<std::uint32_t>(record.manifests.size());
+  const std::uint32_t ranks = record.size_of_job();
   return Assembly::open(disk, record, rank ? Viewer{.rank = *rank, .world_size = ranks} : Viewer{});
 }
 

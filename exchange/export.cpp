@@ -287,7 +287,7 @@ std::string format_of(const ExportOptions& options) {
 
 Exported export_checkpoint(Disk& disk, const Record& record, const ExportOptions& options,
                            const OnProgress& on_progress) {
-  const std::size_t ranks = record.manifests.size();
+  const std::size_t ranks = record.size_of_job();
   if (options.from_rank && *options.from_rank >= ranks)
     fail(ErrorCode::invalid_argument, "--from-rank must be below the checkpoint's number of ranks, ", ranks);
   const Assembly assembly = open_whole(disk, record, options.from_rank);

@@ -4,7 +4,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN ckptd
-  native/convert.cpp native/gil.cpp native/module.cpp native/ranks.cpp native/small_objects.cpp)
+  native/convert.cpp native/gil.cpp native/module.cpp native/ranks.cpp native/small_objects.cpp native/transport.cpp)
 # It shares no C++ object with the rest of the process: see native/small_objects.cpp.
 target_link_options(_native PRIVATE -static-libstdc++ LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/native/exports.map)
 ckptd_target(_native)

@@ -2,21 +2,18 @@
 
 #include <algorithm>
 
-#include "common/os/mutex.hpp"
 #include "remote/staging.hpp"
-#include "store/chunks/chunk_reader.hpp"
-#include "store/commit/part.hpp"
 #include "store/format/files.hpp"
 #include "store/history/archive.hpp"
+#include "store/history/install.hpp"
 
 namespace ckptd::remote {
 namespace {
 
 using Names = std::set<std::string>;
 
-PieceFilter pieces_in(const Names& packs) {
-  return [&packs](const std::string& pack, std::uint64_t) { return packs.contains(pack); };
-}
+// A file fails its checksum, and may be one that an earlier fetch left half done.
+struct DoubtfulLeftover {};
 
 class Fetcher {
  public:
@@ -25,7 +22,24 @@ class Fetcher {
         disk_(*context.disk),
         survey_(survey),
         lock_(context.lock(paths::kFetchLock)),
-        staging_(disk_, context.rclone, cat(paths::kRemote, "/incoming")) {}
+        has_leftovers_(disk_.exists(paths::kIncoming)),
+        staging_(disk_, context.rclone, paths::kIncoming, true) {}
+
+  // What has arrived stays for the next try, unless it is of no use.
+  template <class Work>
+  auto run(Work work) {
+    try {
+      auto result = work(*this);
+      staging_.clear();
+      return result;
+    } catch (const DoubtfulLeftover&) {
+      staging_.clear();
+      throw;
+    } catch (const Error& error) {
+      if (error.code() == ErrorCode::corrupt || error.code() == ErrorCode::not_found) staging_.clear();
+      throw;
+    }
+  }
 
   Fetched fetch(const CheckpointId& id) {
     const Record record = find_record(id);
@@ -36,14 +50,14 @@ class Fetcher {
     download_packs(record, missing);
     // Damage in a base hides any in its difference, so the chunks of a replaced pack are read again.
     Names replaced;
-    for (auto damage = find_damage(staging_, record, context_.monitor, {}); !damage.empty();) {
+    for (auto damage = find_damage_in(record, nullptr); !damage.empty();) {
       Names names;
       for (const auto& [name, fault] : damage) {
         if (staging_.files().contains(paths::pack(name))) refuse_rotten(id, paths::pack(name));
         names.insert(name);
       }
       download_packs(record, names);
-      damage = find_damage(staging_, record, context_.monitor, pieces_in(names));
+      damage = find_damage_in(record, &names);
       replaced.merge(names);
     }
     for (const std::string& name : unfit_among(replaced)) {
@@ -53,7 +67,8 @@ class Fetcher {
 
     fetched_.files = staging_.files().size();
     for (const std::string& path : staging_.files()) fetched_.bytes += staging_.size_of(path).value_or(0);
-    if (fetched_.files > 0) with_write_lock([&] { install(record); });
+    if (fetched_.files > 0)
+      with_write_lock([&] { install_checkpoint(disk_, staging_, {record, marks_}, beat_); });
     return fetched_;
   }
 
@@ -73,7 +88,7 @@ class Fetcher {
       staging_.discard(paths::pack(name));
       usable.erase(name);
     }
-    if (!usable.empty()) with_write_lock([this] { install_packs(); });
+    if (!usable.empty()) with_write_lock([this] { install_packs(disk_, staging_, beat_); });
     return usable;
   }
 
@@ -99,7 +114,7 @@ class Fetcher {
     if (!entries.contains(id)) throw CorruptCheckpoint(survey_.catalog.damaged.at(id));
     const Entry& entry = entries.at(id);
     marks_ = entry.marks;
-    Paths files = manifests_of(entry.record);
+    Paths files = entry.record.manifest_paths();
     files.push_back(paths::record(id));
     for (const std::string& path : files) {
       if (!survey_.files.contains(path)) throw CorruptCheckpoint(survey_.catalog.damaged.at(id));
@@ -134,8 +149,7 @@ class Fetcher {
       if (std::ranges::none_of(packs, [&needed](const std::string& name) { return needed.contains(name); }))
         continue;
       try {
-        for (const auto& [name, fault] :
-             find_damage(staging_, entry.record, context_.monitor, pieces_in(packs))) {
+        for (const auto& [name, fault] : find_damage_in(entry.record, &packs)) {
           if (packs.contains(name)) corrupt.insert(name);
         }
       } catch (const CorruptCheckpoint&) {
@@ -150,6 +164,7 @@ class Fetcher {
   }
 
   [[noreturn]] void refuse_rotten(const CheckpointId& id, const std::string& path) {
+    if (has_leftovers_) throw DoubtfulLeftover();
     if (survey_.catalog.holds(id)) set_note(disk_, id.name(), kDamagedNote, true);
     fail(ErrorCode::corrupt, in_quotes(path), " on ", context_.rclone.label(), " fails its checksum");
   }
@@ -161,40 +176,11 @@ class Fetcher {
     work();
   }
 
-  void install_packs() {
-    disk_.make_directory(paths::kPacks);
-    Names installed;
-    for (const std::string& path : Names(staging_.files())) {
-      if (pack_at(path).empty()) continue;
-      staging_.install(path);
-      installed.insert(pack_at(path));
-      context_.monitor.beat(true);
-    }
-    disk_.sync_directory(paths::kPacks);
-    for (const std::string& name : installed) disk_.remove(cat(paths::kDamaged, '/', name));
-  }
-
-  void install(const Record& record) {
-    const CheckpointId& id = record.id;
-    install_packs();
-    if (!staging_.files().contains(paths::record(id))) return;
-    for (const auto& [name, size_bytes] : record.packs) {
-      if (disk_.size_of(paths::pack(name)) != size_bytes)
-        fail(ErrorCode::not_found, "retention removed ", disk_.label(paths::pack(name)), " during the fetch");
-    }
-    if (disk_.exists(paths::tombstone(id))) clear_checkpoint(disk_, id, paths::tombstone(id));
-    if (marks_.regular) set_mark(disk_, id, kRegularMark, true);
-    if (marks_.protect) set_mark(disk_, id, kProtectMark, true);
-    note_recent(disk_, id);
-    disk_.make_directory(paths::kCheckpoints);
-    disk_.make_directory(paths::checkpoint(id));
-    disk_.sync_directory(".");
-    disk_.sync_directory(paths::kCheckpoints);
-    for (const std::string& path : manifests_of(record)) staging_.install(path);
-    disk_.sync_directory(paths::checkpoint(id));
-    staging_.install(paths::record(id));
-    disk_.sync_directory(paths::checkpoint(id));
-    touch_file(disk_, paths::commit_marker(id));
+  std::map<std::string, std::string> find_damage_in(const Record& record, const Names* packs) {
+    DamageSearch search{.on_progress = beat_};
+    if (packs != nullptr)
+      search.wanted = [packs](const std::string& pack, std::uint64_t) { return packs->contains(pack); };
+    return find_damage(staging_, record, search);
   }
 
   static constexpr double kLongestWrite_s = 1800;
@@ -203,7 +189,9 @@ class Fetcher {
   Disk& disk_;
   const Survey& survey_;
   HeartbeatLock lock_;
+  bool has_leftovers_;
   Staging staging_;
+  std::function<void()> beat_ = [this] { context_.monitor.beat(true); };
   Fetched fetched_;
   Marks marks_;
 };
@@ -211,47 +199,18 @@ class Fetcher {
 }  // namespace
 
 Fetched fetch(Context& context, const Survey& survey, const CheckpointId& id) {
-  return Fetcher(context, survey).fetch(id);
+  for (int tries = 0; tries < 2; ++tries) {
+    try {
+      return Fetcher(context, survey).run([&id](Fetcher& fetcher) { return fetcher.fetch(id); });
+    } catch (const DoubtfulLeftover&) {
+      continue;
+    }
+  }
+  fail(ErrorCode::io, "cannot clear ", context.disk->label(paths::kIncoming));
 }
 
 std::set<std::string> mend(Context& context, const Survey& survey, const std::set<std::string>& packs) {
-  return Fetcher(context, survey).mend(packs);
-}
-
-std::map<std::string, std::string> find_damage(Disk& disk, const Record& record, Monitor& monitor,
-                                               const PieceFilter& wanted) {
-  Mutex mutex;  // guards `damage` while chunks are read
-  std::map<std::string, std::string> damage;
-  for (const auto& [name, size_bytes] : record.packs) {
-    if (disk.size_of(paths::pack(name)) != size_bytes)
-      damage[name] = disk.label(paths::pack(name)) + " does not have the size that was written";
-  }
-  // Ranks share their replicas.
-  std::set<std::pair<std::string_view, std::uint64_t>> seen;
-  const ManifestReader manifests(disk, record);
-  for (std::uint32_t rank = 0; rank < record.manifests.size(); ++rank) {
-    const Manifest manifest = manifests.read(rank);
-    const auto is_wanted = [&](std::size_t index, const ChunkPlace&) {
-      const Chunk& chunk = manifest.chunks[index];
-      bool any = !wanted;
-      if (wanted)
-        for_each_piece(chunk, [&](const Piece& piece) {
-          any = wanted(manifest.packs[piece.pack].name, piece.offset) || any;
-        });
-      const auto pack = record.packs.find(manifest.packs[chunk.piece.pack].name);
-      return any && (pack == record.packs.end() || seen.emplace(pack->first, chunk.piece.offset).second);
-    };
-    read_chunks(disk, manifest,
-                {.threads = 2,
-                 .wanted = is_wanted,
-                 .on_damage =
-                     [&](std::size_t, const ChunkPlace&, const DamagedPack& fault) {
-                       const Lock lock(mutex);
-                       damage.try_emplace(fault.pack(), fault.what());
-                     },
-                 .poll = [&monitor] { monitor.beat(true); }});
-  }
-  return damage;
+  return Fetcher(context, survey).run([&packs](Fetcher& fetcher) { return fetcher.mend(packs); });
 }
 
 }  // namespace ckptd::remote

@@ -14,6 +14,7 @@ struct Fetched {
 };
 
 // Makes the checkpoint whole in the directory, fetching only the files that are missing or damaged there.
+// It goes on from the files that an earlier fetch, or the ranks, have brought.
 // Throws CorruptCheckpoint when the remote has no whole copy of one, and ErrorCode::not_found when neither
 // side has the checkpoint any more.
 Fetched fetch(Context& context, const Survey& survey, const CheckpointId& id);
@@ -21,11 +22,5 @@ Fetched fetch(Context& context, const Survey& survey, const CheckpointId& id);
 // Replaces those of the local packs whose remote copies serve every local checkpoint, and returns their
 // names.
 std::set<std::string> mend(Context& context, const Survey& survey, const std::set<std::string>& packs);
-
-// Reads the checkpoint's chunks that have a piece which `wanted` takes. Returns a fault for each damaged
-// pack, and throws CorruptCheckpoint when a manifest is damaged.
-using PieceFilter = std::function<bool(const std::string& pack, std::uint64_t offset)>;
-std::map<std::string, std::string> find_damage(Disk& disk, const Record& record, Monitor& monitor,
-                                               const PieceFilter& wanted);
 
 }  // namespace ckptd::remote

@@ -187,7 +187,7 @@ class Surveyor {
   [[nodiscard]] std::string fault_of(const Record& record) const {
     if (noted_damaged_.contains(record.id.name()))
       return label_of(paths::checkpoint(record.id)) + " fails its checksums";
-    for (const std::string& path : manifests_of(record)) {
+    for (const std::string& path : record.manifest_paths()) {
       if (!found_.files.contains(path)) return label_of(path) + " is missing";
     }
     for (const auto& [name, size_bytes] : record.packs) {
@@ -400,14 +400,6 @@ std::optional<CheckpointFile> checkpoint_file_at(std::string_view path) {
 std::string pack_at(std::string_view path) {
   const std::string_view name = path.substr(path.rfind('/') + 1);
   return path == paths::pack(name) && pack_owner(name) ? std::string(name) : "";
-}
-
-Paths manifests_of(const Record& record) {
-  Paths manifests;
-  for (std::uint32_t rank = 0; rank < record.manifests.size(); ++rank)
-    manifests.push_back(paths::manifest(record.id, rank));
-  if (manifests.size() > 1) manifests.push_back(paths::shared(record.id));
-  return manifests;
 }
 
 bool Survey::has(const std::string& path, std::uint64_t size_bytes) const {

@@ -66,7 +66,6 @@ struct CheckpointFile {
 std::optional<CheckpointFile> checkpoint_file_at(std::string_view path);
 // Empty unless the path is that of a pack.
 std::string pack_at(std::string_view path);
-Paths manifests_of(const Record& record);
 
 struct Survey {
   Listing files;

@@ -6,6 +6,7 @@
 #include "remote/removal.hpp"
 #include "store/format/attempt.hpp"
 #include "store/format/files.hpp"
+#include "store/history/install.hpp"
 #include "store/history/retention.hpp"
 
 namespace ckptd::remote {
@@ -24,6 +25,7 @@ class Uploader::StepRunner {
   Step run() {
     refresh_survey();
     auto& local = survey_.local.entries;
+    if (options_.sends_notes_only) local.clear();
     if (options_.last) local.erase(local.upper_bound(*options_.last), local.end());
     std::erase_if(uploader_.corrupt_, [&local](const auto& item) { return !local.contains(item.first); });
     backlog_ = Backlog::of(local, survey_.catalog, uploader_.corrupt_ids());
@@ -152,7 +154,7 @@ class Uploader::StepRunner {
 
   // Retention that fails leaves too much behind, which must not hold up an upload.
   bool remove(Role role) {
-    if (options_.last || uploader_.removals_fail_) return false;
+    if (options_.last || options_.sends_notes_only || uploader_.removals_fail_) return false;
     try {
       const bool owns = role == Role::owner;
       const bool leads =
@@ -189,17 +191,19 @@ class Uploader::StepRunner {
     }
   }
 
-  // Throws CorruptCheckpoint unless the local copy is whole, or can be made so.
-  void check(const Record& record) {
+  // Throws CorruptCheckpoint unless the local copy is whole, or can be made so. It passes over the packs that
+  // other nodes check.
+  void check(const Record& record, const std::function<bool(const std::string&)>& is_elsewhere) {
     std::unordered_set<std::uint64_t> pieces;
     const auto is_unproven = [&](const std::string& pack, std::uint64_t offset) {
       const std::uint64_t piece = HashBits()(hash_of(cat(pack, offset)));
       pieces.insert(piece);
+      if (is_elsewhere(pack)) return false;
       const auto size = record.packs.find(pack);
       return !uploader_.verified_.contains(piece) || size == record.packs.end() ||
              !survey_.has(paths::pack(pack), size->second);
     };
-    const auto damage = find_damage(disk_, record, context_.monitor, is_unproven);
+    const auto damage = find_damage(disk_, record, {is_unproven, [this] { context_.monitor.beat(true); }});
     if (!damage.empty()) {
       if (!disk_.exists(paths::record(record.id))) fail(ErrorCode::not_found, "it has been removed");
       for (const auto& [name, fault] : damage) mark_damaged(disk_, name);
@@ -213,10 +217,20 @@ class Uploader::StepRunner {
     uploader_.verified_ = std::move(pieces);
   }
 
+  void send_packs(const Record& record, Paths packs) {
+    Delegation others(context_, record.id, packs, options_.node);
+    check(record, [&others](const std::string& pack) { return others.has(pack); });
+    begin_action(uploader_.last_action_ + record.id.name());
+    std::erase_if(packs, [&others](const std::string& pack) { return others.has(pack); });
+    context_.rclone.upload(paths::kPacks, paths::kPacks, packs);
+    const std::set<std::string> left = others.wait();
+    if (left.empty()) return;
+    check(record, [&left](const std::string& pack) { return !left.contains(pack); });
+    context_.rclone.upload(paths::kPacks, paths::kPacks, {left.begin(), left.end()});
+  }
+
   void send(const Record& record) {
     const CheckpointId& id = record.id;
-    check(record);
-    begin_action(uploader_.last_action_ + id.name());
     // It is not known which pack of a damaged remote copy is at fault, so all are sent again. Not so a pack
     // that is damaged here, even in a place that this checkpoint does not need.
     const bool is_damaged_there = noted_subjects(disk_, kDamagedNote).contains(id.name());
@@ -230,12 +244,12 @@ class Uploader::StepRunner {
       packs.push_back(name);
       step_.bytes += size_bytes;
     }
-    context_.rclone.upload(paths::kPacks, paths::kPacks, packs);
+    send_packs(record, std::move(packs));
 
     const std::string directory = paths::checkpoint(id);
     const auto name_of = [&directory](const std::string& path) { return path.substr(directory.size() + 1); };
     Paths manifests;
-    for (const std::string& path : manifests_of(record)) {
+    for (const std::string& path : record.manifest_paths()) {
       manifests.push_back(name_of(path));
       step_.bytes += files[path] = disk_.size_of(path).value_or(0);
     }

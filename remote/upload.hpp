@@ -2,7 +2,8 @@
 
 // Bringing a remote up to date. A checkpoint goes in this order, and is invisible there until the last line:
 //   1. claim the remote for this attempt, unless a later one has, or one that it does not know of;
-//   2. read and check its chunks, and upload the packs that the remote lacks;
+//   2. read and check its chunks, and upload the packs that the remote lacks, with the other nodes' help
+//   (relay.hpp);
 //   3. upload the manifests;
 //   4. list the remote, to see that all are there and that the claim still holds;
 //   5. upload the record.
@@ -10,7 +11,7 @@
 #include <unordered_set>
 
 #include "remote/backlog.hpp"
-#include "remote/survey.hpp"
+#include "remote/relay.hpp"
 
 namespace ckptd::remote {
 
@@ -25,6 +26,9 @@ class Uploader {
     std::optional<Retention> retention;  // in place of the recorded one
     // For a daemon that is to exit: nothing later is uploaded, and nothing removed.
     std::optional<CheckpointId> last;
+    NodeRanks node;
+    // For a job whose nodes have disks of their own, which uploads and removes its checkpoints itself.
+    bool sends_notes_only = false;
     // While this holds, mending gives way, since a restore needs the same lock.
     std::function<bool()> is_restoring = [] { return false; };
     // Hears of the backlog, and of the checkpoint whose upload begins.

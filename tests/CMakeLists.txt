@@ -9,12 +9,12 @@ set_target_properties(ckptd_fake_cuda PROPERTIES OUTPUT_NAME cuda SOVERSION 1)
 # It gives types of its own to the handles that are opaque to the driver's callers.
 target_compile_options(ckptd_fake_cuda PRIVATE $<$<CXX_COMPILER_ID:Clang>:-fno-sanitize=function>)
 
-ckptd_library(ckptd_simulation simulation/*.cpp EXCEPT simulation/crash_test.cpp)
+ckptd_library(ckptd_simulation simulation/*.cpp EXCEPT simulation/crash_test.cpp simulation/peers_test.cpp)
 target_link_libraries(ckptd_simulation PUBLIC ckptd_core ckptd_exchange)
 
 # The simulation runs one thread at a time, so TSan has nothing to find in it.
 if(CKPTD_SANITIZE STREQUAL thread)
-  set(without_races simulation/crash_test.cpp)
+  set(without_races simulation/crash_test.cpp simulation/peers_test.cpp)
 endif()
 ckptd_program(ckptd_tests *_test.cpp support/support.cpp EXCEPT ${without_races})
 target_link_libraries(ckptd_tests PRIVATE

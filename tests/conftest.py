@@ -1,9 +1,11 @@
+import functools
 import os
 import socket as sockets
 
 import ckptd
 import pytest
 from buckets import SERVER, Bucket
+from own_nodes import OwnNodes
 from programs import BIN, Daemon, ckpt
 from ranks import Job
 from trainers import Trainer
@@ -73,6 +75,12 @@ def start_job(run, socket, tmp_path):
     yield start
     for job in started:
         job.kill()
+
+
+@pytest.fixture
+def make_nodes(start_daemon, start_job, tmp_path):
+    """See `own_nodes.OwnNodes`."""
+    return functools.partial(OwnNodes, start_daemon, start_job, tmp_path)
 
 
 @pytest.fixture

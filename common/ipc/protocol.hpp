@@ -13,7 +13,7 @@
 #include "common/os/process.hpp"
 #include "common/os/wire.hpp"
 #include "common/policy/triggers.hpp"
-#include "common/state/checkpoint_id.hpp"
+#include "common/state/description.hpp"
 
 namespace ckptd::protocol {
 
@@ -37,6 +37,13 @@ struct Sighting {
 
 enum class CaptureMode : std::uint8_t { blocking, overlap, device };
 
+struct PeerConfig {
+  std::uint32_t copies = 0;
+  double max_rate = 0;      // of each node, in bytes a second; 0: no cap
+  bool shares_disk = true;  // storage.shared
+  CKPTD_FIELDS(copies, max_rate, shares_disk)
+};
+
 // The run's settings that the trainer's side applies.
 struct ClientConfig {
   Schedule schedule;
@@ -45,10 +52,41 @@ struct ClientConfig {
   double timeout_s = 120;
   std::uint32_t copy_threads = 0;  // 0: by the number of cores
   CaptureMode capture = CaptureMode::blocking;
-  CKPTD_FIELDS(schedule, health, overhead, timeout_s, copy_threads, capture)
+  PeerConfig peers;
+  CKPTD_FIELDS(schedule, health, overhead, timeout_s, copy_threads, capture, peers)
+};
+
+// Whose snapshots a ring holds.
+enum class Role : std::uint8_t {
+  own,
+  copy,          // another node's rank's, in memory alone
+  durable_copy,  // the same, and they go to a folder of their own on this node's disk
+};
+
+// How a ring stands among the job's nodes.
+struct Placement {
+  Role role = Role::own;
+  std::uint32_t nodes = 1;
+  std::vector<std::uint32_t> node_ranks;  // with several nodes: the job's ranks on the owner's, in order
+  bool is_copied = false;                 // the job can copy snapshots to other nodes
+  std::uint32_t copies = 0;               // how many it is to make
+  // The rest is for a job whose nodes each have the run on a disk of their own.
+  bool own_disks = false;
+  std::uint32_t job_size = 0;       // as in SnapshotHeader
+  std::string uuid;                 // of the run, if some node knows it
+  std::uint32_t after_attempt = 0;  // the newest that any node knows of
+  std::optional<AttemptKey> lead;   // for the first rank of any directory but rank 0's: the attempt to begin
+  CKPTD_FIELDS(role, nodes, node_ranks, is_copied, copies, own_disks, job_size, uuid, after_attempt, lead)
 };
 
 // ---- From a trainer
+
+// Comes before Open in a job of several ranks. Answered with Introduced.
+struct Inquire {
+  std::string config_text;
+  std::string config_name;
+  CKPTD_FIELDS(config_text, config_name)
+};
 
 // Descriptors: the run's directory, a pidfd if `has_pidfd`, then any slots and segments that are handed back.
 struct Open {
@@ -56,8 +94,8 @@ struct Open {
   std::string run_id;
   std::string config_text;
   std::string config_name;
-  std::string settings;  // JSON
-  std::uint32_t rank = 0;
+  std::string settings;    // JSON
+  std::uint32_t rank = 0;  // these two count within the directory, as in SnapshotHeader
   std::uint32_t world_size = 1;
   std::uint32_t umask = 0;
   ProcessId process;
@@ -65,8 +103,16 @@ struct Open {
   std::optional<AttemptKey> resume;  // set when the same trainer connects again
   Sighting seen;                     // from the last Retry
   std::optional<AttemptKey> join;    // for all ranks but the first: the attempt that it has begun
+  Placement place;
   CKPTD_FIELDS(path, run_id, config_text, config_name, settings, rank, world_size, umask, process, has_pidfd,
-               resume, seen, join)
+               resume, seen, join, place)
+
+  [[nodiscard]] std::uint32_t rank_in_job() const {
+    return place.job_size != 0 ? place.node_ranks[rank] : rank;
+  }
+  [[nodiscard]] std::uint32_t size_of_job() const {
+    return place.job_size != 0 ? place.job_size : world_size;
+  }
 };
 
 // What a trainer's snapshots take.
@@ -116,18 +162,31 @@ struct TakeSeat {
   CKPTD_FIELDS()
 };
 
-// Asks for the ring of another rank of this run, for a restore. Answered with a Done that has its
-// descriptors, or none if this daemon has no such ring.
+// Asks for another ring of this run, for a restore. Answered with a Done that has its descriptors, or none if
+// this daemon has no such ring.
 struct Borrow {
   std::uint32_t rank = 0;
-  CKPTD_FIELDS(rank)
+  std::optional<std::uint64_t> ring;  // from a Holding, in place of the rank
+  CKPTD_FIELDS(rank, ring)
+};
+
+// Asks what all of this run's rings on the node hold, or what they hold of one step. Answered with Holdings.
+struct ListHoldings {
+  std::optional<CheckpointId> id;
+  CKPTD_FIELDS(id)
+};
+
+// Empties those rings of the snapshots up to that attempt, which the user has taken out of the history.
+struct Forget {
+  std::uint32_t attempt = 0;
+  CKPTD_FIELDS(attempt)
 };
 
 // Comes before an attempt's first capture. Answered with Begun.
 struct Begin {
   std::uint32_t after_attempt = 0;  // when not 0, this attempt is over and the next is wanted
   std::optional<CheckpointId> parent;
-  std::optional<AttemptKey> join;  // as in Open
+  std::optional<AttemptKey> join;  // the attempt that rank 0 has begun
   CKPTD_FIELDS(after_attempt, parent, join)
 };
 
@@ -169,6 +228,16 @@ struct Fetch {
 struct Upload {
   std::optional<CheckpointId> finished_at;
   CKPTD_FIELDS(finished_at)
+};
+
+// Runs rclone once, for a trainer that moves its node's files itself. Answered with Done.
+struct Transfer {
+  enum class Verb : std::uint8_t { list, upload, download, remove };
+  Verb verb = Verb::list;
+  std::string local;   // below the run's directory: a folder, or for `list` the file that gets the listing
+  std::string folder;  // below the run on the remote
+  std::vector<std::string> paths;  // within both
+  CKPTD_FIELDS(verb, local, folder, paths)
 };
 
 struct Close {
@@ -224,8 +293,36 @@ struct Opened {
   AttemptKey attempt;
   ClientConfig config;
   std::vector<std::string> changed_settings;
-  bool mirrored = false;  // the run has a remote, and its catalog is up to date
-  CKPTD_FIELDS(attempt, config, changed_settings, mirrored)
+  bool mirrored = false;            // the run has a remote, and its catalog is up to date
+  std::uint32_t stale_attempt = 0;  // of snapshots that were dropped from the ring, as in Forget
+  bool own_disks = false;
+  std::string retention;  // with those, the job applies it: an encoded JobRetention
+  CKPTD_FIELDS(attempt, config, changed_settings, mirrored, stale_attempt, own_disks, retention)
+};
+
+struct Introduced {
+  std::uint64_t node = 0;  // alike for all that reach this daemon, and for its successors
+  std::uint64_t host = 0;  // alike for all daemons that one power cut ends
+  PeerConfig peers;
+  CKPTD_FIELDS(node, host, peers)
+};
+
+// One snapshot in some ring.
+struct Holding {
+  std::uint64_t ring = 0;
+  Role role = Role::own;
+  SnapshotHeader header;  // numbered as in the job
+  std::uint64_t sequence = 0;
+  bool is_tentative = false;
+  bool is_owed = false;
+  bool is_durable = false;
+  bool is_newest = false;  // in its ring
+  CKPTD_FIELDS(ring, role, header, sequence, is_tentative, is_owed, is_durable, is_newest)
+};
+
+struct Holdings {
+  std::vector<Holding> snapshots;
+  CKPTD_FIELDS(snapshots)
 };
 
 struct Begun {
@@ -275,7 +372,8 @@ struct Goodbye {
 // A Failure with request 0 ends the session.
 using Body = std::variant<Open, Reserve, Begin, Wake, Flush, Damaged, Remove, Close, Status, Persist, Release,
                           Stop, Done, Failure, Retry, Opened, Begun, Ring, Committed, WriteFailed, Goodbye,
-                          Fetch, Upload, Fetched, TakeSeat, Seated, Borrow>;
+                          Fetch, Upload, Fetched, TakeSeat, Seated, Borrow, Inquire, Introduced, ListHoldings,
+                          Holdings, Forget, Transfer>;
 
 struct Message {
   std::uint64_t request = 0;  // a reply repeats its request's number; events have 0

@@ -22,7 +22,7 @@ struct SlotPage {
   Contents contents;
   StreamWindow window;
 };
-static_assert(sizeof(ChunkRef) == 32 && kCauseCount <= 128);
+static_assert(sizeof(ChunkRef) == 32 && kCauseCount <= 32);
 static_assert(std::atomic<std::uint64_t>::is_always_lock_free);
 static_assert(sizeof(SlotPage) <= Slot::kHeaderBytes && std::is_trivially_copyable_v<SnapshotHeader>);
 
@@ -32,13 +32,14 @@ std::uint64_t pack(const SlotState& state) {
   const auto bit = [](bool set, int position) { return static_cast<std::uint64_t>(set) << position; };
   return static_cast<std::uint64_t>(state.phase) | bit(state.held, 2) | bit(state.owed, 3) |
          bit(state.durable, 4) | bit(state.protect, 5) | bit(state.urgent, 6) | bit(state.tentative, 7) |
-         static_cast<std::uint64_t>(state.cause) << 8 | bit(state.streamed, 15) | state.sequence << 16;
+         static_cast<std::uint64_t>(state.cause) << 8 | bit(state.kept, 13) | bit(state.unsettled, 14) |
+         bit(state.streamed, 15) | state.sequence << 16;
 }
 
 SlotState unpack(std::uint64_t word) {
   const auto bit = [word](int position) { return ((word >> position) & 1) != 0; };
-  return {static_cast<Phase>(word & 3),          bit(2),     bit(3), bit(4), bit(5), bit(6),
-          static_cast<Cause>((word >> 8) & 127), word >> 16, bit(7), bit(15)};
+  return {static_cast<Phase>(word & 3),         bit(2),     bit(3), bit(4),  bit(5),  bit(6),
+          static_cast<Cause>((word >> 8) & 31), word >> 16, bit(7), bit(15), bit(13), bit(14)};
 }
 
 template <class Read>
@@ -58,8 +59,7 @@ Contents checked_contents(const Slot& slot) {
   if (offset > room ||
       description_bytes > std::min<std::uint64_t>(room - offset, limits::kDescriptionBytes) ||
       chunks > (room - offset - description_bytes) / sizeof(ChunkRef) || blocks > block_ids.size() ||
-      header.id.step < 0 || header.rank >= header.world_size || header.world_size > limits::kRanks ||
-      !(header.time >= 0 && header.time < 1e12)) {
+      header.id.step < 0 || !header.has_possible_ranks() || !(header.time >= 0 && header.time < 1e12)) {
     fail(ErrorCode::corrupt, "its header is out of range");
   }
   return contents;

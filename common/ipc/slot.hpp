@@ -9,6 +9,7 @@
 //   trainer   writing -> ready            publishes it under a new sequence number
 //   either    sets `owed`                 the snapshot must reach the disk
 //   daemon    sets and clears `held`      around its reads; it clears `owed` once the snapshot is durable
+//   trainer   sets and clears `kept`, and clears `unsettled`, as it copies the snapshot to other nodes
 //   daemon    empty or ready -> retired   before it frees the memory
 //
 // Neither side ever waits on the word, so either may die at any instruction.
@@ -40,11 +41,16 @@ struct SlotState {
   std::uint64_t sequence = 0;  // grows with each snapshot in the ring
   bool tentative = false;      // not known yet to be whole on all ranks
   bool streamed = false;       // its chunks are not in memory, but pass through a window
+  bool kept = false;           // other nodes have copies of this step, or are getting them
+  bool unsettled = false;      // if it goes to this node's own disk, the other nodes have yet to follow
 
   [[nodiscard]] bool ready() const { return phase == Phase::ready; }
   [[nodiscard]] bool holds(std::uint64_t snapshot) const { return ready() && sequence == snapshot; }
   [[nodiscard]] bool may_be_floor() const { return ready() && !tentative && (!streamed || durable); }
-  [[nodiscard]] bool busy() const { return phase == Phase::writing || (ready() && (held || owed)); }
+  [[nodiscard]] bool awaits_nodes() const { return ready() && unsettled && (owed || durable); }
+  [[nodiscard]] bool busy() const {
+    return phase == Phase::writing || (ready() && (held || owed)) || awaits_nodes();
+  }
 };
 
 // A validated snapshot. Its chunks stay in the ring; the rest is a private copy.
@@ -118,6 +124,10 @@ struct ControlPage {
   std::atomic<std::uint64_t> stall_us;
   std::atomic<std::int64_t> newest_step_seen;
   std::atomic<std::int64_t> skipped_below_step;  // no step below this is still to be captured
+  std::atomic<std::uint64_t> peer_sent_bytes;
+  // The newest snapshot of which other nodes or the remote have all that this node has. No attempt is 0.
+  std::atomic<std::uint32_t> safe_attempt;
+  std::atomic<std::int64_t> safe_step;
 };
 
 inline ControlPage& control_page(const SharedMemory& memory) {

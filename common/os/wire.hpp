@@ -117,6 +117,7 @@ class Decoder {
     if (count > in_.size()) fail(ErrorCode::corrupt, "it counts more items than it holds");
     return count;
   }
+  [[nodiscard]] bool is_at_end() const { return in_.empty(); }
   void expect_end() const {
     if (!in_.empty()) fail(ErrorCode::corrupt, "it has bytes after its end");
   }

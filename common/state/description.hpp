@@ -54,6 +54,22 @@ struct SnapshotHeader {
   double time = 0;
   std::uint64_t data_bytes = 0;
   CKPTD_FIELDS(id, nonce, rank, world_size, time, data_bytes)
+  // Where each node has a directory of its own, the ranks that save there are the node's *share* of the job.
+  // `rank` and `world_size` then count within the share, and these two within the job. Otherwise they are 0.
+  std::uint32_t job_rank = 0;
+  std::uint32_t job_size = 0;
+
+  [[nodiscard]] bool is_of_share() const { return job_size != 0; }
+  [[nodiscard]] std::uint32_t rank_in_job() const { return is_of_share() ? job_rank : rank; }
+  [[nodiscard]] std::uint32_t size_of_job() const { return is_of_share() ? job_size : world_size; }
+  // As it would be in a directory of the whole job.
+  [[nodiscard]] SnapshotHeader in_job() const {
+    return {id, nonce, rank_in_job(), size_of_job(), time, data_bytes};
+  }
+  [[nodiscard]] bool has_possible_ranks() const {
+    return rank < world_size && world_size <= size_of_job() && rank_in_job() < size_of_job() &&
+           size_of_job() <= limits::kRanks;
+  }
 };
 
 // Throws unless each axis has a name and a size.

@@ -36,6 +36,9 @@ constexpr std::array kOfRun{
     Series{"ring_bytes", "ring_bytes", "The ring's memory."},
     Series{"captured_step", "captured_step", "The newest step in memory."},
     Series{"durable_step", "durable_step", "The newest step on disk."},
+    Series{"survives_node_step", "survives_node_step",
+           "The newest step that would survive the loss of this node."},
+    Series{"peer_sent_bytes_total", "peer_sent_bytes", "What the rank has sent to other ranks."},
     Series{"durable_age_seconds", "durable_age", "The time since the newest durable snapshot was captured."},
     Series{"at_risk_seconds", "seconds_at_risk", "The training that is only in memory."}};
 

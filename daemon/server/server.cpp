@@ -2,6 +2,7 @@
 
 #include <poll.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 
 #include <list>
 #include <utility>  // Boost 1.74 uses std::exchange without including it
@@ -11,6 +12,7 @@
 #include <boost/asio/post.hpp>
 #include <boost/asio/signal_set.hpp>
 #include <boost/asio/steady_timer.hpp>
+#include <filesystem>
 
 #include "common/ipc/channel.hpp"
 #include "common/ipc/socket.hpp"
@@ -23,6 +25,7 @@
 #include "daemon/server/endpoint.hpp"
 #include "daemon/server/metrics.hpp"
 #include "daemon/server/ring_store.hpp"
+#include "store/format/hash.hpp"
 
 namespace ckptd {
 namespace {
@@ -202,6 +205,13 @@ class Server {
     };
     services.available_memory_bytes = [] { return read_memory_info().available_bytes; };
     if (store_.is_enabled()) services.keep_ring = [this](const KeptRing& ring) { store_.keep(ring); };
+    const std::string boot = ProcessId::self().boot;
+    const std::filesystem::path socket = std::filesystem::absolute(options_.socket_path);
+    struct stat folder {};
+    ::stat(socket.parent_path().c_str(), &folder);
+    services.node_id =
+        HashBits()(hash_of(cat(boot, folder.st_dev, ':', folder.st_ino, socket.filename().native())));
+    services.host_id = HashBits()(hash_of(boot));
     services.on_commit = [this](const CommitEvent& commit) { commands_.push(commit); };
     services.about = [this, job = options_.activated ? "" : enclosing_job()] {
       return Dict{{"pid", ::getpid()},

@@ -38,6 +38,7 @@ struct Options {
   std::function<void()> on_wait;   // runs every 50 ms while a call waits, and may throw to interrupt it
   AllReduceMax all_reduce_max;     // needed when there are several ranks
   std::optional<DeviceMesh> mesh;  // recorded with each checkpoint
+  Transport transport;             // needed to copy snapshots between nodes
 };
 
 struct SaveOptions {
@@ -67,7 +68,7 @@ struct RestoreOptions {
   std::optional<std::uint32_t> world_size;
 };
 
-enum class Source : std::uint8_t { memory, disk, remote };
+enum class Source : std::uint8_t { memory, disk, remote, peer };
 
 struct Restored {
   Value state;
@@ -177,7 +178,7 @@ class CKPTD_API Checkpointer {
   [[nodiscard]] std::optional<CheckpointInfo> latest() const;
   [[nodiscard]] std::vector<CheckpointInfo> history() const;
 
-  // Waits for every write that is under way or owed.
+  // Waits for every write that is under way or owed, and for the newest snapshot's copies on other nodes.
   void flush(Timeout timeout = {});
   // Makes the newest snapshot durable, waits for any upload, and throws any background error not thrown yet.
   void close();

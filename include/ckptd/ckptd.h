@@ -45,6 +45,10 @@ typedef struct ckptd_options {
    * returns a request. The second returns 1 once that is done, 0 before, and -1 if it failed. */
   void* (*all_reduce_max)(int64_t* values, size_t count, void* context);
   int (*is_done)(void* request, void* context);
+  /* Copies between nodes need these two too, which work as Transport in shards.hpp does. Each returns a
+   * request for `is_done`. A `rank` of -1 means any. */
+  void* (*send)(int64_t rank, int tag, const void* data, size_t size, void* context);
+  void* (*receive)(int64_t rank, int tag, void* data, size_t size, void* context);
 } ckptd_options;
 
 typedef struct ckptd_save_options {
@@ -76,6 +80,7 @@ typedef struct ckptd_restored {
   int64_t step;
   size_t differences;
   int from_remote;
+  int64_t from_peer;
 } ckptd_restored;
 
 typedef struct ckptd_tensor {

@@ -2,6 +2,7 @@
 
 // States that are spread over ranks.
 
+#include <cstddef>
 #include <cstdint>
 #include <filesystem>
 #include <functional>
@@ -19,6 +20,17 @@ namespace ckptd {
 // over all ranks, and returns a function that says, without waiting, whether that is done. Every rank makes
 // the same calls in the same order, and two may be under way at once.
 using AllReduceMax = std::function<std::function<bool()>(std::span<std::int64_t> values)>;
+
+// How ranks on different nodes pass snapshots to each other, as MPI_Isend and MPI_Irecv do. Each starts one
+// message, and returns a function that says, without waiting, whether its buffer is free again. Both sides
+// give the same size, and messages from one rank under one tag keep their order. Threads of the library call
+// all of these at once, so MPI needs MPI_THREAD_MULTIPLE and a communicator of its own. Tags are below 16.
+struct Transport {
+  std::function<std::function<bool()>(std::uint32_t rank, int tag, std::span<const std::byte> bytes)> send;
+  // Without a rank, it takes a message from any.
+  std::function<std::function<bool()>(std::optional<std::uint32_t> rank, int tag, std::span<std::byte> bytes)>
+      receive;
+};
 
 // Marks `local` as the box at `offset` of a larger tensor. Throws when it does not lie within that.
 CKPTD_API Tensor shard(Tensor local, Shape full_shape, Shape offset);

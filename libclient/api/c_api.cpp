@@ -94,15 +94,32 @@ Metrics metrics_of(const char* text) {
 
 Timeout timeout_of(double seconds) { return seconds >= 0 ? Timeout(seconds) : std::nullopt; }
 
+std::function<bool()> tester_of(const ckptd_options& in, void* request, const char* call) {
+  return [is_done = in.is_done, context = in.context, request, call] {
+    const int state = is_done(request, context);
+    if (state < 0) fail(ErrorCode::io, "`", call, "` failed");
+    return state > 0;
+  };
+}
+
 AllReduceMax reducer_of(const ckptd_options& in) {
   given(in.is_done, "is_done");
   return [in](std::span<std::int64_t> values) {
-    return [in, request = in.all_reduce_max(values.data(), values.size(), in.context)] {
-      const int state = in.is_done(request, in.context);
-      if (state < 0) fail(ErrorCode::io, "`all_reduce_max` failed");
-      return state > 0;
-    };
+    return tester_of(in, in.all_reduce_max(values.data(), values.size(), in.context), "all_reduce_max");
   };
+}
+
+Transport transport_of(const ckptd_options& in) {
+  given(in.is_done, "is_done");
+  given(in.send, "send");
+  given(in.receive, "receive");
+  return {[in](std::uint32_t rank, int tag, std::span<const std::byte> bytes) {
+            return tester_of(in, in.send(rank, tag, bytes.data(), bytes.size(), in.context), "send");
+          },
+          [in](std::optional<std::uint32_t> rank, int tag, std::span<std::byte> bytes) {
+            const std::int64_t from = rank ? std::int64_t{*rank} : -1;
+            return tester_of(in, in.receive(from, tag, bytes.data(), bytes.size(), in.context), "receive");
+          }};
 }
 
 RestoreOptions restore_options(const ckptd_restore_options* theirs) {
@@ -123,7 +140,8 @@ void report(ckptd_restored* theirs, Restore restore) {
   if (theirs == nullptr) return;
   write_struct(theirs, restored ? ckptd_restored{0, 1, restored->source == Source::memory ? 1 : 0,
                                                  restored->step, restored->differences.size(),
-                                                 restored->source == Source::remote ? 1 : 0}
+                                                 restored->source == Source::remote ? 1 : 0,
+                                                 restored->source == Source::peer ? 1 : 0}
                                 : ckptd_restored{});
 }
 
@@ -257,6 +275,7 @@ ckptd_status ckptd_open(const char* directory, const ckptd_options* options, ckp
     if (in.on_warning != nullptr)
       ours.on_warning = [in](const std::string& message) { in.on_warning(message.c_str(), in.context); };
     if (in.all_reduce_max != nullptr) ours.all_reduce_max = reducer_of(in);
+    if (in.send != nullptr || in.receive != nullptr) ours.transport = transport_of(in);
     *run = new ckptd_run{Checkpointer(given(directory, "directory"), std::move(ours))};
   });
 }

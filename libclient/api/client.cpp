@@ -20,7 +20,8 @@ std::optional<double> seconds_of(Timeout timeout) {
 
 }  // namespace
 
-Client::Client(std::shared_ptr<Disk> disk, std::unique_ptr<Session> session, Group group, Options options)
+Client::Client(std::shared_ptr<Disk> disk, std::unique_ptr<Session> session, Group group, JobNodes nodes,
+               Options options)
     : disk_(std::move(disk)),
       session_(std::move(session)),
       group_(std::move(group)),
@@ -37,10 +38,16 @@ Client::Client(std::shared_ptr<Disk> disk, std::unique_ptr<Session> session, Gro
   protocol::ClientConfig config = opened.config;
   config.schedule = group_.share(config.schedule);  // the nodes' files may differ
   has_remote_ = group_.share(opened.mirrored);
-  saver_ = std::make_unique<Saver>(*session_, group_, std::move(config), std::move(options.mesh), warn_);
+  peers_ = std::make_unique<Peers>(disk_, *session_, group_, std::move(nodes), has_remote_, on_wait_);
+  saver_ =
+      std::make_unique<Saver>(*session_, group_, *peers_, std::move(config), std::move(options.mesh), warn_);
   bool is_occupied = false;
+  const auto is_state = [this](const KnownStep& step) {
+    return step.missing().empty() || peers_->at_opening().is_loss(step);
+  };
   group_.together([&] {
     is_occupied = group_.rank() == 0 && (!session_->snapshots().empty() ||
+                                         std::ranges::any_of(peers_->at_opening().steps, is_state) ||
                                          has_any_checkpoint(*disk_, has_remote_ && !options.fresh));
   });
   const auto any = group_.max({is_occupied ? 1 : 0, is_occupied && !options.fresh ? 1 : 0});
@@ -54,6 +61,7 @@ Client::~Client() {
   if (!is_forked()) return;
   // The child has none of their threads, mappings or devices.
   static_cast<void>(saver_.release());    // NOLINT(bugprone-unused-return-value)
+  static_cast<void>(peers_.release());    // NOLINT(bugprone-unused-return-value)
   static_cast<void>(session_.release());  // NOLINT(bugprone-unused-return-value)
 }
 
@@ -181,9 +189,18 @@ CheckpointInfo Client::wait(const Ticket* ticket, Timeout timeout) {
     session_->request(protocol::Flush{in_ring ? ticket->sequence : 0},
                       cat("step ", ticket->id.step, " to be written"), seconds_of(timeout));
   }
-  if (auto info = info_of_commit(*disk_, *session_, *ticket)) return std::move(*info);
+  if (peers_->own_disks() && info_of_commit(*disk_, *session_, *ticket) &&
+      !peers_->wait_until_durable(*ticket, seconds_of(timeout)))
+    fail(ErrorCode::not_found, "step ", ticket->id.step,
+         " is not durable, since not all nodes have written their parts");
+  if (auto info = info_of_durable(*ticket)) return std::move(*info);
   fail(ErrorCode::not_found, "the snapshot of step ", ticket->id.step,
        " was replaced before it was written. Wait before the next save, or save with `persist`");
+}
+
+std::optional<CheckpointInfo> Client::info_of_durable(const Ticket& ticket) const {
+  const auto info = peers_->own_disks() ? peers_->info_of(ticket.id) : std::nullopt;
+  return info ? info : info_of_commit(*disk_, *session_, ticket);
 }
 
 RestoreContext Client::restore_context() const {
@@ -195,7 +212,8 @@ RestoreContext Client::restore_context() const {
           .session = session_.get(),
           .ranks_have_floor = saver_->agreement() && saver_->agreement()->has_floor(),
           .has_remote = has_remote_,
-          .copy_threads = session_->opened().config.copy_threads};
+          .copy_threads = session_->opened().config.copy_threads,
+          .peers = peers_.get()};
 }
 
 std::optional<Restored> Client::restore(const Value* into, const RestoreOptions& options,
@@ -227,24 +245,37 @@ std::optional<Restored> Client::restore(const Value* into, const RestoreOptions&
   return std::move(recovered->restored);
 }
 
-std::vector<CheckpointInfo> Client::history() const { return read_history(*disk_, has_remote_); }
+std::vector<CheckpointInfo> Client::history() const {
+  return peers_->own_disks() ? peers_->history() : read_history(*disk_, has_remote_);
+}
+
 std::vector<CheckpointInfo> Client::captured() {
   const Lock lock(own_mutex());
   check_is_open();
   saver_->synchronize();
   std::vector<CheckpointInfo> infos;
+  const auto add = [&](const CheckpointId& id, double time, const std::string& metadata) {
+    infos.push_back({.step = id.step,
+                     .attempt = id.attempt,
+                     .time = time,
+                     .path = std::filesystem::path(disk_->root()) / paths::checkpoint(id),
+                     .metadata = from_json(metadata)});
+  };
+  const Inventory& earlier = peers_->at_opening();
+  for (const KnownStep& step : saver_->timeline().newest() ? std::span<const KnownStep>() : earlier.steps) {
+    if (step.missing().empty() && !step.metadata.empty()) add(step.id, step.time, step.metadata);
+  }
   for (const auto& [slot, state] : session_->snapshots()) {
     // The daemon may retire a slot at any time, so what was read counts only if the slot is still there.
     try {
       const Snapshot snapshot = slot->snapshot(session_->ring().segments);
       if (state.tentative || (state.streamed && !state.durable) || !slot->state().holds(state.sequence))
         continue;
+      // Other nodes may have lost their parts of an earlier job's.
       const CheckpointId& id = snapshot.header.id;
-      infos.push_back({.step = id.step,
-                       .attempt = id.attempt,
-                       .time = snapshot.header.time,
-                       .path = std::filesystem::path(disk_->root()) / paths::checkpoint(id),
-                       .metadata = from_json(snapshot.description.metadata)});
+      const bool is_earlier = id.attempt < session_->opened().attempt.number;
+      if (!is_earlier || !peers_->sees_all_nodes() || earlier.find_whole(id) != nullptr)
+        add(id, snapshot.header.time, snapshot.description.metadata);
     } catch (const CorruptCheckpoint&) {
       continue;
     }
@@ -252,7 +283,11 @@ std::vector<CheckpointInfo> Client::captured() {
   return infos;
 }
 
-std::optional<CheckpointInfo> Client::latest() const { return read_latest(*disk_, has_remote_); }
+std::optional<CheckpointInfo> Client::latest() const {
+  if (!peers_->own_disks()) return read_latest(*disk_, has_remote_);
+  const auto infos = peers_->history();
+  return infos.empty() ? std::nullopt : std::optional(infos.back());
+}
 
 void Client::flush(Timeout timeout) {
   Lock lock(own_mutex());
@@ -263,14 +298,19 @@ void Client::flush(Timeout timeout) {
   saver_->raise_drop();
   lock.unlock();  // other threads may go on saving
   const auto snapshots = session_->snapshots();
-  session_->request(protocol::Flush{snapshots.empty() ? 0 : snapshots.back().state.sequence, true},
-                    "the writes to end", seconds_of(timeout));
+  const protocol::Flush request{snapshots.empty() ? 0 : snapshots.back().state.sequence, true};
+  session_->request(request, "the writes to end", seconds_of(timeout));
   session_->raise_write_failure();
+  peers_->flush(seconds_of(timeout));
+  // That has asked for retention.
+  if (peers_->own_disks()) session_->request(request, "the writes to end", seconds_of(timeout));
+  peers_->report(warn_);
 }
 
 void Client::remove(const std::vector<CheckpointId>& ids) {
   check_is_own();
   check_is_open();
+  if (peers_->own_disks()) return peers_->remove(ids);
   session_->request(protocol::Remove{ids}, "the daemon to remove checkpoints");
 }
 
@@ -278,7 +318,7 @@ void Client::close(Closing how, const std::optional<CheckpointId>& finished_at) 
   if (is_forked()) return;
   const Lock lock(mutex_);
   if (stage_.exchange(Stage::closed) == Stage::closed) return;
-  close_run({*disk_, *session_, group_, *saver_, warn_, has_remote_}, how, finished_at);
+  close_run({*disk_, *session_, group_, *saver_, *peers_, warn_, has_remote_}, how, finished_at);
 }
 
 void Client::close_quietly(Closing how) noexcept {
@@ -320,8 +360,10 @@ CheckpointInfo Client::finish() {
   const Ticket last = last_snapshot();
   session_->owe(last.sequence, Cause::closing);
   close(Closing::together, last.id);
-  if (auto info = info_of_commit(*disk_, *session_, last)) return std::move(*info);
-  fail(ErrorCode::not_found, "the checkpoint of step ", last.id.step, " has been removed");
+  if (auto info = peers_->own_disks() ? peers_->info_of(last.id) : info_of_commit(*disk_, *session_, last))
+    return std::move(*info);
+  fail(ErrorCode::not_found, "the checkpoint of step ", last.id.step,
+       " has been removed, or a lost node never wrote its part. Pass the final step and state to `finish`");
 }
 
 }  // namespace ckptd

@@ -16,7 +16,8 @@ namespace ckptd {
 class Client : public std::enable_shared_from_this<Client> {
  public:
   // All ranks make it together.
-  Client(std::shared_ptr<Disk> disk, std::unique_ptr<Session> session, Group group, Options options);
+  Client(std::shared_ptr<Disk> disk, std::unique_ptr<Session> session, Group group, JobNodes nodes,
+         Options options);
   ~Client();
 
   Save save(std::int64_t step, const Value& state, const SaveOptions& options, SaveExtras extras);
@@ -42,8 +43,9 @@ class Client : public std::enable_shared_from_this<Client> {
   // With what only the remote has.
   [[nodiscard]] std::vector<CheckpointInfo> history() const;
   [[nodiscard]] std::optional<CheckpointInfo> latest() const;
-  // The snapshots in this rank's ring that all ranks captured, oldest first. Each has only its step, attempt,
-  // time and metadata, and the path that it has once it is durable, by which `restore` tells it from others.
+  // The snapshots in this rank's ring that all ranks captured, and before the first save those that are whole
+  // in the nodes' memory. Each has only its step, attempt, time and metadata, and the path that it has once
+  // it is durable, by which `restore` tells it from others.
   std::vector<CheckpointInfo> captured();
 
   void flush(Timeout timeout);
@@ -57,6 +59,7 @@ class Client : public std::enable_shared_from_this<Client> {
   // Makes the newest snapshot durable, marks the run finished and closes it.
   CheckpointInfo finish();
 
+  [[nodiscard]] bool has_own_disks() const { return peers_->own_disks(); }
   [[nodiscard]] Disk& disk() const { return *disk_; }
   // Completes any pending snapshot first, so that every rank starts its reductions in the same order.
   const Group& group();
@@ -77,6 +80,7 @@ class Client : public std::enable_shared_from_this<Client> {
   [[nodiscard]] bool saves_end_on_return() const;
   [[nodiscard]] RestoreContext restore_context() const CKPTD_REQUIRES(mutex_);
   [[nodiscard]] Ticket last_snapshot() const CKPTD_REQUIRES(mutex_);
+  [[nodiscard]] std::optional<CheckpointInfo> info_of_durable(const Ticket& ticket) const;
   void close(Closing how, const std::optional<CheckpointId>& finished_at);
 
   const pid_t process_ = ::getpid();
@@ -85,7 +89,8 @@ class Client : public std::enable_shared_from_this<Client> {
   Group group_;
   const Warn warn_;
   const std::function<void()> on_wait_;
-  bool has_remote_ = false;  // set once, by the constructor
+  bool has_remote_ = false;  // these two are set once, by the constructor
+  std::unique_ptr<Peers> peers_;
 
   // Recursive, since a signal handler that runs during a wait may save or close.
   RecursiveMutex mutex_;

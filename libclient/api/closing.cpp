@@ -56,9 +56,26 @@ void wait_for_writes(const ClosingRun& run, std::uint64_t sequence, bool leaves_
        "The daemon keeps it and goes on waiting", missing.empty() ? "" : ". ", missing);
 }
 
+// Where nodes have disks of their own, this one's commit is not yet a checkpoint.
+void wait_for_nodes(const ClosingRun& run, Closing how, bool leaves_others) {
+  const auto& newest = run.saver.timeline().newest();
+  if (!run.peers.own_disks() || (leaves_others && (how == Closing::abandon || !newest))) return;
+  if (leaves_others) {
+    if (const auto failure = failure_in([&] { run.peers.wait_until_durable(*newest, {}, kSilence_s); }))
+      run.warn(cat("step ", newest->id.step, " may not be on all nodes' disks: ", failure->message));
+    return;
+  }
+  if (newest && !newest->dropped && !run.peers.wait_until_durable(*newest, {}))
+    fail(ErrorCode::not_found, "step ", newest->id.step,
+         " is not durable, since not all nodes have written their parts");
+  run.peers.flush({});
+  run.session.request(protocol::Flush{0, true}, "retention to end");
+}
+
 void wait_for_upload(const ClosingRun& run, const std::optional<CheckpointId>& finished_at) {
   try {
-    run.session.request(protocol::Upload{finished_at}, "the upload to the remote");
+    if (run.peers.own_disks()) run.peers.wait_for_uploads();
+    if (run.group.rank() == 0) run.session.request(protocol::Upload{finished_at}, "the upload to the remote");
   } catch (const Error& error) {
     fail(error.code(), "the run is closed and durable in ", in_quotes(run.disk.root()),
          ", but its upload failed: ", error.what());
@@ -69,6 +86,7 @@ void wait_for_upload(const ClosingRun& run, const std::optional<CheckpointId>& f
 
 void close_run(const ClosingRun& run, Closing how, const std::optional<CheckpointId>& finished_at) {
   const AtScopeExit release([&run] {
+    run.peers.stop();
     run.saver.release();
     run.session.shut();
     cuda::wait_for_releases();
@@ -88,6 +106,7 @@ void close_run(const ClosingRun& run, Closing how, const std::optional<Checkpoin
   std::exception_ptr failure;
   try {
     wait_for_writes(run, hopes ? timeline.newest()->sequence : floor, last.leaves_others);
+    wait_for_nodes(run, how, last.leaves_others);
     const auto held = hopes ? run.session.find_snapshot(timeline.newest()->sequence) : std::nullopt;
     if (held && !held->state.durable)
       run.warn(
@@ -96,14 +115,18 @@ void close_run(const ClosingRun& run, Closing how, const std::optional<Checkpoin
     if (error.code() == ErrorCode::timeout) throw;
     failure = std::current_exception();
   }
-  // Rank 0 speaks for the whole run.
-  const bool speaks = !failure && run.group.rank() == 0;
+  // A directory's first rank speaks for all in it.
+  const bool is_durable = !failure && last.is_agreed && !last.leaves_others && timeline.newest();
+  const bool speaks = !failure && run.session.rank() == 0;
+  const bool uploads = run.peers.own_disks() ? !failure && !last.leaves_others : speaks;
   const auto finished = speaks ? finished_at : std::nullopt;
   try {
-    if (speaks && run.has_remote && how != Closing::abandon) wait_for_upload(run, finished);
+    if (uploads && run.has_remote && how != Closing::abandon) wait_for_upload(run, finished);
   } catch (const Error&) {
     failure = std::current_exception();
   }
+  run.peers.close(!last.leaves_others, !is_durable);
+  run.peers.report(run.warn);
   run.session.request(protocol::Close{finished, last.leaves_others}, "the daemon to close the run");
   if (failure) std::rethrow_exception(failure);
   run.saver.raise_drop();

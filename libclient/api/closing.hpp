@@ -16,6 +16,7 @@ struct ClosingRun {
   Session& session;
   const Group& group;
   Saver& saver;
+  Peers& peers;
   const Warn& warn;
   bool has_remote;
 };

@@ -19,7 +19,7 @@ DistributedCheckpoint DistributedCheckpoint::open(const std::filesystem::path& p
   if (!record) fail(ErrorCode::not_found, "there is no checkpoint in ", in_quotes(directory.native()));
 
   DistributedCheckpoint checkpoint{std::filesystem::path(disk->root()) / paths::checkpoint(record->id),
-                                   record->id.step, static_cast<std::uint32_t>(record->manifests.size())};
+                                   record->id.step, record->size_of_job()};
   read_layout(*disk, *record, checkpoint);
   return checkpoint;
 }

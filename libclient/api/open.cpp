@@ -38,32 +38,27 @@ std::shared_ptr<Client> open_client(const std::filesystem::path& directory, Opti
     request = open_request(path, options);
     if (options.mesh) check_mesh({options.mesh->axis_names, options.mesh->axis_sizes});
     fd = make_run_directory(path);
-    if (group.rank() == 0) require_file_system(fd.get(), path, group.size());
     disk = open_disk(duplicate(fd.get()), path);
     if (const auto older = swap_handle(disk->identity(), group.rank(), nullptr)) older->close_quietly();
   });
   cuda::postpone_releases(false);  // a job that opens a run no longer hangs
-  auto client = join_attempt(disk, std::move(group), std::move(request), options, [&](protocol::Open open) {
-    return std::make_unique<SocketSession>(std::move(fd), std::move(open), host.daemon_program,
-                                           options.on_wait);
-  });
+  const auto shared_fd = std::make_shared<Fd>(std::move(fd));
+  Surroundings around{
+      .inquire =
+          [&](const protocol::Inquire& inquiry) {
+            return SocketSession::inquire(inquiry, host.daemon_program, options.on_wait);
+          },
+      .connect =
+          [shared_fd, program = host.daemon_program, on_wait = options.on_wait](protocol::Open open) {
+            return std::make_unique<SocketSession>(duplicate(shared_fd->get()), std::move(open), program,
+                                                   on_wait);
+          },
+      .connect_transport = host.connect_transport,
+      .check_file_system =
+          [&](std::uint32_t ranks) { require_file_system(shared_fd->get(), request.path, ranks); }};
+  auto client = join_attempt(disk, std::move(group), request, options, around);
   swap_handle(disk->identity(), rank, client);
   return client;
-}
-
-std::shared_ptr<Client> join_attempt(std::shared_ptr<Disk> disk, Group group, protocol::Open request,
-                                     Options options,
-                                     const std::function<std::unique_ptr<Session>(protocol::Open)>& connect) {
-  // Rank 0 begins the attempt, and the others join it.
-  std::unique_ptr<Session> session;
-  group.together([&] {
-    if (group.rank() == 0) session = connect(request);
-  });
-  request.join = group.share(session ? session->attempt() : protocol::AttemptKey{});
-  group.together([&] {
-    if (!session) session = connect(request);
-  });
-  return std::make_shared<Client>(std::move(disk), std::move(session), std::move(group), std::move(options));
 }
 
 }  // namespace ckptd

@@ -235,7 +235,8 @@ Replicas::Seats Replicas::learn(Track& track, const Digests& digests, bool is_pl
 
 std::string Replicas::explain(const std::string& name, Seats odd, Seats all, std::size_t others) const {
   std::vector<std::string> numbers;
-  for_each_seat(odd, [&](std::size_t seat) { numbers.push_back(cat("rank ", ranks_[seat])); });
+  for_each_seat(
+      odd, [&](std::size_t seat) { numbers.push_back(cat("rank ", session_.rank_in_job(ranks_[seat]))); });
   return cat("replicas that had agreed differ at step ", id_.step, ": ", path_label(name),
              odd == all ? " differs between " : " differs from the others on ", join(numbers, " and "),
              others > 0 ? cat(", and ", others, " more tensors differ") : "",

@@ -21,10 +21,11 @@ void begin_attempt(Session& session, const protocol::Begin& request) {
 
 }  // namespace
 
-Saver::Saver(Session& session, const Group& group, protocol::ClientConfig config,
+Saver::Saver(Session& session, const Group& group, Peers& peers, protocol::ClientConfig config,
              std::optional<DeviceMesh> mesh, Warn warn)
     : session_(session),
       group_(group),
+      peers_(peers),
       config_(std::move(config)),
       warn_(std::move(warn)),
       mesh_(std::move(mesh)),
@@ -32,10 +33,10 @@ Saver::Saver(Session& session, const Group& group, protocol::ClientConfig config
       alarms_(config_.health),
       overhead_(config_.overhead),
       allowance_(config_.overhead),
-      room_(session, warn_) {
+      room_(session, warn_, peers.duty()) {
   if (group.size() > 1) agreement_.emplace(group, session);
   group.together([&] {
-    planner_.emplace(session, room_, config_, agreement_ ? std::optional(group.rank()) : std::nullopt);
+    planner_.emplace(session, room_, config_, agreement_ ? std::optional(session.rank()) : std::nullopt);
   });
 }
 
@@ -216,6 +217,7 @@ std::shared_ptr<Ticket> Saver::capture(Offer offer, const SaveOptions& options, 
     ++session_.control()->skips;
     room_.tidy();
   }
+  peers_.report(warn_);
   raise_drop();
   session_.raise_write_failure();
   return ticket;
@@ -268,9 +270,13 @@ CheckpointId Saver::next_id(std::int64_t step) {
       if (group_.rank() == 0) begin_attempt(session_, request);
     });
     request.join = group_.share(session_.attempt());
-    group_.together([&] {
-      if (group_.rank() != 0) begin_attempt(session_, request);
-    });
+    // Where each node has a directory of its own, its first rank has to begin it there.
+    for (const bool leading : {true, false}) {
+      if (leading && !peers_.own_disks()) continue;
+      group_.together([&] {
+        if (group_.rank() != 0 && (session_.rank() == 0) == leading) begin_attempt(session_, request);
+      });
+    }
     unsent_begin_.reset();
   }
   if (transition == Transition::back_to_lower_step) alarms_.forget_history();
@@ -283,13 +289,13 @@ void Saver::describe(Pending& pending) {
   if (snapshot.has_late_metrics()) observe(ticket.id.step, snapshot.layout().description.metrics);
   const Cause cause =
       is_regular(pending.cause) || alarms_.waiting() == Cause::none ? pending.cause : alarms_.waiting();
-  snapshot.describe({ticket.id, session_.attempt().nonce, group_.rank(), group_.size(), session_.wall_s(),
-                     snapshot.layout().data_bytes},
+  snapshot.describe(session_.new_header(ticket.id, snapshot.layout().data_bytes),
                     {.phase = Phase::ready,
                      .owed = cause != Cause::none,
                      .cause = cause,
                      .sequence = ticket.sequence,
-                     .tentative = agreement_.has_value()});
+                     .tentative = agreement_.has_value(),
+                     .unsettled = peers_.settles_snapshots()});
   pending.previous_step = timeline_.set_previous_step(ticket.id.step);
   pending.alarm = alarms_.set_waiting(Cause::none);
 }
@@ -384,7 +390,7 @@ void Saver::record_baseline(const Ticket& ticket) {
   if (view->state.streamed) return;  // it is the first checkpoint too
   try {
     const Snapshot first = view->slot->snapshot(session_.ring().segments);
-    write_baseline(disk, group_.rank(), first.description,
+    write_baseline(disk, session_.rank(), first.description,
                    find_nonfinite(first.description.arrays, first.chunks, config_.copy_threads));
   } catch (const Error& error) {
     warn_(cat("a tensor that turns to NaN before the first checkpoint will not count as unhealthy: ",
@@ -420,6 +426,7 @@ void Saver::release() {
 }
 
 void Saver::propose(const CheckpointId& id, const Ticket* ticket) {
+  peers_.on_saved(id, ticket != nullptr ? ticket->sequence : 0);
   if (!agreement_) return;
   planner_->replicas()->abstain();
   timeline_.set_previous_step(id.step);

@@ -8,6 +8,7 @@
 #include "libclient/capture/overhead.hpp"
 #include "libclient/capture/pending_snapshot.hpp"
 #include "libclient/capture/timeline.hpp"
+#include "libclient/peers/peers.hpp"
 #include "libclient/ranks/agreement.hpp"
 #include "libclient/session/warn.hpp"
 #include "store/disk/disk.hpp"
@@ -31,8 +32,8 @@ struct SaveExtras {
 class Saver {
  public:
   // All ranks make it together.
-  Saver(Session& session, const Group& group, protocol::ClientConfig config, std::optional<DeviceMesh> mesh,
-        Warn warn);
+  Saver(Session& session, const Group& group, Peers& peers, protocol::ClientConfig config,
+        std::optional<DeviceMesh> mesh, Warn warn);
 
   // Both need `synchronize` first, and return null for a snapshot that was skipped.
   std::shared_ptr<Ticket> save(std::int64_t step, const Value& state, const SaveOptions& options,
@@ -125,6 +126,7 @@ class Saver {
 
   Session& session_;
   const Group& group_;
+  Peers& peers_;
   const protocol::ClientConfig config_;
   const Warn warn_;
   std::optional<DeviceMesh> mesh_;

@@ -32,7 +32,7 @@ Agreement::Agreement(const Group& group, Session& session) : group_(group), sess
   std::vector<CheckpointId> held;
   for (const SlotView& view : session.snapshots()) {
     const auto header = view.slot->header(view.state.sequence);
-    if (!header || header->world_size != group.size()) continue;
+    if (!header || !session.is_own(*header)) continue;
     views.push_back(view);
     held.push_back(header->id);
   }

@@ -6,6 +6,8 @@ namespace ckptd {
 
 std::string explain_missing_rank(Disk& disk, const Session& session, std::uint32_t own_rank,
                                  double silence_s) {
+  // The leases of other nodes' ranks are on their disks.
+  if (session.new_header({}, 0).is_of_share()) return "";
   try {
     const std::string missing =
         describe_missing_rank(disk, session.attempt().number, own_rank, session.wall_s(), silence_s);

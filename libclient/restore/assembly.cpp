@@ -29,11 +29,15 @@ Assembly::Assembly(Disk& disk, std::vector<Part> parts, const Viewer& viewer)
     : merged(merge_parts(parts, viewer)), disk_(&disk), parts_(std::move(parts)) {}
 
 Assembly Assembly::open(Disk& disk, const Record& record, const Viewer& viewer) {
-  const ManifestReader manifests(disk, record);
+  const auto stored = StoredParts::around(disk, record);
+  if (!stored.is_complete()) fail(ErrorCode::not_found, stored.explain_gap(disk));
+  return open(disk, stored, viewer, RankSet::all(record.size_of_job()));
+}
+
+Assembly Assembly::open(Disk& disk, const StoredParts& stored, const Viewer& viewer, const RankSet& ranks) {
   std::vector<Part> parts;
-  parts.reserve(record.manifests.size());
-  for (std::uint32_t rank = 0; rank < record.manifests.size(); ++rank)
-    parts.push_back({manifests.read(rank)});
+  for (const std::uint32_t rank : ranks.list())
+    parts.push_back({.manifest = stored.read(rank), .disk = stored.disk_of(rank)});
   return {disk, std::move(parts), viewer};
 }
 
@@ -47,7 +51,7 @@ Hash Assembly::digest(std::size_t whole) const {
   digests_.resize(parts_.size());
   Encoder encoder;
   for (const auto& [part, array] : merged.wholes[whole].holders) {
-    if (digests_[part].empty()) digests_[part] = array_digests(parts_[part].manifest);
+    if (digests_[part].empty()) digests_[part] = parts_[part].array_digests();
     encoder(digests_[part][array]);
   }
   return hash_of(encoder.take());
@@ -114,16 +118,17 @@ void Assembly::read(const std::vector<Fill>& fills, const std::function<void()>&
 
 void Assembly::read_part(std::size_t part, const std::vector<Fill>& fills, const std::function<void()>& poll,
                          unsigned copy_threads) const {
-  const auto& [manifest, in_memory, seen] = parts_[part];
-  Filler filler(manifest.description.arrays, fills);
-  if (in_memory) {
-    seen = filler.deliver_all(*in_memory, copy_threads);
+  const Part& from = parts_[part];
+  Filler filler(from.manifest.description.arrays, fills);
+  if (from.in_memory) {
+    from.seen = filler.deliver_all(*from.in_memory, copy_threads);
   } else {
-    read_chunks(*disk_, manifest,
-                {.wanted = [&filler](std::size_t, const ChunkPlace& place) { return filler.wants(place); },
-                 .deliver = [&filler](const ChunkPlace& place,
-                                      std::span<const std::byte> bytes) { filler.deliver(place, bytes); },
-                 .poll = poll});
+    const ReadOptions options{
+        .wanted = [&filler](std::size_t, const ChunkPlace& place) { return filler.wants(place); },
+        .deliver = [&filler](const ChunkPlace& place,
+                             std::span<const std::byte> bytes) { filler.deliver(place, bytes); },
+        .poll = poll};
+    from.read ? from.read(options) : read_chunks(from.disk ? *from.disk : *disk_, from.manifest, options);
   }
   filler.finish();
 }

@@ -6,7 +6,7 @@
 #include "common/state/boxes.hpp"
 #include "libclient/restore/filler.hpp"
 #include "libclient/restore/merge.hpp"
-#include "store/format/history.hpp"
+#include "store/format/shares.hpp"
 
 namespace ckptd {
 
@@ -15,8 +15,9 @@ class Assembly {
  public:
   Assembly(Disk& disk, std::vector<Part> parts, const Viewer& viewer);
   // With every rank's part. By default as a single process sees it: each tensor whole.
-  // Throws CorruptCheckpoint.
+  // Throws CorruptCheckpoint, or says which parts are on other nodes.
   static Assembly open(Disk& disk, const Record& record, const Viewer& viewer = {});
+  static Assembly open(Disk& disk, const StoredParts& stored, const Viewer& viewer, const RankSet& ranks);
 
   Merged merged;
 

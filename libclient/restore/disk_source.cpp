@@ -1,6 +1,8 @@
 // The checkpoints in the run's directory.
 
 #include "common/os/system.hpp"
+#include "libclient/peers/peers.hpp"
+#include "libclient/restore/outline.hpp"
 #include "libclient/restore/snapshot_source.hpp"
 #include "store/chunks/chunk_reader.hpp"
 #include "store/format/files.hpp"
@@ -13,7 +15,7 @@ class DiskSource final : public SnapshotSource {
   explicit DiskSource(SourceQuery& query) : query_(query), context_(query.context), disk_(context_.disk) {}
 
   void list(Candidates& candidates) override {
-    listed_ = list_checkpoints(disk_);
+    listed_ = list_checkpoints_of_node(disk_);
     candidates.ids.insert(listed_.begin(), listed_.end());
     if (!query_.wants_best) return;
     History history = History::read(disk_);
@@ -21,27 +23,48 @@ class DiskSource final : public SnapshotSource {
     candidates.damaged.merge(history.damaged);
   }
 
-  bool has_changed_since_listed() override { return listed_ != list_checkpoints(disk_); }
+  bool has_changed_since_listed() override { return listed_ != list_checkpoints_of_node(disk_); }
+
+  void prepare(const CheckpointId& id, Parts parts) override {
+    outline_.reset();
+    if (parts != Parts::all || context_.group.size() == 1 || query_.is_served) return;
+    std::uint32_t world_size = 0;
+    context_.group.together([&] {
+      if (context_.group.rank() != 0) return;
+      failure_in([&] { find(id, parts); });  // `open` meets it again
+      if (stored_ && stored_->record().id == id && stored_->is_complete())
+        world_size = stored_->record().size_of_job();
+    });
+    outline_ = Outline::share(context_.group, context_.group.share(world_size),
+                              [this](std::uint32_t rank) { return stored_->read(rank); });
+  }
 
   Lookup open(const CheckpointId& id, Parts parts) override {
-    // A look at all parts follows one at the rank's own, and the record may be large.
-    const bool follows_own = std::exchange(last_asked_, parts) == Parts::own && parts == Parts::all;
-    if (!follows_own || !record_ || record_->id != id) {
-      record_.reset();
-      record_ = read_record(disk_, id);
+    find(id, parts);
+    if (!stored_) return Finding::absent;
+    const Record& record = stored_->record();
+    if (query_.wants_healthy && !stored_->is_healthy()) return Finding::unhealthy;
+    const Viewer viewer = viewer_of(record);
+    const bool needs_all =
+        parts == Parts::all || viewer.world_size != record.size_of_job() || query_.wants_whole_tensors;
+    if (needs_all ? !stored_->is_complete() : !stored_->ranks().contains(viewer.rank)) {
+      gaps_[id] = stored_->explain_gap(disk_);
+      return Finding::absent;
     }
-    if (!record_) return Finding::absent;
-    if (query_.wants_healthy && !record_->healthy) return Finding::unhealthy;
-    const Viewer viewer = viewer_of(*record_);
-    if (parts == Parts::own && (viewer.world_size != record_->manifests.size() || query_.wants_whole_tensors))
-      return Finding::needs_all_parts;
-    return OpenedSnapshot{parts == Parts::all ? Assembly::open(disk_, *record_, viewer) : own_part(viewer),
-                          record_->info(disk_.root(), read_marks(disk_, id)), viewer, Source::disk};
+    if (needs_all && parts == Parts::own) return Finding::needs_all_parts;
+    if (parts == Parts::all && context_.group.size() > 1 && !(outline_ && outline_->is_found()))
+      return Finding::absent;
+    CheckpointInfo info = record.info(disk_.root(), read_marks(disk_, id));
+    info.healthy = stored_->is_healthy();
+    const RankSet ranks = needs_all ? stored_->ranks() : RankSet({&viewer.rank, 1});
+    return OpenedSnapshot{outline_ ? by_outline(viewer) : Assembly::open(disk_, *stored_, viewer, ranks),
+                          std::move(info), viewer, Source::disk};
   }
 
   Finding on_damage(const CheckpointId& id, const CorruptCheckpoint& error) override {
     // A live job has removed it.
-    if (record_ && !disk_.exists(paths::record(id))) return Finding::overtaken;
+    if (stored_ && !stored_->disk_of(stored_->ranks().first())->exists(paths::record(id)))
+      return Finding::overtaken;
     const auto* damage = dynamic_cast<const DamagedPack*>(&error);
     if (damage == nullptr || context_.session == nullptr) return Finding::damaged;
     try {
@@ -56,11 +79,23 @@ class DiskSource final : public SnapshotSource {
   Finding supply(const CheckpointId& id, Finding finding,
                  const std::function<Finding()>& /*try_again*/) override {
     constexpr double kLookAgain_s = 0.6;
-    if (finding != Finding::absent ||
-        !context_.group.any(disk_.exists(paths::commit_marker(id)) && !disk_.exists(paths::tombstone(id))))
-      return finding;
+    if (finding != Finding::absent) return finding;
+    const auto any = context_.group.max(
+        {disk_.exists(paths::commit_marker(id)) && !disk_.exists(paths::tombstone(id)) ? 1 : 0,
+         gaps_.contains(id) ? std::int64_t{context_.group.rank()} : -1});
+    if (any[1] >= 0) gaps_[id] = context_.group.share(gaps_[id], static_cast<std::uint32_t>(any[1]));
+    if (any[0] == 0 || any[1] >= 0) return finding;
     sleep_seconds(kLookAgain_s);
     return Finding::overtaken;
+  }
+
+  void on_restored(const CheckpointId& id, bool named_no_step) override {
+    if (named_no_step && !gaps_.empty() && gaps_.rbegin()->first > id)
+      context_.warn(cat(gaps_.rbegin()->second, ". Using step ", id.step, " instead"));
+  }
+
+  void refuse_if_lost(const std::function<bool(const CheckpointId&)>& /*is_wanted*/) override {
+    if (!gaps_.empty()) fail(ErrorCode::not_found, gaps_.rbegin()->second);
   }
 
   bool is_empty() override { return !holds_checkpoints(disk_); }
@@ -68,30 +103,42 @@ class DiskSource final : public SnapshotSource {
  private:
   [[nodiscard]] Viewer viewer_of(const Record& record) const {
     Viewer viewer = context_.viewer;
-    if (viewer.world_size == 0) viewer.world_size = record.manifests.size();
+    if (viewer.world_size == 0) viewer.world_size = record.size_of_job();
     if (viewer.rank >= viewer.world_size)
       fail(ErrorCode::invalid_argument, "there is no rank ", viewer.rank, " in a job of ", viewer.world_size);
     return viewer;
   }
 
-  [[nodiscard]] Assembly own_part(const Viewer& viewer) const {
-    std::vector<Part> own;
-    own.push_back({read_manifest(disk_, *record_, viewer.rank)});
-    return {disk_, std::move(own), viewer};
+  void find(const CheckpointId& id, Parts parts) {
+    // A look at all parts follows one at the rank's own, and the record may be large.
+    if (parts == Parts::all && stored_ && stored_->record().id == id) return;
+    stored_.reset();
+    stored_ = StoredParts::find(disk_, id);
+  }
+
+  Assembly by_outline(const Viewer& viewer) {
+    const auto manifests = std::make_shared<std::map<std::uint32_t, Manifest>>();
+    const auto read = [stored = *stored_, manifests](std::uint32_t rank, const ReadOptions& options) {
+      if (!manifests->contains(rank)) manifests->emplace(rank, stored.read(rank));
+      read_chunks(*stored.disk_of(rank), manifests->at(rank), options);
+    };
+    return {disk_, outline_->take_parts(read), viewer};
   }
 
   const SourceQuery& query_;
   const RestoreContext& context_;
   Disk& disk_;
   std::vector<CheckpointId> listed_;
-  std::optional<Record> record_;
-  Parts last_asked_ = Parts::all;  // of the candidate in hand
+  std::optional<StoredParts> stored_;
+  std::optional<Outline> outline_;
+  std::map<CheckpointId, std::string> gaps_;  // says which parts are on other nodes
 };
 
 }  // namespace
 
 std::unique_ptr<SnapshotSource> disk_source(SourceQuery& query) {
-  return std::make_unique<DiskSource>(query);
+  const Peers* peers = query.context.peers;
+  return peers != nullptr && peers->own_disks() ? nullptr : std::make_unique<DiskSource>(query);
 }
 
 }  // namespace ckptd

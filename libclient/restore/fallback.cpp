@@ -59,6 +59,9 @@ bool should_check_first(const PlannedRestore& restore, std::span<const Checkpoin
     look_bytes += part.manifest.description.arrays.size() * kPlanningCostBytes;
   if (read_bytes <= look_bytes) return true;
 
+  // On another layout a look reads all manifests, which rank 0 does for all.
+  if (restore.has_all_parts && restore.context.group.rank() != 0) return false;
+
   const auto* pick = std::get_if<Pick>(&restore.options.step);
   const bool wants_healthy = pick != nullptr && *pick == Pick::healthy;
   const std::uint64_t budget_bytes = std::max(read_bytes / kBudgetDivisor, kLeastBudgetBytes);
@@ -66,7 +69,7 @@ bool should_check_first(const PlannedRestore& restore, std::span<const Checkpoin
   for (const CheckpointId& id : fallbacks) {
     try {
       const auto record = read_record(restore.context.disk, id);
-      if (!record || (wants_healthy && !record->healthy)) continue;
+      if (!record || record->is_share() || (wants_healthy && !record->healthy)) continue;
       if (!can_replace(restore, *record)) return true;
     } catch (const CorruptCheckpoint&) {
       continue;  // the restore would pass over it too

@@ -132,13 +132,17 @@ class Merger {
 
   Node choose(const Nodes& nodes) {
     if (const Node* mine = own(nodes)) return *mine;
-    if (!std::all_of(nodes.begin() + 1, nodes.end(), [&](const Node& node) { return same(nodes[0], node); }))
+    if (!std::all_of(nodes.begin() + 1, nodes.end(),
+                     [&](const Node& node) { return same(nodes[0], node); })) {
       merged_.substituted.push_back(path_);
-    return nodes[0];
+      return nodes[0];
+    }
+    return *std::ranges::min_element(nodes, {},
+                                     [this](const Node& node) { return parts_[node.part].distance; });
   }
 
   const Hash& digest(std::uint32_t part, std::size_t array) {
-    if (digests_[part].empty()) digests_[part] = array_digests(parts_[part].manifest);
+    if (digests_[part].empty()) digests_[part] = parts_[part].array_digests();
     return digests_[part][array];
   }
 
@@ -194,16 +198,20 @@ class Merger {
   std::size_t whole_of(const Nodes& nodes) {
     const Tensor& first = tensor_pieces(*nodes[0].value)[0].as_tensor();
     Whole whole;
-    HashSet replicas;
+    std::unordered_map<Hash, std::size_t, HashBits> replicas;  // their places among the holders
     for (const Node& node : nodes) {
       for (const Value& piece : tensor_pieces(*node.value)) {
         const Tensor& tensor = piece.as_tensor();
         const auto array = static_cast<std::uint32_t>(placeholder_of(tensor).array);
         whole.inconsistent = whole.inconsistent || tensor.dtype != first.dtype ||
                              full_shape_of(tensor) != full_shape_of(first);
-        if (tensor.size_bytes() > 0 &&
-            (nodes.size() == 1 || replicas.insert(digest(node.part, array)).second))
-          whole.holders.push_back({node.part, array});
+        if (tensor.size_bytes() == 0) continue;
+        const std::size_t next = whole.holders.size();
+        const std::size_t place =
+            nodes.size() == 1 ? next : replicas.try_emplace(digest(node.part, array), next).first->second;
+        if (place == next) whole.holders.push_back({node.part, array});
+        if (parts_[node.part].distance < parts_[whole.holders[place].part].distance)
+          whole.holders[place] = {node.part, array};
       }
     }
     if (whole.holders.empty())

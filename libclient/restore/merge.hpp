@@ -11,7 +11,7 @@
 
 #include "ckptd/value.hpp"
 #include "common/ipc/chunk_table.hpp"
-#include "store/format/manifest.hpp"
+#include "store/chunks/chunk_reader.hpp"
 
 namespace ckptd {
 
@@ -20,6 +20,15 @@ struct Part {
   Manifest manifest;
   std::optional<ChunkTable> in_memory;        // none of them borrowed
   mutable std::vector<ChunkRef::Known> seen;  // by chunk: what reading it from memory has shown
+  std::shared_ptr<Disk> disk;                 // that has its packs, unless that is the assembly's
+  // If set, it takes the place of reading those.
+  std::function<void(const ReadOptions&)> read;
+  std::vector<Hash> digests;   // those of its arrays, if the manifest lacks its chunks
+  std::uint32_t distance = 0;  // of equal replicas, the nearest is read
+
+  [[nodiscard]] std::vector<Hash> array_digests() const {
+    return manifest.chunks.empty() && read ? digests : ckptd::array_digests(manifest);
+  }
 };
 
 // A tensor as a whole, and the arrays that hold its boxes.

@@ -1,8 +1,14 @@
-// The checkpoints on the run's remote. Rank 0's daemon fetches one into the directory, which then serves it.
+// The checkpoints on the run's remote. Each node's daemon fetches its ranks' packs, and rank 0's checks them
+// and puts the checkpoint into the directory, which then serves it. A restore of some keys fetches only the
+// packs that it reads.
 
+#include <algorithm>
 #include "common/os/system.hpp"
+#include "libclient/peers/peers.hpp"
+#include "libclient/restore/outline.hpp"
 #include "libclient/restore/run_history.hpp"
 #include "libclient/restore/snapshot_source.hpp"
+#include "store/format/files.hpp"
 
 namespace ckptd {
 namespace {
@@ -30,11 +36,42 @@ class RemoteSource final : public SnapshotSource {
     candidates.damaged.insert(catalog_.damaged.begin(), catalog_.damaged.end());
   }
 
+  void prepare(const CheckpointId& id, Parts parts) override {
+    if (!is_sampling_ || parts != Parts::all) return;
+    outline_ = Outline::share(
+        context_.group,
+        context_.group.share(catalog_.whole.contains(id) ? catalog_.whole[id].record.size_of_job() : 0),
+        [&](std::uint32_t rank) { return open_part(id, rank)->contents().manifest(); });
+  }
+
+  Lookup open(const CheckpointId& id, Parts parts) override {
+    if (!is_sampling_) return Finding::absent;
+    const Record& record = sampled(id).record();
+    const Viewer& viewer = context_.viewer;
+    if (parts == Parts::own && record.size_of_job() != viewer.world_size) return Finding::needs_all_parts;
+    const auto read = [this, id](std::uint32_t rank, const ReadOptions& options) {
+      as_damage([&] { open_part(id, rank)->read(options); });
+    };
+    std::vector<Part> found;
+    if (parts == Parts::all) found = outline_.take_parts(read);
+    if (parts == Parts::own)
+      found.push_back({.manifest = open_part(id, viewer.rank)->contents().manifest(),
+                       .read = std::bind_front(read, viewer.rank)});
+    if (found.empty()) return Finding::absent;
+    return OpenedSnapshot{Assembly(context_.disk, std::move(found), viewer),
+                          record.info(context_.disk.root(), read_marks(context_.disk, id)), viewer,
+                          Source::remote};
+  }
+
   // Even a checkpoint that was never uploaded may share its damaged pack with one that was.
   Finding supply(const CheckpointId& id, Finding finding,
                  const std::function<Finding()>& try_again) override {
     const bool damaged = finding == Finding::damaged;
     if (!damaged && !context_.group.any(catalog_.holds(id))) return finding;
+    if (!damaged && context_.group.any(catalog_.whole.contains(id))) {
+      if (!context_.group.any(!query_.wants_some_keys) && sample(id, try_again)) return Finding::ready;
+      if (context_.peers->topology().nodes() > 1) context_.group.together([&] { fetch_packs_of_node(id); });
+    }
     const FetchOutcome outcome = fetch(id);
     if (outcome.gone) {
       gone_step_ = gone_step_.value_or(id.step);
@@ -69,6 +106,60 @@ class RemoteSource final : public SnapshotSource {
   }
 
  private:
+  // A rank whose node cannot reach the remote leaves the fetch to rank 0, as if it had found damage.
+  static void as_damage(const std::function<void()>& work) {
+    if (const auto failure = failure_in(work)) throw CorruptCheckpoint(failure->message);
+  }
+
+  RemoteParts& sampled(const CheckpointId& id) {
+    if (!sampled_)
+      as_damage([&] { sampled_.emplace(context_.disk, *context_.session, "", id, context_.on_wait); });
+    return *sampled_;
+  }
+
+  std::shared_ptr<HeldPart> open_part(const CheckpointId& id, std::uint32_t rank) {
+    std::shared_ptr<HeldPart>& part = sampled_parts_[rank];
+    if (!part) as_damage([&] { part = sampled(id).open(rank); });
+    return part;
+  }
+
+  // Returns whether that has restored it.
+  bool sample(const CheckpointId& id, const std::function<Finding()>& try_again) {
+    sampled_parts_.clear();
+    sampled_.reset();
+    is_sampling_ = true;
+    const Finding finding = try_again();
+    is_sampling_ = false;
+    if (finding == Finding::damaged) query_.faults.pop_back();
+    if (finding != Finding::ready) return false;
+    // If that has taken all its packs, it may as well be here for later checkpoints to share them.
+    const auto is_here = [this](const auto& pack) {
+      return context_.disk.exists(paths::pack(pack.first)) ||
+             context_.disk.exists(cat(paths::kIncoming, '/', paths::pack(pack.first)));
+    };
+    if (context_.group.any(context_.group.rank() == 0 &&
+                           std::ranges::all_of(sampled(id).record().packs, is_here)))
+      static_cast<void>(fetch(id));
+    return true;
+  }
+
+  // What fails here, rank 0's daemon fetches.
+  void fetch_packs_of_node(const CheckpointId& id) const {
+    const Topology& topology = context_.peers->topology();
+    if (!topology.leads_node()) return;
+    failure_in([&] {
+      const Catalog catalog = read_catalog(context_.disk);
+      RemoteFolder::Paths packs;
+      for (const auto& [name, size_bytes] :
+           catalog.whole.contains(id) ? catalog.whole.at(id).record.packs : decltype(Record::packs)()) {
+        if (topology.node_of(pack_writer(name) % context_.group.size()) == topology.own_node() &&
+            context_.disk.size_of(paths::pack(name)) != size_bytes)
+          packs.push_back(paths::pack(name));
+      }
+      RemoteFolder(context_.disk, *context_.session, "").download(packs, paths::kIncoming);
+    });
+  }
+
   // The daemon answers about once a second, so no rank waits long in a collective, however long the fetch is.
   [[nodiscard]] FetchOutcome fetch(const CheckpointId& id) const {
     const Group& group = context_.group;
@@ -108,12 +199,18 @@ class RemoteSource final : public SnapshotSource {
   Catalog catalog_;  // on rank 0
   std::set<CheckpointId> fetched_;
   std::optional<std::int64_t> gone_step_;
+  // For a restore that fetches only what it reads.
+  bool is_sampling_ = false;
+  std::optional<RemoteParts> sampled_;
+  std::map<std::uint32_t, std::shared_ptr<HeldPart>> sampled_parts_;
+  Outline outline_;
 };
 
 }  // namespace
 
 std::unique_ptr<SnapshotSource> remote_source(SourceQuery& query) {
-  return query.context.has_remote ? std::make_unique<RemoteSource>(query) : nullptr;
+  return query.context.has_remote && !query.context.peers->own_disks() ? std::make_unique<RemoteSource>(query)
+                                                                       : nullptr;
 }
 
 }  // namespace ckptd

@@ -12,6 +12,8 @@
 
 namespace ckptd {
 
+class Peers;
+
 struct RestoreContext {
   Disk& disk;
   const Group& group;  // for `load`, just this process
@@ -23,6 +25,7 @@ struct RestoreContext {
   bool ranks_have_floor = false;  // every rank's ring holds some one step
   bool has_remote = false;
   unsigned copy_threads = 0;
+  Peers* peers = nullptr;
 };
 
 // A `check` hook that has no effects. It may also be shown checkpoints that are not restored, which saves

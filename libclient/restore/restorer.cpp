@@ -45,7 +45,7 @@ class Restorer {
         into_(into),
         options_(options),
         query_{context, picks(Pick::best), picks(Pick::healthy),
-               into == nullptr && !context.viewer.keeps_boxes} {
+               into == nullptr && !context.viewer.keeps_boxes, !options.keys.empty()} {
     for (const auto make : kSnapshotSources) {
       if (auto source = make(query_)) sources_.push_back(std::move(source));
     }
@@ -85,6 +85,7 @@ class Restorer {
     const bool leads = group_.rank() == 0;
     for (int round = 0; round < kMostRounds; ++round) {
       query_.faults.clear();
+      for (const auto& source : sources_) source->survey();
       group_.together([&] {
         if (leads) listing_.candidates = list_candidates();
       });
@@ -143,15 +144,16 @@ class Restorer {
       return ranked(found.entries, ranking_);
     }
     std::set<CheckpointId>& ids = found.ids;
-    if (const auto* step = std::get_if<std::int64_t>(&options_.step)) {
-      std::erase_if(ids, [step](const CheckpointId& id) { return id.step != *step; });
-    } else if (const auto* info = std::get_if<CheckpointInfo>(&options_.step)) {
-      const auto named = CheckpointId::parse(info->path.filename().string());
-      std::erase_if(ids, [&](const CheckpointId& id) {
-        return named ? id != *named : id.step != info->step || id.attempt != info->attempt;
-      });
-    }
+    std::erase_if(ids, [this](const CheckpointId& id) { return !is_wanted(id); });
     return {ids.rbegin(), ids.rend()};
+  }
+
+  [[nodiscard]] bool is_wanted(const CheckpointId& id) const {
+    if (const auto* step = std::get_if<std::int64_t>(&options_.step)) return id.step == *step;
+    const auto* info = std::get_if<CheckpointInfo>(&options_.step);
+    if (info == nullptr) return true;
+    const auto named = CheckpointId::parse(info->path.filename().string());
+    return named ? id == *named : id.step == info->step && id.attempt == info->attempt;
   }
 
   bool has_any_source_changed() {
@@ -176,9 +178,9 @@ class Restorer {
 
   // Nothing is changed before every rank has a plan that fits.
   Finding restore(const CheckpointId& id) {
-    Finding finding = vote(id, [&] { return plan(id, Parts::own); });
+    Finding finding = plan_together(id, Parts::own);
     if (finding == Finding::needs_all_parts) {
-      finding = vote(id, [&] { return plan(id, Parts::all); });
+      finding = plan_together(id, Parts::all);
       if (finding == Finding::ready) check_claims();
     }
     if (finding != Finding::ready || !reads_) return finding;
@@ -224,10 +226,16 @@ class Restorer {
     return finding;
   }
 
-  Finding plan(const CheckpointId& id, Parts parts) {
+  Finding plan_together(const CheckpointId& id, Parts parts) {
     parts_ = parts;
     plan_.reset();
     opened_.reset();
+    query_.is_served = false;
+    for (const auto& source : sources_) source->prepare(id, parts);
+    return vote(id, [&] { return plan(id, parts); });
+  }
+
+  Finding plan(const CheckpointId& id, Parts parts) {
     for (const auto& source : sources_) {
       source_ = source.get();
       auto lookup = source->open(id, parts);
@@ -359,6 +367,7 @@ class Restorer {
     info.healthy = !group_.any(!info.healthy);
     for (const std::string& fault : query_.faults)
       context_.warn(cat(fault, ". Using step ", id.step, " instead"));
+    for (const auto& each : sources_) each->on_restored(id, picks(Pick::newest));
     if (!info.healthy) {
       context_.warn(cat("step ", id.step,
                         " is unhealthy: its loss or its tensors are not finite. Restore the \"healthy\" step "
@@ -384,6 +393,8 @@ class Restorer {
     const std::string run = in_quotes(context_.disk.root());
     if (!query_.faults.empty())
       fail(ErrorCode::corrupt, "no whole checkpoint is left in ", run, ":\n  ", join(query_.faults, "\n  "));
+    for (const auto& source : sources_)
+      source->refuse_if_lost([this](const CheckpointId& id) { return is_wanted(id); });
     if (std::all_of(sources_.begin(), sources_.end(),
                     [](const auto& source) { return source->is_empty(); })) {
       for (const auto& source : sources_) source->report_losses();

@@ -2,8 +2,9 @@
 
 #include <algorithm>
 
-#include "common/state/json.hpp"
+#include "libclient/peers/peers.hpp"
 #include "libclient/restore/lenders.hpp"
+#include "libclient/restore/run_history.hpp"
 #include "libclient/restore/snapshot_source.hpp"
 
 namespace ckptd {
@@ -15,7 +16,7 @@ class RingSource final : public SnapshotSource {
     for (const SlotView& view : context_.session->snapshots()) {
       const auto header = view.slot->header(view.state.sequence);
       if (!header) continue;
-      const bool is_own = header->world_size == context_.group.size();
+      const bool is_own = context_.session->is_own(*header);
       // When every rank has its ring, what some lack was never captured, and there is no write to wait for.
       if (!(is_own && view.state.tentative && context_.ranks_have_floor))
         held_[header->id] = {view, is_own && !view.state.streamed};
@@ -32,15 +33,17 @@ class RingSource final : public SnapshotSource {
     const SlotView& view = held->second.view;
     try {
       Snapshot snapshot = view.slot->snapshot(context_.session->ring().segments);
-      if (!is_still_there(view)) return Finding::absent;
+      if (!is_still_there(view) || snapshot.header.nonce != query_.nonce.value_or(snapshot.header.nonce))
+        return Finding::absent;
       auto lenders = resolve_borrowed(*context_.session, snapshot);
       held->second.is_own = lenders.has_value();
       if (!lenders) return Finding::absent;
       held->second.lenders = std::move(*lenders);
       const auto committed = committed_info(id);
-      CheckpointInfo info = committed ? *committed : info_of(snapshot);
+      CheckpointInfo info = committed ? *committed : info_of_snapshot(snapshot.header, snapshot.description);
       std::vector<Part> own;
-      own.push_back({{snapshot.header, std::move(snapshot.description)}, std::move(snapshot.chunks)});
+      own.push_back(
+          {{snapshot.header.in_job(), std::move(snapshot.description)}, std::move(snapshot.chunks)});
       OpenedSnapshot opened{Assembly(context_.disk, std::move(own), context_.viewer), std::move(info),
                             context_.viewer, Source::memory};
       if (!committed && query_.wants_healthy) opened.info.healthy = judge_health(opened.assembly);
@@ -65,7 +68,8 @@ class RingSource final : public SnapshotSource {
   // writing.
   Finding supply(const CheckpointId& id, Finding finding,
                  const std::function<Finding()>& try_again) override {
-    if (finding != Finding::absent) return finding;
+    // Where nodes have disks of their own, no write can bring a part within reach that is not now.
+    if (finding != Finding::absent || context_.peers->own_disks()) return finding;
     const auto held = held_.find(id);
     const bool has = held != held_.end();
     const bool is_own = has && held->second.is_own;
@@ -82,8 +86,9 @@ class RingSource final : public SnapshotSource {
   }
 
   bool is_empty() override {
-    return std::all_of(held_.begin(), held_.end(),
-                       [this](const auto& item) { return lost_.contains(item.first); });
+    return context_.peers->own_disks() || std::all_of(held_.begin(), held_.end(), [this](const auto& item) {
+             return lost_.contains(item.first);
+           });
   }
 
   void report_losses() override {
@@ -113,6 +118,7 @@ class RingSource final : public SnapshotSource {
   }
 
   [[nodiscard]] std::optional<CheckpointInfo> committed_info(const CheckpointId& id) const {
+    if (context_.peers->own_disks()) return context_.peers->info_of(id);
     Disk& disk = context_.disk;
     try {
       if (const auto record = read_record(disk, id)) return record->info(disk.root(), read_marks(disk, id));
@@ -123,22 +129,11 @@ class RingSource final : public SnapshotSource {
   }
 
   [[nodiscard]] bool judge_health(const Assembly& assembly) const {
-    const auto& [manifest, chunks, seen] = assembly.parts()[0];
-    const Description& description = manifest.description;
-    return is_healthy(context_.disk, manifest.header, description, nullptr,
-                      find_nonfinite(description.arrays, *chunks, context_.copy_threads, seen));
-  }
-
-  static CheckpointInfo info_of(const Snapshot& snapshot) {
-    const SnapshotHeader& header = snapshot.header;
-    const Description& description = snapshot.description;
-    return {.step = header.id.step,
-            .attempt = header.id.attempt,
-            .time = header.time,
-            .metrics = description.metrics,
-            .metadata = from_json(description.metadata),
-            .raw_bytes = description.raw_bytes(),
-            .temporary = true};
+    const Part& part = assembly.parts()[0];
+    const Description& description = part.manifest.description;
+    return is_healthy(context_.disk, context_.session->new_header(part.manifest.header.id, 0), description,
+                      nullptr,
+                      find_nonfinite(description.arrays, *part.in_memory, context_.copy_threads, part.seen));
   }
 
   SourceQuery& query_;

@@ -1,6 +1,9 @@
 #include "libclient/restore/run_history.hpp"
 
+#include "common/state/json.hpp"
+#include "store/disk/view.hpp"
 #include "store/format/files.hpp"
+#include "store/format/shares.hpp"
 
 namespace ckptd {
 
@@ -32,7 +35,9 @@ std::optional<CheckpointInfo> read_latest(Disk& disk, bool has_remote) {
 }
 
 bool has_any_checkpoint(Disk& disk, bool has_remote) {
-  if (holds_checkpoints(disk)) return true;
+  for (const std::string& folder : folders_of_node(disk)) {
+    if (holds_checkpoints(*folder_of(disk, folder))) return true;
+  }
   const Catalog catalog = has_remote ? read_catalog(disk) : Catalog{};
   return !catalog.whole.empty() || !catalog.damaged.empty();
 }
@@ -47,6 +52,16 @@ std::optional<CheckpointInfo> info_of_commit(Disk& disk, const Session& session,
   Marks marks = read_marks(disk, ticket.id);
   marks.regular = marks.regular || (committed && committed->promoted);
   return record->info(disk.root(), marks);
+}
+
+CheckpointInfo info_of_snapshot(const SnapshotHeader& header, const Description& description) {
+  return {.step = header.id.step,
+          .attempt = header.id.attempt,
+          .time = header.time,
+          .metrics = description.metrics,
+          .metadata = from_json(description.metadata),
+          .raw_bytes = description.raw_bytes(),
+          .temporary = true};
 }
 
 }  // namespace ckptd

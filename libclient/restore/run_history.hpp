@@ -22,4 +22,7 @@ bool has_any_checkpoint(Disk& disk, bool has_remote);
 // Empty unless that snapshot has been committed.
 std::optional<CheckpointInfo> info_of_commit(Disk& disk, const Session& session, const Ticket& ticket);
 
+// For one that is not durable.
+CheckpointInfo info_of_snapshot(const SnapshotHeader& header, const Description& description);
+
 }  // namespace ckptd

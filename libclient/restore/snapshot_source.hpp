@@ -29,7 +29,11 @@ struct SourceQuery {
   bool wants_best = false;
   bool wants_healthy = false;
   bool wants_whole_tensors = false;  // of a new tree, which draws on every rank's part
-  std::vector<std::string> faults;   // one for each candidate that is passed over
+  bool wants_some_keys = false;
+  // These two are for the candidate in hand.
+  std::optional<std::uint64_t> nonce;  // of its attempt, where two jobs may have used one number
+  bool is_served = false;              // an earlier source has prepared it
+  std::vector<std::string> faults;     // one for each candidate that is passed over
 };
 
 struct Candidates {
@@ -58,10 +62,14 @@ class SnapshotSource {
 
   virtual ~SnapshotSource() = default;
 
+  // All ranks call it together, before each listing.
+  virtual void survey() {}
   // These two run on rank 0, since whatever all ranks can restore, that one can see.
   virtual void list(Candidates& candidates) = 0;
   virtual bool has_changed_since_listed() { return false; }
 
+  // All ranks call it together, before each `open`.
+  virtual void prepare(const CheckpointId& /*id*/, Parts /*parts*/) {}
   // Finding::absent leaves it to the next source. Throws CorruptCheckpoint.
   virtual Lookup open(const CheckpointId& /*id*/, Parts /*parts*/) { return Finding::absent; }
   // These two are for the source that was last asked to open it. The first follows a whole read, and the
@@ -78,15 +86,19 @@ class SnapshotSource {
   // What the user is told of a state that `opened_from` has served.
   virtual Source origin(const CheckpointId& /*id*/, Source opened_from) { return opened_from; }
 
-  // These two are for when no candidate was restored. If all sources are empty the run counts as new, unless
-  // the second throws.
+  // All ranks call it, once it has been restored. `named_no_step` says that the newest was wanted.
+  virtual void on_restored(const CheckpointId& /*id*/, bool /*named_no_step*/) {}
+
+  // These are for when no candidate was restored. The first throws if it knows of one that lacks parts. If
+  // all sources are empty the run counts as new, unless the last throws.
+  virtual void refuse_if_lost(const std::function<bool(const CheckpointId&)>& /*is_wanted*/) {}
   virtual bool is_empty() = 0;
   virtual void report_losses() {}
 };
 
 // Each gives null when it has no part in this restore.
 using MakeSnapshotSource = std::unique_ptr<SnapshotSource>(SourceQuery& query);
-#define CKPTD_SNAPSHOT_SOURCES ring_source, disk_source, remote_source
+#define CKPTD_SNAPSHOT_SOURCES ring_source, peer_source, disk_source, remote_source
 MakeSnapshotSource CKPTD_SNAPSHOT_SOURCES;
 inline constexpr std::array kSnapshotSources{CKPTD_SNAPSHOT_SOURCES};
 

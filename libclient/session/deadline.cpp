@@ -6,6 +6,13 @@
 #include "common/os/system.hpp"
 
 namespace ckptd {
+namespace {
+
+thread_local std::function<void()> hook_of_thread;
+
+}  // namespace
+
+void Deadline::set_hook_of_thread(std::function<void()> on_wait) { hook_of_thread = std::move(on_wait); }
 
 Deadline::Deadline(Limits limits)
     : limits_(std::move(limits)),
@@ -32,7 +39,7 @@ void Deadline::check(std::uint64_t progress, std::string_view what) {
   }
   if (now_s - hook_at_s_ < kHookEvery_s) return;
   hook_at_s_ = now_s;
-  if (limits_.on_wait) limits_.on_wait();
+  if (const auto& hook = hook_of_thread ? hook_of_thread : limits_.on_wait) hook();
 }
 
 }  // namespace ckptd

@@ -20,6 +20,8 @@ class Deadline {
   };
 
   explicit Deadline(Limits limits);
+  // For a thread of the library's own, which must not run the host's hook. This takes its place.
+  static void set_hook_of_thread(std::function<void()> on_wait);
   // `progress` is any number that changes with it. `what` completes "timed out waiting for".
   void check(std::uint64_t progress, std::string_view what);
 

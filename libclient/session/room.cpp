@@ -83,7 +83,7 @@ Room::Taken Room::take(Request request) {
     } else if (use.taken == 0) {  // the pool is empty, and too cut up
       if (request.unshare()) continue;
       need.held_bytes = std::max(need.held_bytes, ring.grant.pool_bytes) + missing_bytes;
-    } else {
+    } else if (!evict_kept(use, ring.grant, patience)) {
       if (use.floor && (has_one_slot || use.taken == 1)) demand_write_of(*use.floor);
       if (patience != Patience::waits) return {};
       wait_for_writes(deadline);
@@ -118,7 +118,7 @@ Room::Taken Room::try_take(Request& request, bool streams, std::uint64_t& missin
 // One that was owed and is no longer, without being durable, has been given up for good.
 bool Room::is_replaceable(const SlotView& floor) const {
   const SlotState& state = floor.state;
-  return !state.busy() && (state.durable || state.sequence == demanded_floor_);
+  return !state.busy() && (state.durable || state.sequence == demanded_floor_ || duty_ == Duty::holds_copies);
 }
 
 bool Room::evict(const SlotUse& use, bool even_the_floor) const {
@@ -132,7 +132,19 @@ bool Room::evict(const SlotUse& use, bool even_the_floor) const {
   return true;
 }
 
+// Of two, the older one has its copies, and the newer is getting them. Where the older must stay, the newer
+// goes. Elsewhere the older does, or copies that take longer than a step would never be finished.
+bool Room::evict_kept(const SlotUse& use, const protocol::Grant& grant, Patience patience) const {
+  if (use.kept.empty()) return false;
+  const bool waiting_helps = use.taken > use.kept.size() + 1 || (use.floor && use.floor->state.busy());
+  if (must_keep(grant) && (patience != Patience::waits || waiting_helps)) return false;
+  const SlotView& view = must_keep(grant) ? use.kept.back() : use.kept.front();
+  view.slot->exchange(view.state, {.phase = Phase::empty});
+  return true;
+}
+
 void Room::demand_write_of(const SlotView& floor) {
+  if (duty_ == Duty::holds_copies) return;
   if (floor.state.durable || std::exchange(demanded_floor_, floor.state.sequence) == floor.state.sequence)
     return;
   floor.slot->owe(floor.state.sequence, Cause::timed);
@@ -155,11 +167,17 @@ bool Room::has_free_slot() const {
   if (ring.grant.slots == 1)
     return std::ranges::none_of(ring.slots, [](const auto& slot) { return slot->state().busy(); });
   const SlotUse use = survey_slots(ring.slots);
-  return ring.grant.slots == 0 || use.taken < ring.grant.slots || !use.free.empty();
+  return ring.grant.slots == 0 || use.taken < ring.grant.slots || !use.free.empty() ||
+         (!use.kept.empty() && !must_keep(ring.grant));
 }
 
 void Room::tidy() {
   const RingView ring = session_.ring();
+  // By the second save, this job has a floor of its own.
+  for (const auto& slot : ring.slots) {
+    if (duty_ == Duty::none && generation_ > 1)
+      slot->update([](SlotState& state) { return std::exchange(state.kept, false); });
+  }
   const auto use = std::exchange(last_use_, std::nullopt);
   auto demand = use ? demand_.review(use->first, use->second, ring.grant, session_.wall_s()) : std::nullopt;
   if (auto less = demand_.hope(ring.grant, session_.wall_s())) demand = less;
@@ -171,7 +189,7 @@ void Room::tidy() {
 
 void Room::warn_of_shortage() {
   const protocol::Grant grant = session_.grant();
-  if (grant.slots == 0 || grant.shortage.empty() ||
+  if (grant.slots == 0 || grant.shortage.empty() || duty_ == Duty::holds_copies ||
       !warned_of_slots_.insert(grant.streams ? 0 : std::min(grant.slots, 2U)).second)
     return;
   const std::string loss =

@@ -32,7 +32,16 @@ class Room {
     std::optional<ChunkTable> window;  // set when the snapshot has to be streamed
   };
 
-  Room(Session& session, Warn warn) : session_(session), warn_(std::move(warn)) {}
+  // What the ring is for, beyond the rank's own restarts.
+  enum class Duty : std::uint8_t {
+    none,           // it soon lets go of what an earlier job has kept
+    tries_to_keep,  // a kept snapshot gives way to any save
+    keeps,          // it gives way only to one that must be durable
+    holds_copies,   // of another rank's snapshots, whose owner decides what goes to disk
+  };
+
+  Room(Session& session, Warn warn, Duty duty = Duty::none)
+      : session_(session), warn_(std::move(warn)), duty_(duty) {}
 
   // Whatever its patience, it waits for memory that is still being made.
   Taken take(Request request);
@@ -57,12 +66,17 @@ class Room {
   [[nodiscard]] bool is_replaceable(const SlotView& floor) const;
   // Empties the slot of the oldest snapshot that may go. Returns whether there was one.
   bool evict(const SlotUse& use, bool even_the_floor) const;
+  [[nodiscard]] bool must_keep(const protocol::Grant& grant) const {
+    return duty_ == Duty::keeps && grant.slots > 2;
+  }
+  bool evict_kept(const SlotUse& use, const protocol::Grant& grant, Patience patience) const;
   void demand_write_of(const SlotView& floor);
   void wait_for_writes(Deadline& deadline);
   void warn_of_shortage();
 
   Session& session_;
   const Warn warn_;
+  const Duty duty_;
   Pool pool_;
   PoolDemand demand_;
   std::optional<std::pair<protocol::Demand, std::uint64_t>> last_use_;  // with the bytes of the pool in use

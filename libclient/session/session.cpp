@@ -6,6 +6,34 @@
 
 namespace ckptd {
 
+Session::Session(protocol::Open request, std::function<void()> on_wait)
+    : on_wait_(std::move(on_wait)),
+      header_{.rank = request.rank,
+              .world_size = request.world_size,
+              .job_rank = request.place.job_size != 0 ? request.rank_in_job() : 0,
+              .job_size = request.place.job_size},
+      node_ranks_(request.place.node_ranks),
+      open_(std::move(request)) {}
+
+SnapshotHeader Session::new_header(const CheckpointId& id, std::uint64_t data_bytes) const {
+  SnapshotHeader header = header_;
+  header.id = id;
+  header.nonce = attempt().nonce;
+  header.time = wall_s();
+  header.data_bytes = data_bytes;
+  return header;
+}
+
+bool Session::is_own(const SnapshotHeader& header) const {
+  return header.rank_in_job() == header_.rank_in_job() && header.size_of_job() == header_.size_of_job();
+}
+
+std::optional<protocol::Failure> Session::failure_of(std::uint64_t sequence) const {
+  const Lock lock(mutex_);
+  return last_failed_ && last_failed_->sequence == sequence ? std::optional(last_failed_->failure)
+                                                            : std::nullopt;
+}
+
 std::pair<protocol::Open, std::vector<Fd>> Session::opening() const {
   const Lock lock(mutex_);
   std::vector<Fd> fds;
@@ -25,6 +53,7 @@ void Session::on_opened(protocol::Message& answer) {
   const auto added = ring_.map(std::move(answer.fds));
   ring_.grant.slots = 0;
   open_.resume = opened.attempt;
+  open_.place.own_disks = opened.own_disks;
   lock.unlock();
   for (const auto& block : added) on_new_block(block);
 }
@@ -53,7 +82,7 @@ void Session::on_message(protocol::Message& message) {
     if (const auto ticket = found != tickets_.end() ? found->second.lock() : nullptr)
       ticket->committed = *committed;
   } else if (const auto* failed = std::get_if<WriteFailed>(&message.body)) {
-    write_failure_ = *failed;
+    last_failed_ = write_failure_ = *failed;
   } else if (const auto* failure = std::get_if<Failure>(&message.body)) {
     if (failure->code == ErrorCode::busy && !ended_) ended_ = *failure;
   }

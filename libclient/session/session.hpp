@@ -35,6 +35,15 @@ class Session {
   // As the first daemon gave it.
   [[nodiscard]] const protocol::Opened& opened() const { return opened_; }
   [[nodiscard]] protocol::AttemptKey attempt() const;
+  // These two count within the directory, as in SnapshotHeader.
+  [[nodiscard]] std::uint32_t rank() const { return header_.rank; }
+  [[nodiscard]] std::uint32_t rank_in_job(std::uint32_t rank) const {
+    return header_.is_of_share() ? node_ranks_.at(rank) : rank;
+  }
+  // For a snapshot that is captured now.
+  [[nodiscard]] SnapshotHeader new_header(const CheckpointId& id, std::uint64_t data_bytes) const;
+  // Whether this rank of a job of this size saved it.
+  [[nodiscard]] bool is_own(const SnapshotHeader& header) const;
   [[nodiscard]] RingView ring() const;
   [[nodiscard]] protocol::Grant grant() const;
   [[nodiscard]] std::vector<std::shared_ptr<Slot>> slots() const;
@@ -68,6 +77,8 @@ class Session {
   void raise_write_failure();
   void raise_ring_failure();
   void forget_ring_failure();
+  // Why the last try to write that snapshot failed, if one has.
+  [[nodiscard]] std::optional<protocol::Failure> failure_of(std::uint64_t sequence) const;
   // Throws when the session is over for good.
   void check() const;
 
@@ -75,8 +86,7 @@ class Session {
   void shut();
 
  protected:
-  Session(protocol::Open request, std::function<void()> on_wait)
-      : on_wait_(std::move(on_wait)), open_(std::move(request)) {}
+  Session(protocol::Open request, std::function<void()> on_wait);
 
   virtual protocol::Message exchange(const protocol::Body& body, Deadline& deadline,
                                      std::string_view what) = 0;
@@ -99,6 +109,8 @@ class Session {
 
  private:
   const std::function<void()> on_wait_;
+  const SnapshotHeader header_;  // has only the ranks
+  const std::vector<std::uint32_t> node_ranks_;
   protocol::Opened opened_;  // set once, before the session is shared
 
   mutable Mutex mutex_;
@@ -108,6 +120,7 @@ class Session {
   std::map<std::uint64_t, std::weak_ptr<Ticket>> tickets_ CKPTD_GUARDED_BY(mutex_);  // by sequence
   std::size_t prune_tickets_at_ CKPTD_GUARDED_BY(mutex_) = 0;
   std::optional<protocol::WriteFailed> write_failure_ CKPTD_GUARDED_BY(mutex_);
+  std::optional<protocol::WriteFailed> last_failed_ CKPTD_GUARDED_BY(mutex_);  // even once it is raised
   std::optional<protocol::Failure> ring_failure_ CKPTD_GUARDED_BY(mutex_);
   std::optional<protocol::Failure> ended_ CKPTD_GUARDED_BY(mutex_);
 };

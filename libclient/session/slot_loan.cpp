@@ -18,9 +18,12 @@ SlotUse survey_slots(const std::vector<std::shared_ptr<Slot>>& slots) {
       use.floor = view;
   }
   use.taken = std::erase_if(use.free, [&use](const SlotView& view) {
-    return view.state.busy() || (use.floor && view.slot == use.floor->slot);
+    if (view.state.busy() || (use.floor && view.slot == use.floor->slot)) return true;
+    if (view.state.kept) use.kept.push_back(view);
+    return view.state.kept;
   });
-  std::ranges::stable_sort(use.free, {}, [](const SlotView& view) { return view.state.sequence; });
+  for (auto* views : {&use.free, &use.kept})
+    std::ranges::stable_sort(*views, {}, [](const SlotView& view) { return view.state.sequence; });
   return use;
 }
 

@@ -10,7 +10,8 @@ namespace ckptd {
 
 struct SlotUse {
   std::vector<SlotView> free;  // empty, or with a snapshot that nobody needs; oldest first
-  std::size_t taken = 0;       // the number of those that are busy, or hold the floor
+  std::size_t taken = 0;       // the number of those that are busy, hold the floor or are kept
+  std::vector<SlotView> kept;  // only for their copies on other nodes; oldest first
   std::optional<SlotView> floor;
 };
 // For the trainer, between two saves.

@@ -35,6 +35,21 @@ SocketSession::SocketSession(Fd directory, protocol::Open request, std::string p
   set_flag(directory_.get(), ::getpid(), true);
 }
 
+protocol::Introduced SocketSession::inquire(const protocol::Inquire& request, const std::string& program,
+                                            const std::function<void()>& on_wait) {
+  const std::string socket_path = std::filesystem::absolute(daemon_socket_path());
+  Deadline deadline({.stall_s = kAnswerTimeout_s, .on_wait = on_wait});
+  const auto check = [&] { deadline.check(0, cat("the daemon at ", in_quotes(socket_path))); };
+  for (;; ::poll(nullptr, 0, 100)) {
+    try {
+      auto answer = Link::connect_or_start(socket_path, program, deadline).call(request, {}, check);
+      return answer_of<protocol::Introduced>(answer);
+    } catch (const Disconnected&) {
+      check();
+    }
+  }
+}
+
 void SocketSession::connect(const std::function<void()>& on_wait) {
   Deadline overall({.stall_s = kOpenTimeout_s, .on_wait = on_wait});
   for (protocol::Retry retry{"the daemon keeps closing the connection"};; ::poll(nullptr, 0, 100)) {

@@ -16,6 +16,9 @@ class SocketSession final : public Session {
   // Returns once the run is open. `program` is the daemon to start, or empty to look for it.
   SocketSession(Fd directory, protocol::Open request, std::string program,
                 const std::function<void()>& on_wait);
+  // Asks the daemon that a session would reach.
+  static protocol::Introduced inquire(const protocol::Inquire& request, const std::string& program,
+                                      const std::function<void()>& on_wait);
   ~SocketSession() override { shut(); }
 
   void notify(protocol::Body body) override;

@@ -94,6 +94,7 @@ class Checkpointer:
             self._place.rank,
             self._place.world_size,
             self._place.reduce,
+            self._place.connect,
             self._place.timeout_s,
             daemon_program(),
         )
@@ -196,8 +197,8 @@ class Checkpointer:
         return [info_from(native) for native in self._client.history()]
 
     def flush(self, timeout: float | None = None) -> None:
-        """Waits for every write that is under way or owed."""
-        self._client.flush(timeout)
+        """Waits for every write that is under way or owed, and for the newest snapshot's peer copies."""
+        with_warnings(self._client.flush, timeout)
 
     def close(self) -> None:
         """Makes the newest snapshot durable, waits for any upload, and raises any error not raised yet."""

@@ -7,7 +7,7 @@ from ckptd._handlers.pack import Packer
 from ckptd._restore import Request
 
 _Info = tuple[str, bytes]
-_Restored = tuple[Any, Literal["memory", "disk", "remote"], _Info, list[str]]
+_Restored = tuple[Any, Literal["memory", "peer", "disk", "remote"], _Info, list[str]]
 
 DTYPES: list[str]
 VERSION: str
@@ -36,6 +36,8 @@ class Client:
     @property
     def overlaps(self) -> bool: ...
     @property
+    def has_own_disks(self) -> bool: ...
+    @property
     def directory(self) -> bytes: ...
     def fence(self) -> None: ...
     def reserve(self, state: object, packer: Packer) -> None: ...
@@ -61,6 +63,7 @@ def open(
     rank: int | None,
     world_size: int | None,
     reduce: Reduce | None,
+    connect: Callable[[], object] | None,
     job_timeout_s: float | None,
     program: bytes,
 ) -> Client: ...

@@ -14,13 +14,15 @@ from ckptd._core.history import CheckpointInfo, PathLike, Step, info_from
 from ckptd._handlers.pack import Packer
 from ckptd._handlers.unpack import Unpacker
 
+_Source = Literal["memory", "peer", "disk", "remote"]
+
 
 @dataclass(frozen=True)
 class Restored:
     state: Any
     """`into` itself, unless that is immutable; without `into`, a new tree."""
     step: int
-    source: Literal["memory", "disk", "remote"]
+    source: _Source
     info: CheckpointInfo
     differences: list[str]
     """What a restore with `strict=False` left out."""
@@ -54,9 +56,7 @@ class Request:
         self._unpacker = Unpacker(self.translate, relocate)
         self.check, self.allocate = self._unpacker.check, self._unpacker.allocate
 
-    def complete(
-        self, result: tuple[Any, Literal["memory", "disk", "remote"], tuple[str, bytes], list[str]]
-    ) -> Restored:
+    def complete(self, result: tuple[Any, _Source, tuple[str, bytes], list[str]]) -> Restored:
         tree, source, native_info, differences = result
         state = self._unpacker.build(tree) if self.into is None else self._unpacker.fill(self.into, tree)
         for last_step in self._unpacker.last_steps:

@@ -10,6 +10,7 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
+#include <array>
 #include <set>
 
 #include "common/os/system.hpp"
@@ -22,6 +23,7 @@
 #include "python/native/convert.hpp"
 #include "python/native/ranks.hpp"
 #include "python/native/small_objects.hpp"
+#include "python/native/transport.hpp"
 #include "store/format/attempt.hpp"
 #include "store/format/run_path.hpp"
 
@@ -53,6 +55,8 @@ Value parse_json(const std::string& text, const char* what) {
 nb::object export_info(const CheckpointInfo& info) {
   return nb::make_tuple(to_json(info_to_value(info)), nb::bytes(info.path.c_str()));
 }
+
+constexpr std::array kSources{"memory", "disk", "remote", "peer"};
 
 // One restore: what Python asked for, as the client takes it. `request` is a ckptd._restore.Request.
 class Restore {
@@ -86,9 +90,7 @@ class Restore {
     nb::list differences;
     for (const std::string& line : restored->differences) differences.append(from_utf8(line));
     return nb::make_tuple(export_tree(restored->state),
-                          restored->source == Source::memory ? "memory"
-                          : restored->source == Source::disk ? "disk"
-                                                             : "remote",
+                          kSources.at(static_cast<std::size_t>(restored->source)),
                           export_info(restored->info), differences);
   }
 
@@ -133,7 +135,8 @@ std::shared_ptr<Client> open(const nb::bytes& directory, const nb::bytes& config
                              const std::string& config, const nb::str& run_id, const std::string& settings,
                              bool fresh, std::optional<std::uint32_t> rank,
                              std::optional<std::uint32_t> world_size, const nb::object& reduce,
-                             std::optional<double> job_timeout_s, const nb::bytes& program) {
+                             const nb::object& connect, std::optional<double> job_timeout_s,
+                             const nb::bytes& program) {
   const Options options{text_of(config_file),
                         config,
                         to_utf8(run_id),
@@ -144,8 +147,9 @@ std::shared_ptr<Client> open(const nb::bytes& directory, const nb::bytes& config
                         collect_warning,
                         run_signal_handlers,
                         reducer_of(reduce)};
-  return without_gil([&, path = text_of(directory), daemon = text_of(program)] {
-    return open_client(path, options, {daemon, job_timeout_s});
+  return without_gil([&, path = text_of(directory),
+                      host = HostInfo{text_of(program), job_timeout_s, connector_of(connect)}] {
+    return open_client(path, options, host);
   });
 }
 
@@ -246,6 +250,7 @@ void bind_client(nb::module_& module) {
           },
           Guarded())
       .def_prop_ro("overlaps", &Client::overlaps)
+      .def_prop_ro("has_own_disks", &Client::has_own_disks)
       .def_prop_ro("directory",
                    [](Client& self) {
                      const std::string root = without_gil([&] { return std::string(self.disk().root()); });
@@ -300,8 +305,8 @@ void bind_client(nb::module_& module) {
           "finish", [](Client& self) { return export_info(without_gil([&] { return self.finish(); })); },
           Guarded());
   module.def("open", open, "directory"_a, "config_file"_a, "config"_a, "run_id"_a, "settings"_a, "fresh"_a,
-             "rank"_a.none(), "world_size"_a.none(), "reduce"_a.none(), "job_timeout_s"_a.none(), "program"_a,
-             Guarded());
+             "rank"_a.none(), "world_size"_a.none(), "reduce"_a.none(), "connect"_a.none(),
+             "job_timeout_s"_a.none(), "program"_a, Guarded());
 }
 
 void bind_runs(nb::module_& module) {

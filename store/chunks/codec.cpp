@@ -134,4 +134,20 @@ void Codec::decode(std::span<const std::byte> coded, const std::byte* base, std:
   if (base != nullptr) simd::add(width, out, base);
 }
 
+std::string compress_text(std::string_view text) {
+  std::string frame(ZSTD_compressBound(text.size()), '\0');
+  const std::size_t size = ZSTD_compress(frame.data(), frame.size(), text.data(), text.size(), 1);
+  if (ZSTD_isError(size) != 0) fail(ErrorCode::out_of_memory, "cannot compress: ", ZSTD_getErrorName(size));
+  frame.resize(size);
+  return frame;
+}
+
+std::string expand_text(std::string_view frame) {
+  const auto size = ZSTD_getFrameContentSize(frame.data(), frame.size());
+  std::string text(size <= limits::kCatalogBytes ? size : 0, '\0');
+  if (ZSTD_decompress(text.data(), text.size(), frame.data(), frame.size()) != size)
+    fail(ErrorCode::corrupt, "what another rank has sent cannot be expanded");
+  return text;
+}
+
 }  // namespace ckptd

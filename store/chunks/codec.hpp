@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "store/disk/transfers.hpp"
@@ -37,5 +38,9 @@ class Codec {
   std::unique_ptr<ZSTD_CCtx_s, std::size_t (*)(ZSTD_CCtx_s*)> compressor_;
   std::unique_ptr<ZSTD_DCtx_s, std::size_t (*)(ZSTD_DCtx_s*)> decompressor_;
 };
+
+// One zstd frame, for what ranks tell each other. The second throws CorruptCheckpoint.
+std::string compress_text(std::string_view text);
+std::string expand_text(std::string_view frame);
 
 }  // namespace ckptd

@@ -13,6 +13,8 @@ void add_files(Record& record, const Manifest& manifest, std::string_view bytes)
     record.packs[pack.name] = pack.size_bytes;
     if (pack_owner(pack.name) == record.id) record.written_bytes += pack.size_bytes;
   }
+  record.job_size = manifest.header.job_size;
+  if (record.is_share()) record.job_ranks.push_back(manifest.header.job_rank);
   record.validated = record.validated && manifest.validated;
   record.healthy = record.healthy && manifest.healthy;
 }

@@ -112,6 +112,14 @@ std::optional<Attempt> Attempt::read(Disk& disk, std::uint32_t number, std::uint
   }
 }
 
+bool knows_snapshot(Disk& disk, const SnapshotHeader& snapshot, bool durable) {
+  const auto attempt = Attempt::read(disk, snapshot.id.attempt);
+  if (!attempt || attempt->nonce != snapshot.nonce) return false;
+  const bool record_lost =
+      disk.exists(paths::commit_marker(snapshot.id)) && !disk.exists(paths::tombstone(snapshot.id));
+  return !durable || record_lost || disk.exists(paths::record(snapshot.id));
+}
+
 bool is_superseded(Disk& disk, std::uint32_t attempt) { return disk.exists(paths::attempt(attempt + 1)); }
 
 void check_not_taken_over(Disk& disk, const Attempt& attempt) {
@@ -276,7 +284,8 @@ Lease Lease::join(std::shared_ptr<Disk> disk, const Attempt& attempt, const std:
   if (!first || first->nonce != attempt.nonce) {
     fail(ErrorCode::not_found, in_quotes(disk->root()),
          " is not the directory that rank 0 has opened. All ranks need the same one, on a file system that "
-         "their nodes share");
+         "their nodes share. If each node is to keep its parts on a disk of its own, set storage.shared = "
+         "false, and give the ranks of a node one directory");
   }
   auto lock =
       lock_on_this_node(*disk, paths::attempt(attempt.number) + lock_file(attempt.rank), kLockTimeout_s);

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "common/os/process.hpp"
-#include "common/state/checkpoint_id.hpp"
+#include "common/state/description.hpp"
 #include "store/disk/disk.hpp"
 #include "store/format/locks.hpp"
 
@@ -127,6 +127,9 @@ void record_ending(Disk& disk, const Attempt& attempt);
 // Makes an attempt's directory again if it was removed, provided that the run is still the one of that UUID.
 // Returns whether it did.
 bool remake_attempt(Disk& disk, const std::string& uuid, std::uint32_t number);
+
+// Whether the directory still knows of the snapshot's attempt and, if it was committed, of its checkpoint.
+bool knows_snapshot(Disk& disk, const SnapshotHeader& snapshot, bool durable);
 
 // Whether a later attempt exists. It looks by name, since listings may lag.
 bool is_superseded(Disk& disk, std::uint32_t attempt);

@@ -1,6 +1,7 @@
 #include "store/format/files.hpp"
 
 #include <algorithm>
+#include <charconv>
 
 #include "common/os/system.hpp"
 #include "common/state/json.hpp"
@@ -68,13 +69,7 @@ class TemporaryFile {
 
   const std::string& write(std::string_view content, bool sync = true) {
     const auto file = disk_.create(path_, false);
-    for (std::size_t done = 0; done < content.size();) {
-      const std::int64_t count = file->write_some(done, std::as_bytes(std::span(content.substr(done))));
-      if (count == -EINTR) continue;
-      if (count <= 0)
-        throw SystemError(count < 0 ? static_cast<int>(-count) : EIO, "cannot write " + file->label());
-      done += static_cast<std::size_t>(count);
-    }
+    write_all(*file, 0, std::as_bytes(std::span(content)));
     if (sync) file->sync();
     file->close();
     return path_;
@@ -100,6 +95,12 @@ std::optional<CheckpointId> pack_owner(std::string_view name) {
   return CheckpointId::parse(name.substr(0, name.find('.')));
 }
 
+std::uint32_t pack_writer(std::string_view name) {
+  std::uint32_t rank = 0;
+  std::from_chars(name.data() + name.find('.') + 2, name.data() + name.size(), rank);
+  return rank;
+}
+
 std::string directory_of(const std::string& path) {
   const std::size_t slash = path.rfind('/');
   return slash == std::string::npos ? "." : path.substr(0, slash);
@@ -120,6 +121,16 @@ std::optional<std::string> read_file(Disk& disk, const std::string& path, std::s
       if ((error.number() != ESTALE && error.number() != ENOENT) || tries == kTriesAfterStaleHandle) throw;
     }
     sleep_seconds(0.03 * tries);  // together, longer than the second for which FUSE remembers a name
+  }
+}
+
+void write_all(File& file, std::uint64_t offset, std::span<const std::byte> bytes) {
+  for (std::size_t done = 0; done < bytes.size();) {
+    const std::int64_t count = file.write_some(offset + done, bytes.subspan(done));
+    if (count == -EINTR) continue;
+    if (count <= 0)
+      throw SystemError(count < 0 ? static_cast<int>(-count) : EIO, "cannot write " + file.label());
+    done += static_cast<std::size_t>(count);
   }
 }
 

@@ -25,6 +25,7 @@ inline constexpr const char* kCheckpoints = "checkpoints";
 inline constexpr const char* kPacks = "packs";
 inline constexpr const char* kMarks = "marks";
 inline constexpr const char* kDamaged = "damaged";
+inline constexpr const char* kCopies = "copies";
 inline constexpr const char* kRecent = "recent";
 inline constexpr const char* kOpenLock = "locks/open";
 inline constexpr const char* kWriteLock = "locks/write";
@@ -32,6 +33,7 @@ inline constexpr const char* kPinLock = "locks/pin";
 // See store/format/catalog.hpp and remote/ for these.
 inline constexpr const char* kRemote = "remote";
 inline constexpr const char* kCatalog = "remote/catalog";
+inline constexpr const char* kIncoming = "remote/incoming";
 inline constexpr const char* kCatalogLock = "locks/catalog";
 inline constexpr const char* kUploadLock = "locks/upload";
 inline constexpr const char* kFetchLock = "locks/fetch";
@@ -60,6 +62,8 @@ inline std::string given_up(const CheckpointId& id) {
   return cat(attempt(id.attempt), '/', id.name(), ".given-up");
 }
 inline std::string persist_requests(std::uint32_t number) { return attempt(number) + "/calls"; }
+// A folder, laid out as a run, for copies of the parts of another node, whose first rank this is.
+inline std::string copies_of(std::uint32_t first_rank) { return cat(kCopies, '/', first_rank); }
 inline std::string pack(std::string_view name) { return cat(kPacks, '/', name); }
 }  // namespace paths
 
@@ -67,6 +71,8 @@ inline std::string pack(std::string_view name) { return cat(kPacks, '/', name); 
 std::string pack_name(const CheckpointId& id, std::uint32_t rank, std::uint64_t token, std::size_t number);
 // The checkpoint that wrote a pack. Empty for a name that ckptd did not make.
 std::optional<CheckpointId> pack_owner(std::string_view name);
+// The rank that did, for a name that has an owner.
+std::uint32_t pack_writer(std::string_view name);
 std::string directory_of(const std::string& path);
 bool is_temporary_name(std::string_view name);
 std::string temporary_name(const std::string& path);
@@ -74,6 +80,8 @@ std::string temporary_name(const std::string& path);
 // Empty when the file is missing. Throws CorruptCheckpoint when it is over the limit or the disk cannot read
 // it.
 std::optional<std::string> read_file(Disk& disk, const std::string& path, std::size_t limit_bytes);
+
+void write_all(File& file, std::uint64_t offset, std::span<const std::byte> bytes);
 
 // A file would be larger than its readers take, so trying again cannot help.
 class TooLarge : public Error {

@@ -159,7 +159,8 @@ Manifest ManifestReader::read(std::uint32_t rank) const {
       Manifest::parse(read_checked(disk_, path, record_.manifests.at(rank)), disk_.label(path));
   const SnapshotHeader& header = manifest.header;
   if (header.id != record_.id || header.nonce != record_.nonce || header.rank != rank ||
-      header.world_size != record_.manifests.size()) {
+      header.world_size != record_.manifests.size() || header.job_size != record_.job_size ||
+      (record_.is_share() && header.job_rank != record_.job_ranks.at(rank))) {
     fail(ErrorCode::corrupt, disk_.label(path), " belongs to another checkpoint");
   }
   if (lending_) lending_->resolve(manifest, disk_.label(path));

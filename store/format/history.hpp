@@ -36,6 +36,7 @@ struct History {
 struct Ranking {
   std::string metric = "loss";
   bool maximize = false;
+  CKPTD_FIELDS(metric, maximize)
 };
 
 // What to keep. run.json records it, and store/history/retention.hpp applies it.
@@ -46,6 +47,15 @@ struct Retention {
   std::uint64_t keep_protected = 2;  // healthy checkpoints from just before trouble
   std::uint64_t max_bytes = 0;       // 0: no quota
   Ranking ranking;
+  CKPTD_FIELDS(keep_last, keep_every, keep_best, keep_protected, max_bytes, ranking)
+};
+
+// What a job applies itself when its nodes have disks of their own.
+struct JobRetention {
+  Retention local;
+  Retention remote;
+  std::uint64_t max_backlog = 0;
+  CKPTD_FIELDS(local, remote, max_backlog)
 };
 
 // The healthy checkpoints that have a finite value of the metric, best first; the newer wins a tie.

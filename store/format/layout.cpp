@@ -3,6 +3,7 @@
 #include "common/state/boxes.hpp"
 #include "common/state/tree.hpp"
 #include "common/state/tree_codec.hpp"
+#include "store/format/shares.hpp"
 
 namespace ckptd {
 
@@ -25,9 +26,10 @@ void add_to_layout(std::uint32_t rank, const Description& description, Distribut
 }
 
 void read_layout(Disk& disk, const Record& record, DistributedCheckpoint& checkpoint) {
-  const ManifestReader manifests(disk, record);
-  for (std::uint32_t rank = 0; rank < record.manifests.size(); ++rank)
-    add_to_layout(rank, manifests.read(rank).description, checkpoint);
+  const auto parts = StoredParts::around(disk, record);
+  if (!parts.is_complete()) fail(ErrorCode::not_found, parts.explain_gap(disk));
+  for (std::uint32_t rank = 0; rank < record.size_of_job(); ++rank)
+    add_to_layout(rank, parts.read(rank).description, checkpoint);
 }
 
 }  // namespace ckptd

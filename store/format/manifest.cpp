@@ -61,12 +61,25 @@ void validate(const Manifest& manifest) {
 }  // namespace
 
 std::string Manifest::serialize() const {
-  return within_limit(seal(kMagic, *this), limits::kManifestBytes, cat("the manifest of rank ", header.rank),
-                      "Spread the state over more ranks");
+  Encoder encoder;
+  encoder(*this);
+  if (header.is_of_share()) encoder(header.job_rank, header.job_size);
+  return within_limit(seal_bytes(kMagic, encoder.take()), limits::kManifestBytes,
+                      cat("the manifest of rank ", header.rank), "Spread the state over more ranks");
 }
 
 Manifest Manifest::parse(std::string_view bytes, std::string_view label) {
-  return unseal(kMagic, bytes, label, validate);
+  Manifest manifest;
+  unseal_bytes(kMagic, bytes, label, [&manifest](Decoder& decoder) {
+    decoder(manifest);
+    if (!decoder.is_at_end()) {
+      decoder(manifest.header.job_rank, manifest.header.job_size);
+      require(manifest.header.is_of_share() && manifest.header.has_possible_ranks(),
+              "its rank is impossible");
+    }
+    validate(manifest);
+  });
+  return manifest;
 }
 
 std::vector<Hash> array_digests(const Manifest& manifest) {

@@ -18,7 +18,26 @@ std::string checksum_of(const std::vector<std::string>& manifests) {
   return manifests.size() == 1 ? manifests.front() : to_hex(hash_of(join(manifests, "")));
 }
 
+void read_share(const Value& share, Record& record) {
+  record.job_size = static_cast<std::uint32_t>(natural(share.at("world_size"), limits::kRanks));
+  for (const Value& rank : share.at("ranks").as_list()) {
+    const std::uint64_t number = natural(rank);
+    if (number >= record.job_size || (!record.job_ranks.empty() && number <= record.job_ranks.back()))
+      fail(ErrorCode::corrupt, "its ranks are out of order");
+    record.job_ranks.push_back(static_cast<std::uint32_t>(number));
+  }
+  // A summary has fewer manifests.
+  if (record.job_ranks.size() < record.manifests.size()) fail(ErrorCode::corrupt, "it lists too few ranks");
+}
+
 }  // namespace
+
+std::vector<std::string> Record::manifest_paths() const {
+  std::vector<std::string> found;
+  for (std::uint32_t rank = 0; rank < manifests.size(); ++rank) found.push_back(paths::manifest(id, rank));
+  if (manifests.size() > 1) found.push_back(paths::shared(id));
+  return found;
+}
 
 std::uint64_t parse_hex(const std::string& text) {
   std::uint64_t value = 0;
@@ -41,25 +60,29 @@ std::string Record::serialize() const {
   for (const std::string& checksum : manifests) ranks.emplace_back(Dict{{"manifest", checksum}});
   List needed;
   for (const auto& [name, size] : packs) needed.emplace_back(Dict{{"name", name}, {"bytes", size}});
-  std::string text = seal_json({{"attempt", id.attempt},
-                                {"step", id.step},
-                                {"repeat", id.repeat},
-                                {"nonce", format_hex(nonce)},
-                                {"time", time},
-                                {"reason", reason},
-                                {"detail", detail},
-                                {"metrics", metrics_to_value(metrics)},
-                                {"metadata", metadata},
-                                {"raw_bytes", raw_bytes},
-                                {"written_bytes", written_bytes},
-                                {"validated", validated},
-                                {"temporary", temporary},
-                                {"protected", protect},
-                                {"healthy", healthy},
-                                {"ranks", std::move(ranks)},
-                                {"packs", std::move(needed)},
-                                {"shared", shared}});
-  return within_limit(std::move(text), limits::kRecordBytes,
+  Dict fields{{"attempt", id.attempt},
+              {"step", id.step},
+              {"repeat", id.repeat},
+              {"nonce", format_hex(nonce)},
+              {"time", time},
+              {"reason", reason},
+              {"detail", detail},
+              {"metrics", metrics_to_value(metrics)},
+              {"metadata", metadata},
+              {"raw_bytes", raw_bytes},
+              {"written_bytes", written_bytes},
+              {"validated", validated},
+              {"temporary", temporary},
+              {"protected", protect},
+              {"healthy", healthy},
+              {"ranks", std::move(ranks)},
+              {"packs", std::move(needed)},
+              {"shared", shared}};
+  if (is_share()) {
+    fields.emplace_back("share",
+                        Dict{{"world_size", job_size}, {"ranks", List(job_ranks.begin(), job_ranks.end())}});
+  }
+  return within_limit(seal_json(std::move(fields)), limits::kRecordBytes,
                       cat("the record of its ", packs.size(), " packs"),
                       "Raise storage.max_file_size, or save from fewer ranks");
 }
@@ -92,6 +115,7 @@ Record Record::parse(std::string_view text, std::string_view label) {
       if (!pack_owner(name)) fail(ErrorCode::corrupt, in_quotes(name), " is not the name of a pack");
       record.packs[name] = natural(pack.at("bytes"));
     }
+    if (const Value* share = json.find("share")) read_share(*share, record);
   };
   // Version 1 ends with a list of every tensor, which the manifests also hold.
   unseal_json(text, label, read,

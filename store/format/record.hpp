@@ -6,6 +6,7 @@
 
 #include "ckptd/info.hpp"
 #include "common/state/checkpoint_id.hpp"
+#include "common/state/rank_set.hpp"
 
 namespace ckptd {
 
@@ -14,6 +15,11 @@ struct Marks {
   bool pinned = false;
   bool regular = false;  // it was temporary, and then the trainer asked for it
   bool protect = false;  // it came just before trouble
+  CKPTD_FIELDS(pinned, regular, protect)
+
+  void add(const Marks& more) {
+    *this = {pinned || more.pinned, regular || more.regular, protect || more.protect};
+  }
 };
 
 // The commit record, metadata.json.
@@ -35,6 +41,17 @@ struct Record {
   std::map<std::string, std::uint64_t> packs;  // all that it needs, with their sizes
   std::string shared;                          // with several ranks, the checksum of shared.manifest
   std::uint32_t format_version = 0;            // of the file that it was read from
+  // Set if it is only one node's share of the checkpoint: the job's size, and its rank for each manifest.
+  std::uint32_t job_size = 0;
+  std::vector<std::uint32_t> job_ranks;
+
+  [[nodiscard]] bool is_share() const { return job_size != 0; }
+  [[nodiscard]] std::uint32_t size_of_job() const { return is_share() ? job_size : manifests.size(); }
+  [[nodiscard]] RankSet ranks() const {
+    return is_share() ? RankSet(job_ranks) : RankSet::all(manifests.size());
+  }
+  // The paths of its manifests, with shared.manifest.
+  [[nodiscard]] std::vector<std::string> manifest_paths() const;
 
   // Has all that `info` needs, and is small at any number of ranks.
   [[nodiscard]] Record summary() const;

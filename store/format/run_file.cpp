@@ -69,16 +69,26 @@ std::optional<RunFile> RunFile::read(Disk& disk) {
   }
 }
 
-RunFile RunFile::read_or_create(Disk& disk, const std::string& id, const Retention& retention, double now) {
+RunFile RunFile::read_or_create(Disk& disk, const std::string& id, const Retention& retention, double now,
+                                const std::string& uuid) {
   auto run = read(disk);
   for (const char* directory : {paths::kAttempts, paths::kCheckpoints, paths::kPacks})
     disk.make_directory(directory);
   disk.sync_directory(".");
   while (!run) {
     disk.sync_directory("..");
-    publish_file(disk, paths::kRun, RunFile{id, new_uuid(), now, {}, retention, {}}.serialize());
+    publish_file(disk, paths::kRun,
+                 RunFile{id, uuid.empty() ? new_uuid() : uuid, now, {}, retention, {}}.serialize());
     run = read(disk);
   }
+  if (uuid.empty() || run->uuid == uuid) return *run;
+  if (holds_checkpoints(disk)) {
+    fail(ErrorCode::invalid_argument, in_quotes(disk.root()),
+         " holds another run than the other nodes' directories: its UUID is ", printable(run->uuid), ", not ",
+         printable(uuid), ". Move it away, or give this node another directory");
+  }
+  run->uuid = uuid;
+  run->write(disk);
   return *run;
 }
 

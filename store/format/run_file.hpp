@@ -26,8 +26,10 @@ struct RunFile {
   static RunFile parse(std::string_view text, std::string_view label);
   // Empty when there is none. Throws CorruptCheckpoint.
   static std::optional<RunFile> read(Disk& disk);
-  // Makes the directory a run if it is not one yet.
-  static RunFile read_or_create(Disk& disk, const std::string& id, const Retention& retention, double now);
+  // Makes the directory a run if it is not one yet. Given a `uuid`, it makes it a directory of that run, and
+  // throws if it has checkpoints of another.
+  static RunFile read_or_create(Disk& disk, const std::string& id, const Retention& retention, double now,
+                                const std::string& uuid = {});
   // The file of a new run that is to hold copies of this one's checkpoints.
   [[nodiscard]] RunFile for_copy(const std::string& new_id, double now) const;
   void write(Disk& disk) const;

@@ -13,9 +13,9 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::array<std::string_view, 8> kRunFolders{
-    paths::kCheckpoints, paths::kPacks,  paths::kAttempts, paths::kMarks,
-    paths::kDamaged,     paths::kRemote, "locks",          "baselines"};
+constexpr std::array<std::string_view, 9> kRunFolders{
+    paths::kCheckpoints, paths::kPacks, paths::kAttempts, paths::kMarks, paths::kDamaged,
+    paths::kRemote,      "locks",       "baselines",      paths::kCopies};
 
 bool is_there(const fs::path& path) {
   std::error_code unreadable;

@@ -1,7 +1,11 @@
 #include "store/history/copy.hpp"
 
+#include <algorithm>
+
 #include "store/commit/record_builder.hpp"
+#include "store/disk/view.hpp"
 #include "store/format/files.hpp"
+#include "store/format/shares.hpp"
 
 namespace ckptd {
 namespace {
@@ -18,12 +22,13 @@ CheckpointRemoved::CheckpointRemoved(const CheckpointId& id)
 CheckpointCopy::CheckpointCopy(const std::vector<std::shared_ptr<Disk>>& sources,
                                const std::set<CheckpointId>& ids, std::size_t most_open_packs)
     : sources_(sources.begin(), sources.end()), packs_left_(most_open_packs) {
-  for (const CheckpointId& id : ids) find_originals(id);
-  for (auto& [id, originals] : originals_) read_manifests(id, originals);
+  for (const CheckpointId& id : ids) find_original(id);
+  for (auto& [id, original] : originals_) read_manifests(id, original);
 }
 
-void CheckpointCopy::find_originals(const CheckpointId& id) {
-  std::vector<Original>& originals = originals_[id];
+void CheckpointCopy::find_original(const CheckpointId& id) {
+  Original& original = originals_[id];
+  auto& records = original.records;
   for (std::size_t source = 0; source < sources_.size(); ++source) {
     Disk& disk = sources_[source].disk();
     try {
@@ -32,32 +37,44 @@ void CheckpointCopy::find_originals(const CheckpointId& id) {
       for (const auto& [name, size_bytes] : record->packs) {
         if (packs_left_ > 0 && sources_[source].hold(name)) --packs_left_;
       }
-      originals.push_back({source, {std::move(*record), read_marks(disk, id)}});
+      if (records.empty() || record->ranks().first() == 0) original.entry.record = *record;
+      original.entry.marks.add(read_marks(disk, id));
+      records.emplace_back(source, std::move(*record));
     } catch (const CorruptCheckpoint& error) {
       note_damage(id, source, error);
       continue;
     }
-    if (originals.back().entry.record.nonce != originals.front().entry.record.nonce) {
+    const Record& first = records.front().second;
+    if (records.back().second.nonce != first.nonce ||
+        records.back().second.size_of_job() != first.size_of_job()) {
       fail(ErrorCode::invalid_argument, "different jobs saved checkpoint ", id.name(), " in ",
-           in_quotes(sources_[originals.front().source].disk().root()), " and in ", in_quotes(disk.root()),
+           in_quotes(sources_[records.front().first].disk().root()), " and in ", in_quotes(disk.root()),
            ". Copy from only one of them");
     }
   }
 }
 
-void CheckpointCopy::read_manifests(const CheckpointId& id, std::vector<Original>& originals) {
-  for (Original& original : std::exchange(originals, {})) {
-    try {
-      const Record& record = original.entry.record;
-      const ManifestReader reader(sources_[original.source].disk(), record);
-      for (std::uint32_t rank = 0; rank < record.manifests.size(); ++rank)
-        original.manifests.push_back(reader.read(rank).serialize());
-      originals.push_back(std::move(original));
-    } catch (const CorruptCheckpoint& error) {
-      note_damage(id, original.source, error);
+void CheckpointCopy::read_manifests(const CheckpointId& id, Original& original) {
+  if (original.records.empty()) give_up_on(id);
+  const std::uint32_t size = original.entry.record.size_of_job();
+  original.parts.resize(size);
+  RankSet listed;
+  for (const auto& [source, record] : std::exchange(original.records, {})) {
+    const StoredParts stored(folder_of(sources_[source].disk(), ""), record);
+    listed.add(stored.ranks());
+    for (const std::uint32_t rank : stored.ranks().list()) {
+      try {
+        original.parts[rank].push_back({source, stored.read(rank).serialize()});
+      } catch (const CorruptCheckpoint& error) {
+        note_damage(id, source, error);
+      }
     }
   }
-  if (originals.empty()) give_up_on(id);
+  if (!listed.covers(size) && !first_faults_.contains(id)) {
+    fail(ErrorCode::not_found, "these directories lack the parts of ", listed.missing(size).describe(),
+         " of checkpoint ", id.name(), ". Name those of the other nodes too");
+  }
+  if (std::ranges::any_of(original.parts, &std::vector<HeldManifest>::empty)) give_up_on(id);
 }
 
 void CheckpointCopy::note_damage(const CheckpointId& id, std::size_t source, const CorruptCheckpoint& error) {
@@ -65,7 +82,7 @@ void CheckpointCopy::note_damage(const CheckpointId& id, std::size_t source, con
   const bool is_removed = !disk.exists(paths::record(id)) &&
                           (disk.exists(paths::tombstone(id)) || !disk.exists(paths::commit_marker(id)));
   if (is_removed) return;
-  faults_.emplace_back(error.what());
+  if (std::ranges::count(faults_, error.what()) == 0) faults_.emplace_back(error.what());
   first_faults_.try_emplace(id, error.what());
 }
 
@@ -79,53 +96,55 @@ void CheckpointCopy::give_up_on(const CheckpointId& id) {
 std::vector<Record> CheckpointCopy::records() const {
   std::vector<Record> found;
   found.reserve(originals_.size());
-  for (const auto& [id, originals] : originals_) found.push_back(originals.front().entry.record);
+  for (const auto& [id, original] : originals_) found.push_back(original.entry.record);
   return found;
 }
 
 std::vector<Record> CheckpointCopy::write(Disk& to, const OnProgress& on_progress) {
-  std::uint64_t done_bytes = 0;
   std::uint64_t total_bytes = 0;
-  ChunkCopier copier(to, [&](std::uint64_t more) { on_progress(done_bytes += more, total_bytes); });
-  for (const auto& [id, originals] : originals_) {
-    for (const std::string& bytes : originals.front().manifests) {
-      const Manifest manifest = held_manifest(bytes);
+  ChunkCopier copier(to, [&](std::uint64_t more) { on_progress(done_bytes_ += more, total_bytes); });
+  for (const auto& [id, original] : originals_) {
+    for (const auto& copies : original.parts) {
+      const Manifest manifest = held_manifest(copies.front().bytes);
       copier.expect(manifest);
       total_bytes += manifest.description.raw_bytes();
     }
   }
-  const auto from_any = [&](const CheckpointId& id, const std::vector<Original>& originals) {
-    const std::size_t mark = copier.mark();
-    const std::uint64_t before_bytes = done_bytes;
-    for (const Original& original : originals) {
-      try {
-        return commit(original, to, copier);
-      } catch (const DamagedPack& damage) {
-        note_damage(id, original.source, damage);
-        copier.roll_back(mark);
-        done_bytes = before_bytes;
-      }
-    }
-    give_up_on(id);
-  };
   std::vector<Record> written;
   written.reserve(originals_.size());
-  for (const auto& [id, originals] : originals_) written.push_back(from_any(id, originals));
+  for (const auto& [id, original] : originals_) written.push_back(commit(original, to, copier));
   return written;
+}
+
+Manifest CheckpointCopy::copy_part(const CheckpointId& id, const std::vector<HeldManifest>& copies,
+                                   ChunkCopier& copier) {
+  const std::size_t mark = copier.mark();
+  const std::uint64_t before_bytes = done_bytes_;
+  for (const auto& [source, bytes] : copies) {
+    try {
+      Manifest manifest = held_manifest(bytes);
+      copier.copy(sources_[source], manifest);
+      return manifest;
+    } catch (const DamagedPack& damage) {
+      note_damage(id, source, damage);
+      copier.roll_back(mark);
+      done_bytes_ = before_bytes;
+    }
+  }
+  give_up_on(id);
 }
 
 Record CheckpointCopy::commit(const Original& original, Disk& to, ChunkCopier& copier) {
   const Entry& entry = original.entry;
   const CheckpointId& id = entry.record.id;
-  const bool is_joint = original.manifests.size() > 1;
+  const bool is_joint = original.parts.size() > 1;
   to.make_directory(paths::checkpoint(id));
   to.sync_directory(paths::kCheckpoints);
   Record record;
   RecordBuilder builder({});
   std::uint64_t written_bytes = 0;
-  for (const std::string& held : original.manifests) {
-    Manifest manifest = held_manifest(held);
-    copier.copy(sources_[original.source], manifest);
+  for (const auto& copies : original.parts) {
+    const Manifest manifest = copy_part(id, copies, copier);
     to.sync_directory(paths::kPacks);
     const std::string bytes = manifest.serialize();
     replace_file(to, paths::manifest(id, manifest.header.rank), bytes);

@@ -13,6 +13,8 @@
 #include "daemon/core/base/config.hpp"
 #include "exchange/layouts.hpp"
 #include "exchange/safetensors.hpp"
+#include "libclient/peers/inventory.hpp"
+#include "libclient/peers/part_server.hpp"
 #include "libclient/restore/plan.hpp"
 #include "libclient/session/copy.hpp"
 #include "remote/backlog.hpp"
@@ -178,6 +180,24 @@ std::string content_of(const Catalog& catalog) {
   return sealed.substr(9, sealed.size() - 9 - sizeof(Hash));
 }
 
+// What ranks tell each other. The first byte says which kind follows.
+void parse_peer_note(std::string_view input) {
+  const char kind = Decoder(input).take(1)[0];
+  input.remove_prefix(1);
+  if (kind == 'c') {
+    const Contents contents = Contents::parse(input);
+    chunk_places(contents.description.arrays);
+    array_digests(contents.manifest());
+  } else if (kind == 'r') {
+    decode<PeerRequest>(input);
+  } else {
+    Inventory sum;
+    sum.add(decode<Inventory>(input));
+    for (const KnownStep& step : sum.steps) static_cast<void>(step.missing().describe());
+    static_cast<void>(sum.entries(&KnownStep::is_checkpoint));
+  }
+}
+
 void parse_config(std::string_view input) {
   Config config;
   apply_config(config, input, "config", ConfigScope::daemon);
@@ -193,6 +213,8 @@ interval = "1h30m"
 [retention]
 keep_best = { metric = "loss", mode = "min", count = 1 }
 max_size = "1.5 GiB"
+[peers]
+copies = 2
 [storage]
 max_write_rate = "200MB/s"
 [hooks]
@@ -246,6 +268,11 @@ std::map<std::string, Target> targets() {
       {cat('c', content_of(catalog)), cat('r', without_checksum(file(paths::kRun))),
        cat("l0;", remote::Claim{2, 7, "ab-cd"}.path(), "\n-1;packs/\n9;", paths::record(id), "\n0;",
            paths::mark(id, kPinMark), "\n9;", paths::pack(manifests[0].packs.at(0).name))}};
+  Inventory inventory{{KnownStep::of(Record::parse(record, "record"))}};
+  inventory.steps[0].shares[0].nodes = {0, 1};
+  all["peer"] = {parse_peer_note,
+                 {cat('c', encode(Contents::of(manifests[0]))),
+                  cat('r', encode(PeerRequest{.chunks = {{0, 2}}})), cat('i', encode(inventory))}};
   all["config"] = {parse_config, {kConfig}};
   return all;
 }

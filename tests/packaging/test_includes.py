@@ -7,7 +7,8 @@ from programs import ROOT
 # Each may include from itself and from those after it.
 FOLDERS = """
     python/native cli exchange
-    libclient/api libclient/capture libclient/restore libclient/ranks libclient/session libclient/cuda
+    libclient/api libclient/capture libclient/restore libclient/peers libclient/ranks
+    libclient/session libclient/cuda
     daemon/server daemon/core/node daemon/core/run daemon/core/commit daemon/core/upkeep daemon/core/base
     remote
     store/history store/commit store/chunks store/format store/disk

@@ -3,7 +3,6 @@
 
 #include <iostream>
 
-#include "common/os/text.hpp"
 #include "common/state/tree_codec.hpp"
 #include "libclient/session/slot_loan.hpp"
 #include "store/commit/joint.hpp"
@@ -22,11 +21,6 @@ using Memory = Cluster::Memory;
 
 enum class Fault : std::uint8_t { power_cut, kill, no_space, io_error };
 constexpr std::array kFaults{Fault::power_cut, Fault::kill, Fault::no_space, Fault::io_error};
-
-std::uint64_t setting(const char* variable, std::uint64_t otherwise) {
-  const std::string text = environment(variable);
-  return text.empty() ? otherwise : std::stoull(text);
-}
 
 int strike(Cluster& cluster, const Volume::Operation& operation, Fault fault) {
   if (fault == Fault::power_cut) cluster.volume.cut_power();

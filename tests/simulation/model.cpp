@@ -40,14 +40,15 @@ std::int64_t Model::offer(std::int64_t step, std::uint32_t world_size, bool is_w
 
 // In memory, its chunks are dealt among ranks and shared between snapshots. On disk they are referred to,
 // coded as differences, borrowed, and stored raw. No two snapshots are alike.
-Value Model::state_of(std::int64_t serial, std::uint32_t rank, std::uint32_t world_size) {
+Value Model::state_of(std::int64_t serial, std::uint32_t rank, std::uint32_t world_size) const {
   const auto mark = static_cast<std::uint32_t>(serial);
-  return Dict{{"frozen", replicated(numbers(300, 0, 0))},
-              {"drifting", replicated(numbers(1100, 1, mark))},
-              {"steady", numbers(1024, 1 + mark / 6 * 1000, 0)},
-              {"own", shard(numbers(kOwnElements, 2 + mark * 8 + rank, 0), {kOwnElements * world_size},
-                            {kOwnElements * rank})},
-              {"serial", serial}};
+  const Tensor own = numbers(kOwnElements, 2 + mark * 8 + rank, 0);
+  return Dict{
+      {"frozen", replicated(numbers(300, 0, 0))},
+      {"drifting", replicated(numbers(1100, 1, mark))},
+      {"steady", numbers(1024, 1 + mark / 6 * 1000, 0)},
+      {"own", is_data_parallel ? own : shard(own, {kOwnElements * world_size}, {kOwnElements * rank})},
+      {"serial", serial}};
 }
 
 void Model::on_acknowledged(const CheckpointId& id, bool is_regular) {
@@ -65,10 +66,13 @@ std::int64_t Model::check_state(const Restored& restored, std::uint32_t rank,
   // A rank gets its own box, or in a job of another size the whole tensor.
   const Tensor& own = restored.state.at("own").as_tensor();
   const bool has_its_box = own.shape == Shape{kOwnElements} && own.offset == Shape{kOwnElements * rank};
-  bool is_right = restored.step == step && (saved_size == world_size && saved_size > 1
-                                                ? has_its_box
-                                                : own.shape == Shape{kOwnElements * saved_size});
+  const bool has_all_boxes = own.shape == Shape{kOwnElements * saved_size};
+  bool is_right =
+      restored.step == step &&
+      (is_data_parallel || (saved_size == world_size && saved_size > 1 ? has_its_box : has_all_boxes));
   for (std::uint32_t saver = 0; saver < saved_size; ++saver) {
+    // Of a value that differs, it gets its own, or in a job of another size rank 0's.
+    if (is_data_parallel && saver != (saved_size == world_size ? rank : 0)) continue;
     const Value saved = state_of(serial, saver, saved_size);
     for (const char* name : {"frozen", "drifting", "steady", "own"}) {
       const Tensor& tensor = restored.state.at(name).as_tensor();

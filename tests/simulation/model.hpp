@@ -23,13 +23,25 @@ template <class... Parts>
   throw Violation(cat(parts...));
 }
 
+// A number from the environment, for longer runs.
+inline std::uint64_t setting(const char* variable, std::uint64_t otherwise) {
+  const std::string text = environment(variable);
+  return text.empty() ? otherwise : std::stoull(text);
+}
+
+inline bool says_state_is_lost(const Error& error) {
+  return std::string_view(error.what()).find(" is lost: ") != std::string_view::npos;
+}
+
 class Model {
  public:
   static constexpr std::size_t kKeepLast = 2;
 
   // Gives the next save its serial number. Unless it `is_whole`, some rank never makes it.
   std::int64_t offer(std::int64_t step, std::uint32_t world_size, bool is_whole);
-  static Value state_of(std::int64_t serial, std::uint32_t rank, std::uint32_t world_size);
+  [[nodiscard]] Value state_of(std::int64_t serial, std::uint32_t rank, std::uint32_t world_size) const;
+  // Each rank then has a value of its own in place of a shard, as under DDP.
+  bool is_data_parallel = false;
 
   void on_acknowledged(const CheckpointId& id, bool is_regular);
   // Retention was allowed to take these.
@@ -40,14 +52,14 @@ class Model {
   // For when the daemons are at rest or gone.
   void check(Disk& disk) const;
   void check_last_save_is_newest(Disk& disk) const;
+  // Returns its serial number.
+  std::int64_t check_state(const Restored& restored, std::uint32_t rank, std::uint32_t world_size) const;
 
  private:
   struct Offer {
     std::int64_t step;
     std::uint32_t world_size;
   };
-  // Returns its serial number.
-  std::int64_t check_state(const Restored& restored, std::uint32_t rank, std::uint32_t world_size) const;
 
   std::int64_t serial_ = 0;
   std::map<std::int64_t, Offer> whole_offers_;

@@ -27,7 +27,9 @@ void RankThread::run() {
   if (thrown_) std::rethrow_exception(std::exchange(thrown_, nullptr));
 }
 
-void RankThread::wait_until(std::function<bool()> condition) {
+void RankThread::wait_until(std::function<bool()> condition) { current->yield_until(std::move(condition)); }
+
+void RankThread::yield_until(std::function<bool()> condition) {
   if (!is_killed_ && !condition()) {
     awaited_ = std::move(condition);
     hand_over(Turn::simulation);
@@ -38,6 +40,7 @@ void RankThread::wait_until(std::function<bool()> condition) {
 }
 
 void RankThread::serve() {
+  current = this;
   for (wait_for(Turn::rank); !is_killed_; wait_for(Turn::rank)) {
     try {
       task_();

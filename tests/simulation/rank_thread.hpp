@@ -23,14 +23,17 @@ class RankThread {
   // Until the task waits or ends. Throws what the task threw.
   void run();
 
-  // For the task. `condition` is evaluated on the simulation's thread too.
-  void wait_until(std::function<bool()> condition);
+  // For the task of whichever thread is running. `condition` is evaluated on the simulation's thread too.
+  static void wait_until(std::function<bool()> condition);
 
  private:
   struct Killed {};
   enum class Turn : std::uint8_t { simulation, rank };
 
+  static inline thread_local RankThread* current = nullptr;
+
   void serve();
+  void yield_until(std::function<bool()> condition);
   void hand_over(Turn to);
   void wait_for(Turn turn);
 

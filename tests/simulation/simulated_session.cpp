@@ -14,19 +14,19 @@ struct SimulatedSession::Connection : Peer {
 
 SimulatedSession::SimulatedSession(protocol::Open request, Surroundings surroundings)
     : Session(std::move(request), {}), around_(std::move(surroundings)) {
-  around_.registered = this;
+  around_.registered.push_back(this);
   try {
     wait_connected();
   } catch (...) {
     hang_up();
-    around_.registered = nullptr;
+    std::erase(around_.registered, this);
     throw;
   }
 }
 
 SimulatedSession::~SimulatedSession() {
   hang_up();
-  around_.registered = nullptr;
+  std::erase(around_.registered, this);
 }
 
 void SimulatedSession::close_connection() {
@@ -67,7 +67,8 @@ void SimulatedSession::receive(protocol::Message message) {
     if (const auto* committed = std::get_if<protocol::Committed>(&message.body))
       around_.on_committed(*committed);
     on_message(message);
-    if (message.request != 0 && message.request == awaited_) answer_ = std::move(message);
+    if (const auto answer = answers_.find(message.request); answer != answers_.end())
+      answer->second = std::move(message);
     return;
   }
   if (std::holds_alternative<protocol::Opened>(message.body)) {
@@ -91,23 +92,25 @@ void SimulatedSession::notify(protocol::Body body) {
 }
 
 void SimulatedSession::wait_connected() {
-  around_.thread.wait_until([this] { return is_connected() || has_ended(); });
+  RankThread::wait_until([this] { return is_connected() || has_ended(); });
   check();
 }
 
 void SimulatedSession::pause(Deadline& /*deadline*/, std::string_view /*what*/) {
-  around_.thread.wait_until([this, since_s = around_.now_s] { return around_.now_s > since_s; });
+  RankThread::wait_until([this, since_s = around_.now_s] { return around_.now_s > since_s; });
   check();
 }
 
 protocol::Message SimulatedSession::exchange(const protocol::Body& body, Deadline& /*deadline*/,
                                              std::string_view /*what*/) {
-  for (answer_.reset(); !answer_;) {
+  while (true) {
     wait_connected();
-    send({awaited_ = ++requests_, body});
-    around_.thread.wait_until([this, asked = process_] { return answer_ || asked->dead || has_ended(); });
+    const auto answer = answers_.try_emplace(++requests_).first;
+    send({answer->first, body});
+    RankThread::wait_until(
+        [this, answer, asked = process_] { return answer->second || asked->dead || has_ended(); });
+    if (auto message = std::move(answers_.extract(answer).mapped())) return std::move(*message);
   }
-  return std::move(*answer_);
 }
 
 }  // namespace ckptd::test

@@ -21,10 +21,9 @@ class SimulatedSession final : public Session {
  public:
   struct Surroundings {
     const std::unique_ptr<SimulatedDaemon>& daemon;  // whichever serves the node now
-    RankThread& thread;
     const double& now_s;
     std::function<void(const protocol::Committed&)> on_committed;
-    SimulatedSession*& registered;  // points to it while it lives
+    std::vector<SimulatedSession*>& registered;  // has it while it lives
   };
 
   // Returns once the run is open.
@@ -65,8 +64,7 @@ class SimulatedSession final : public Session {
   double connect_at_s_ = 0;
   protocol::Sighting seen_;
   std::uint64_t requests_ = 0;
-  std::uint64_t awaited_ = 0;  // the request that `answer_` is for
-  std::optional<protocol::Message> answer_;
+  std::map<std::uint64_t, std::optional<protocol::Message>> answers_;  // by request
 };
 
 }  // namespace ckptd::test

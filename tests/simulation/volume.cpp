@@ -109,9 +109,10 @@ class Volume::Mount final : public Disk, public std::enable_shared_from_this<Mou
   bool rename(const std::string& from, const std::string& to) override {
     const auto lock = enter();
     if (!proceeds("rename", to)) return true;
-    if (parent_of(from) != parent_of(to)) throw SystemError(EXDEV, "cannot rename across directories");
     if (const auto old = find(to); old && !old->entries.empty()) return false;
-    add(to, existing(from), name_of(from));
+    const bool is_within_directory = parent_of(from) == parent_of(to);
+    add(to, existing(from), is_within_directory ? name_of(from) : "");
+    if (!is_within_directory) change(from, {name_of(from)});
     return true;
   }
 
@@ -126,6 +127,8 @@ class Volume::Mount final : public Disk, public std::enable_shared_from_this<Mou
 
   void remove(const std::string& path) override {
     const auto lock = enter();
+    if (const auto node = find(path); node && node->is_directory)
+      throw SystemError(EISDIR, "cannot remove " + label(path));
     if (find(path) && proceeds("remove", path)) change(path, {name_of(path)});
   }
 

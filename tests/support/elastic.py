@@ -3,15 +3,15 @@
 import json
 import time
 
-from programs import wait_until
+from programs import delete_tree, wait_until
 
 
 class ElasticJob:
-    """One rank on each of two nodes. n5 has torchrun's rendezvous, and is never lost."""
+    """One rank on each node. n5 has torchrun's rendezvous, and is never lost."""
 
-    def __init__(self, cluster, nodes="2", timeout_s=15, with_ckptd=True):
+    def __init__(self, cluster, nodes="2", timeout_s=15, with_ckptd=True, run=None):
         self.cluster = cluster
-        self.run = cluster.shared / "run"
+        self.run = run or cluster.shared / "run"
         self._command = (
             f"exec torchrun --nnodes={nodes} --nproc-per-node=1 --max-restarts=9 --local-addr=$(hostname) "
             "--rdzv-id=job --rdzv-backend=c10d --rdzv-endpoint=n5:29400 "
@@ -22,7 +22,9 @@ class ElasticJob:
         self.fault_time = 0
 
     def join(self, number):
-        node = self.cluster.add_node(number)
+        self._start_agent(self.cluster.add_node(number))
+
+    def _start_agent(self, node):
         # Without this, torchrun cannot take in a new node.
         self.agents[node] = node.start(self._command, TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1)
 
@@ -63,6 +65,41 @@ class ElasticJob:
     def finish(self):
         (self.cluster.folder / "stop").touch()
         assert [agent.wait(180) for agent in self.agents.values()] == [0] * len(self.agents)
+
+
+class JobOnOwnDisks(ElasticJob):
+    """The nodes share no directory, and keep one copy. Any may be lost: n5 has nothing but the rendezvous."""
+
+    _STORE = (
+        "import time, torch; s = torch.distributed.TCPStore('n5', 29400, is_master=True); time.sleep(3600)"
+    )
+
+    def __init__(self, cluster, nodes):
+        super().__init__(cluster, nodes, run="$TMPDIR/run")
+        cluster.add_node(5).start(f'exec python -c "{self._STORE}"')
+
+    def _start_agent(self, node):
+        (node.folder / "ckptd.toml").write_text("peers.copies = 1\nstorage.shared = false\n")
+        super()._start_agent(node)
+
+    def lose(self, number):
+        disk = self._node(number).folder / "tmp"
+        super().lose(number)
+        delete_tree(disk)
+
+    def cut_power(self, replacements):
+        """Of all nodes. `replacements` maps each new node to the old one whose disk it gets, if any."""
+        old = {int(node.name[1:]): node for node in self.agents}
+        for node in old.values():
+            node.lose()
+        for node in old.values():
+            node.shut_down()
+        self.agents, self.fault_time = {}, time.time()
+        for number, heir_to in replacements.items():
+            node = self.cluster.add_node(number)
+            if heir_to:
+                (old[heir_to].folder / "tmp/run").rename(node.folder / "tmp/run")
+            self._start_agent(node)
 
 
 # Ranks follow the order of the nodes' names. So n5 is rank 0 beside n6, and rank 1 beside n4.

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from programs import BIN, wait_until
 
-MOST_NODES = 9
+MOST_NODES = 19
 
 _BOOT = """
 set -e

@@ -81,7 +81,7 @@ void Ring::retire(const std::function<bool(const Slot&)>& unwanted, bool keep_ne
     const auto kept = keep_newest ? essential() : std::vector<SlotView>();
     const bool is_kept =
         std::any_of(kept.begin(), kept.end(), [&](const auto& view) { return view.slot == slot; });
-    if (state.busy() || is_kept || !slot->exchange(state, {})) continue;
+    if (state.busy() || is_kept || (keep_newest && state.kept) || !slot->exchange(state, {})) continue;
     slots_.erase(slots_.begin() + static_cast<std::ptrdiff_t>(i));
     discard(slot);
     any = true;
@@ -180,6 +180,7 @@ void Ring::abandon_captures() {
     const SlotState state = slot->state();
     if (state.phase == Phase::writing) slot->exchange(state, {.phase = Phase::empty});
     if (state.streamed) slot->window().is_closed = 1;
+    slot->update([](SlotState& now) { return std::exchange(now.unsettled, false); });
   }
 }
 

@@ -13,10 +13,15 @@ namespace ckptd {
 // What a rank's daemon does for the whole job, beyond writing its own part. The way of committing decides
 // (daemon/core/commit/committer.hpp), so that nothing else needs to ask which rank it serves.
 struct Duties {
-  // It numbers the attempts, writes run.json, runs the timer, and counts and announces the commits.
+  // It begins the directory's attempts, writes run.json, and counts and announces the commits.
   bool leads_job = false;
-  // It applies retention to the run's directory, scrubs it, and mirrors it to the remote.
+  // It removes checkpoints from the run's directory, and scrubs it.
   bool maintains_directory = false;
+  // The rest follows from those and the ring's placement.
+  bool writes = true;  // a copy in memory does not, and takes no lease
+  bool runs_timer = false;
+  bool mirrors = false;          // to the remote
+  bool plans_retention = false;  // where nodes have disks of their own, the job does
 };
 
 // Where one rank's snapshots go, and under which settings. A Run sets it at each opening, and the Run's parts
@@ -38,7 +43,12 @@ struct RunTarget {
   std::uint32_t deleting_attempt = 0;
   // The attempt with which the newest trainer began. Failures of earlier ones are not reported to it.
   std::uint32_t first_attempt = 0;
+  protocol::Placement place;
 
+  [[nodiscard]] bool is_copy() const { return place.role != protocol::Role::own; }
+  [[nodiscard]] std::uint32_t rank_in_job() const {
+    return place.job_size != 0 ? place.node_ranks[rank] : rank;
+  }
   [[nodiscard]] bool has_other_ranks() const { return world_size > 1; }
   // Blocks, so it is for background work.
   [[nodiscard]] Archive::Access lock_archive() const { return archive->lock(config.client.timeout_s); }

@@ -36,6 +36,8 @@ struct Services {
   std::function<void(const KeptRing&)> keep_ring;
   std::function<void(const CommitEvent&)> on_commit = [](const CommitEvent&) {};
   std::function<Dict()> about = [] { return Dict(); };  // the first fields of each status
+  std::uint64_t node_id = 0;                            // these two are as in protocol::Introduced
+  std::uint64_t host_id = 0;
   std::function<void(double)> sleep_s = sleep_seconds;  // for background work
   // These two come from the core itself, in the copy that each Run has.
   std::function<void()> advance_soon = [] {};  // has that Run advance after this event, whatever it concerns

@@ -43,11 +43,19 @@ void TrainerLink::turn_away() {
 
 void TrainerLink::end(bool crashed) {
   CKPTD_ASSERT(is_present());
+  safe_step_ = safe_step();
   stage_ = crashed ? Stage::crashed : Stage::closed;
   peer_.reset();
   control_.reset();
   if (const auto seat = std::exchange(seat_, nullptr)) seat->is_gone = 1;
   changed_at_s_ = services_.now_s();
+}
+
+std::optional<CheckpointId> TrainerLink::safe_step() const {
+  if (!is_open()) return safe_step_;
+  const std::uint32_t attempt = control().safe_attempt;
+  if (attempt == 0) return std::nullopt;
+  return CheckpointId{attempt, control().safe_step};
 }
 
 void TrainerLink::tell(protocol::Body event, std::vector<Fd> fds) const {

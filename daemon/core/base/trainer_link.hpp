@@ -44,6 +44,9 @@ class TrainerLink {
   // Only while the run is open.
   [[nodiscard]] ControlPage& control() const;
 
+  // As in ControlPage, but it outlasts the trainer.
+  [[nodiscard]] std::optional<CheckpointId> safe_step() const;
+
   [[nodiscard]] Stage stage() const { return stage_; }
   [[nodiscard]] bool is_open() const { return stage_ == Stage::open; }
   [[nodiscard]] bool has_crashed() const { return stage_ == Stage::crashed; }
@@ -64,6 +67,7 @@ class TrainerLink {
   std::shared_ptr<Seat> seat_;
   ProcessId process_;
   protocol::AttemptKey attempt_;
+  std::optional<CheckpointId> safe_step_;
   double opened_at_s_ = 0;
   double changed_at_s_ = 0;
 };

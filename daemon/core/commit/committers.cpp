@@ -34,7 +34,15 @@ std::size_t committer_index(const Config& config, std::uint32_t world_size) {
 }  // namespace
 
 Duties duties_of(const Config& config, const protocol::Open& request) {
-  return committer_kinds()[committer_index(config, request.world_size)].duties(request);
+  const protocol::Placement& place = request.place;
+  if (place.role == protocol::Role::copy) return {.writes = false};
+  Duties duties = committer_kinds()[committer_index(config, request.world_size)].duties(request);
+  const bool is_first_node =
+      place.role == protocol::Role::own && (place.job_size == 0 || place.node_ranks[0] == 0);
+  duties.runs_timer = duties.leads_job && is_first_node;
+  duties.mirrors = duties.maintains_directory && is_first_node;
+  duties.plans_retention = duties.maintains_directory && !place.own_disks;
+  return duties;
 }
 
 Committers::Committers(const CommitterContext& context) : target_(context.target) {

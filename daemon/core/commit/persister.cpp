@@ -34,6 +34,11 @@ Persister::Persister(const Services& services, DiskShare& share, const Ring& rin
       committers_({services, ring, target, trainer, exit_}) {}
 
 std::uint64_t Persister::owe_newest(Cause cause) {
+  if (!target_.duties.writes) return 0;
+  // With a disk on each node, the step that has copies is the newest that survives the loss of one.
+  for (const auto& [slot, state] : ring_.snapshots()) {
+    if (state.kept && target_.place.own_disks) slot->owe(state.sequence, cause);
+  }
   // The trainer may reuse a slot just before it is marked, and then there is a newer snapshot to mark. With
   // several ranks it goes on until no newer one appears, since the others hear only of what is owed.
   std::uint64_t newest = 0;
@@ -174,7 +179,7 @@ void Persister::on_committed(const WriteJob& job) {
     if (!state.holds(snapshot.sequence)) return false;
     state.held = false;
     state.durable = true;
-    state.tentative = false;
+    state.tentative = state.tentative && job.header->is_of_share();  // another node may lack it
     // If it became regular or protected meanwhile, one more write marks the checkpoint so.
     state.owed = state.cause != snapshot.cause || state.protect != snapshot.protect;
     return true;
@@ -194,7 +199,7 @@ void Persister::report_commit(const WriteJob& job, double took_s) {
   totals_.written_bytes += result.written_bytes;
   totals_.write_s += took_s;
   if (took_s > 0) totals_.last_bytes_per_s = static_cast<double>(result.written_bytes) / took_s;
-  if (result.state == CommitState::committed) {
+  if (result.state == CommitState::committed && !target_.is_copy()) {
     services_.on_commit({target_.directory, target_.disk, target_.path, target_.id, id,
                          target_.config.disk.umask, target_.config.hooks});
   }
@@ -260,7 +265,7 @@ void Persister::tidy() {
 }
 
 void Persister::advance(bool exiting) {
-  committers_.advance(exiting);
+  if (target_.duties.writes) committers_.advance(exiting);
   settle();
 }
 

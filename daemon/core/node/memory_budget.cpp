@@ -55,9 +55,10 @@ protocol::Grant MemoryBudget::make_room(const Run& run, const protocol::Demand& 
   if (std::max({demand.slot_bytes, demand.held_bytes, demand.changed_bytes, demand.extra_bytes}) >
       2 * limits::kStateBytes)
     fail(ErrorCode::invalid_argument, "the state is over the limit of ", format_bytes(limits::kStateBytes));
-  const auto share = fair_share(run);
   std::string shortage;
-  for (std::uint32_t slots = run.wanted_slots(); slots > 0; --slots) {
+  for (std::uint32_t slots = run.wanted_slots(demand); slots > 0; --slots) {
+    // A rank's first two slots go before the copies that it keeps for others.
+    const auto share = fair_share(run, slots > 2 || run.is_copy());
     auto grants = grants_for(demand, slots, run.ring().grant().slot_bytes);
     for (protocol::Grant& grant : grants) {
       const bool is_last_resort = slots == 1 && !demand.may_stream;
@@ -65,10 +66,13 @@ protocol::Grant MemoryBudget::make_room(const Run& run, const protocol::Demand& 
       grant.shortage = std::move(shortage);
       return std::move(grant);
     }
-    shortage = explain(run, grants.back());
+    // Where no copies were asked for, the slot that helps them along is not missed.
+    if (slots <= run.configured_slots() || run.request().place.copies > 0)
+      shortage = explain(run, grants.back());
   }
   if (!demand.may_stream)
-    fail(ErrorCode::out_of_memory, "cannot lend a slot of ", run.label(), ": ", shortage);
+    fail(ErrorCode::out_of_memory, run.is_copy() ? "no memory is left for " : "cannot lend a slot of ",
+         run.label(), ": ", shortage);
   protocol::Grant window =
       window_for(run, grants_for(demand, 1, run.ring().grant().slot_bytes)[0].slot_bytes);
   try_make_room(run, window);
@@ -76,12 +80,16 @@ protocol::Grant MemoryBudget::make_room(const Run& run, const protocol::Demand& 
   return window;
 }
 
-std::optional<std::uint64_t> MemoryBudget::fair_share(const Run& run) const {
+std::optional<std::uint64_t> MemoryBudget::fair_share(const Run& run, bool with_copies) const {
   const std::uint64_t own_bytes = run.ring().demand().held_bytes;
   std::uint64_t asking = 1;
   std::uint64_t taken = 0;
   for (const Run* other : runs_.all()) {
     if (other == &run || other->is_idle()) continue;
+    if (other->is_copy() && (!with_copies || other->request().place.copies == 0)) {
+      taken += other->ring().charge();
+      continue;
+    }
     // Ranks that were alike so far will most likely grow alike.
     const std::uint64_t other_bytes = other->ring().demand().held_bytes;
     const bool is_alike =
@@ -148,7 +156,7 @@ std::string MemoryBudget::explain(const Run& run, const protocol::Grant& grant) 
   const std::uint64_t cost = total_of(grant);
   const std::string what =
       cat(grant.slots == 1 ? "one slot needs " : cat(grant.slots, " slots need "), format_bytes(cost));
-  const auto share = fair_share(run);
+  const auto share = fair_share(run, true);
   if (taken_bytes(run) + cost <= budget_bytes_ && cost <= share.value_or(cost)) {
     return cat(what, ", and only ", format_bytes(services_.available_memory_bytes()),
                " of memory is free. Free some, raise the job's memory limit, or save less");

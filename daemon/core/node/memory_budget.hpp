@@ -26,7 +26,7 @@ class MemoryBudget {
 
  private:
   // What the budget leaves each of the job's ranks that are about to ask for as much as this one.
-  [[nodiscard]] std::optional<std::uint64_t> fair_share(const Run& run) const;
+  [[nodiscard]] std::optional<std::uint64_t> fair_share(const Run& run, bool with_copies = false) const;
   bool try_make_room(const Run& run, const protocol::Grant& grant);
   [[nodiscard]] protocol::Grant window_for(const Run& run, std::uint64_t slot_bytes) const;
   // Why that grant cannot be had, and what to do about it.

@@ -7,7 +7,8 @@ namespace ckptd {
 void Neighbours::seat(Run& run, const Reply& reply) {
   std::vector<std::uint32_t> ranks;
   for (const Run* other : runs_.in(run.directory())) {
-    if (other->has_trainer() && other->attempt() == run.attempt()) ranks.push_back(other->rank());
+    if (other->has_trainer() && !other->is_copy() && other->attempt() == run.attempt())
+      ranks.push_back(other->rank());
   }
   std::ranges::sort(ranks);
   const auto position = static_cast<std::size_t>(std::ranges::find(ranks, run.rank()) - ranks.begin());
@@ -29,12 +30,39 @@ void Neighbours::seat(Run& run, const Reply& reply) {
 }
 
 void Neighbours::lend(const Run& borrower, const protocol::Borrow& request, const Reply& reply) const {
-  // A directory that was emptied may still have the rings of an earlier run.
   const Run* lender = nullptr;
-  for (const Run* other : runs_.in(borrower.directory())) {
-    if (other->rank() == request.rank && other->uuid() == borrower.uuid()) lender = other;
+  for (const Run* other : runs_.rings_beside(borrower)) {
+    if (request.ring ? runs_.key_of(*other) == *request.ring
+                     : other->rank() == request.rank && !other->is_copy())
+      lender = other;
   }
   reply(protocol::Done{}, lender != nullptr ? lender->ring().descriptors() : std::vector<Fd>());
+}
+
+protocol::Holdings Neighbours::list(const Run& asker, const protocol::ListHoldings& request) const {
+  protocol::Holdings holdings;
+  for (const Run* run : runs_.rings_beside(asker)) {
+    const auto snapshots = run->ring().snapshots();
+    for (const auto& [slot, state] : snapshots) {
+      const auto header = slot->header(state.sequence);
+      if (!header || state.streamed || !header->has_possible_ranks() ||
+          (request.id && header->id != *request.id))
+        continue;
+      holdings.snapshots.push_back({runs_.key_of(*run), run->request().place.role, header->in_job(),
+                                    state.sequence, state.tentative, state.owed, state.durable,
+                                    slot == snapshots.back().slot});
+    }
+  }
+  return holdings;
+}
+
+void Neighbours::forget(const Run& asker, const protocol::Forget& request) const {
+  for (const Run* run : runs_.rings_beside(asker)) {
+    for (const SlotView& view : run->ring().snapshots()) {
+      const auto header = view.slot->header(view.state.sequence);
+      if (header && header->id.attempt <= request.attempt) Ring::forget(view);
+    }
+  }
 }
 
 }  // namespace ckptd

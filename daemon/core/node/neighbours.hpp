@@ -15,6 +15,8 @@ class Neighbours {
   // Answers a TakeSeat. All of the job's ranks have opened the run by then.
   void seat(Run& run, const Reply& reply);
   void lend(const Run& borrower, const protocol::Borrow& request, const Reply& reply) const;
+  [[nodiscard]] protocol::Holdings list(const Run& asker, const protocol::ListHoldings& request) const;
+  void forget(const Run& asker, const protocol::Forget& request) const;
 
  private:
   const RunTable& runs_;

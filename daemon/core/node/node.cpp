@@ -62,6 +62,11 @@ void Node::dispatch(protocol::Message message, const Reply& reply) {
     if (is_stopping()) return reply(Retry{"the daemon is stopping"});
     return opener_.open(std::move(*request), std::move(message.fds), config_, reply);
   }
+  if (const auto* request = std::get_if<Inquire>(&body)) {
+    Config config = config_;
+    apply_config(config, request->config_text, request->config_name, ConfigScope::run);
+    return reply(Introduced{services_.node_id, services_.host_id, config.client.peers});
+  }
   Run* run = runs_.owned_by(*reply.peer);
   if (run != nullptr) runs_.touch(*run);
   if (std::holds_alternative<Wake>(body)) return;  // `advance` follows each event
@@ -85,6 +90,11 @@ void Node::dispatch(protocol::Message message, const Reply& reply) {
     return run->reserve(*request, budget_.make_room(*run, request->demand), reply);
   if (std::holds_alternative<TakeSeat>(body)) return neighbours_.seat(*run, reply);
   if (const auto* request = std::get_if<Borrow>(&body)) return neighbours_.lend(*run, *request, reply);
+  if (const auto* request = std::get_if<ListHoldings>(&body)) return reply(neighbours_.list(*run, *request));
+  if (const auto* request = std::get_if<Forget>(&body)) {
+    neighbours_.forget(*run, *request);
+    return reply(Done{});
+  }
   run->handle(body, reply);
 }
 
@@ -167,9 +177,10 @@ bool Node::has_unwritten() const {
 
 Value Node::status() const {
   List runs;
+  List copies;
   std::uint64_t progress = 0;
   for (const Run* run : runs_.all()) {
-    if (auto status = run->status()) runs.push_back(std::move(*status));
+    if (auto status = run->status()) (run->is_copy() ? copies : runs).push_back(std::move(*status));
     progress += run->progress();
   }
   Value status = services_.about();
@@ -178,6 +189,7 @@ Value Node::status() const {
   status["memory_available"] = services_.available_memory_bytes();
   status["progress"] = progress;
   status["runs"] = std::move(runs);
+  status["peer_copies"] = std::move(copies);
   return status;
 }
 

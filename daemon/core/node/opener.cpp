@@ -6,6 +6,7 @@
 
 #include "common/state/json.hpp"
 #include "daemon/core/commit/committers.hpp"
+#include "store/disk/view.hpp"
 
 namespace ckptd {
 namespace {
@@ -13,9 +14,16 @@ namespace {
 constexpr double kOpeningNoticePeriod_s = 0.5;
 
 void check_open_request(const protocol::Open& request) {
-  if (request.rank >= request.world_size || request.world_size > limits::kRanks ||
-      request.join.has_value() != (request.rank > 0))
+  using protocol::Role;
+  const protocol::Placement& place = request.place;
+  if (request.rank >= request.world_size || request.size_of_job() > limits::kRanks ||
+      request.join.has_value() != (request.rank > 0 || place.role == Role::copy))
     fail(ErrorCode::invalid_argument, "there is no rank ", request.rank, " in a job of ", request.world_size);
+  const bool is_share = place.job_size != 0;
+  if (place.role > Role::durable_copy || (place.role == Role::durable_copy && !is_share) ||
+      (is_share && (!place.own_disks || place.node_ranks.size() != request.world_size)) ||
+      place.uuid.size() > limits::kKeyBytes)
+    fail(ErrorCode::invalid_argument, "the request does not say where its rank is");
   if (request.run_id.size() > limits::kKeyBytes || request.path.size() > limits::kKeyBytes) {
     fail(ErrorCode::invalid_argument, "the run's id or path is longer than ", limits::kKeyBytes, " bytes");
   }
@@ -31,11 +39,16 @@ std::string directory_name(const std::string& path) {
 void identify_run(Opening& opening, const std::function<double()>& wall_s) {
   const protocol::Open& request = opening.request;
   opening.directory = opening.disk->identity();
+  if (const std::string folder = folder_for(request); !folder.empty()) {
+    make_folder(*opening.disk, folder);
+    opening.disk = folder_of(opening.disk, folder);
+  }
   // A way of I/O that is demanded but missing fails here, and not at the first write.
   opening.disk->make_queue(1);
-  if (opening.monitor && !RunFile::read(*opening.disk)) opening.read_remote();
+  if (opening.monitor && request.place.uuid.empty() && !RunFile::read(*opening.disk)) opening.read_remote();
   const std::string id = request.run_id.empty() ? directory_name(request.path) : request.run_id;
-  opening.file = RunFile::read_or_create(*opening.disk, id, opening.config.retention, wall_s());
+  opening.file = RunFile::read_or_create(*opening.disk, id, opening.config.retention, wall_s(),
+                                         request.resume ? "" : request.place.uuid);
 }
 
 }  // namespace
@@ -54,9 +67,12 @@ void RunOpener::open(protocol::Open request, std::vector<Fd> fds, const Config& 
   Config& config = opening->config;
   apply_config(config, asked.config_text, asked.config_name, ConfigScope::run);
   config.disk.umask = asked.umask;
+  // A lone rank has not asked beforehand.
+  if (asked.size_of_job() == 1 && !asked.resume)
+    opening->request.place.own_disks = !config.client.peers.shares_disk;
   opening->duties = duties_of(config, asked);
   // A trainer that connects again must get its ring back, whatever has become of the remote.
-  if (!config.remote.url.empty() && opening->duties.maintains_directory && !asked.resume) {
+  if (!config.remote.url.empty() && opening->duties.mirrors && !asked.resume) {
     remote::check_run_id(asked.run_id);
     opening->monitor = std::make_shared<remote::Monitor>();
     remote_waits_.push_back({reply.peer, opening->monitor});

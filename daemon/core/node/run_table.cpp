@@ -13,18 +13,20 @@ constexpr std::size_t kRunsPerTurn = 64;
 constexpr std::size_t kMostTurns = 8;
 
 // A ring belongs to a run's UUID and directory, so that a deleted or copied run never inherits one.
-std::uint64_t ring_key_of(const Opening& opening) {
-  const std::uint64_t run = HashBits()(
-      hash_of(cat(opening.file.uuid, ':', opening.directory.device, ':', opening.directory.inode)));
-  return run / limits::kRanks * limits::kRanks + opening.request.rank;
+std::uint64_t ring_key_of(const std::string& uuid, const DirectoryId& directory,
+                          const protocol::Open& request) {
+  const std::string kind = request.place.role == protocol::Role::own ? "" : ":copy:" + folder_for(request);
+  const std::uint64_t run = HashBits()(hash_of(cat(uuid, ':', directory.device, ':', directory.inode, kind)));
+  return run / limits::kRanks * limits::kRanks + request.rank;
 }
 
 }  // namespace
 
-std::unique_ptr<RunTable::Entry> RunTable::make_entry(std::uint64_t key, const DirectoryId& directory) {
+std::unique_ptr<RunTable::Entry> RunTable::make_entry(std::uint64_t key, const DirectoryId& directory,
+                                                      const protocol::Open& request) {
   auto entry = std::make_unique<Entry>(Entry{services_});
   Services& own = entry->services;
-  own.siblings = &siblings_;
+  own.siblings = &siblings_[folder_for(request)];
   own.advance_soon = [this, key] { touched_.insert(key); };
   own.background = [this, key](Work work, Completion completion) {
     services_.background(std::move(work),
@@ -47,15 +49,16 @@ Run& RunTable::add(std::uint64_t key, std::unique_ptr<Entry> entry) {
 }
 
 Run& RunTable::find_or_add(const Opening& opening) {
-  const std::uint64_t key = ring_key_of(opening);
+  const std::uint64_t key = ring_key_of(opening.file.uuid, opening.directory, opening.request);
   touched_.insert(key);
   const auto found = runs_.find(key);
-  return found != runs_.end() ? *found->second->run : add(key, make_entry(key, opening.directory));
+  return found != runs_.end() ? *found->second->run
+                              : add(key, make_entry(key, opening.directory, opening.request));
 }
 
 void RunTable::recover(KeptRing kept, const Config& daemon_config) {
   const std::uint64_t key = kept.note.key;
-  auto entry = make_entry(key, {kept.note.device, kept.note.inode});
+  auto entry = make_entry(key, {kept.note.device, kept.note.inode}, kept.note.request);
   entry->run->recover(std::move(kept), daemon_config);
   add(key, std::move(entry));
 }
@@ -94,6 +97,16 @@ std::vector<Run*> RunTable::all() const {
 std::vector<Run*> RunTable::in(const DirectoryId& directory) const {
   std::vector<Run*> found = all();
   std::erase_if(found, [&directory](const Run* run) { return run->directory() != directory; });
+  return found;
+}
+
+// A ring that was recovered without its trainer does not know its run's UUID, but its key shows it.
+std::vector<Run*> RunTable::rings_beside(const Run& run) const {
+  std::vector<Run*> found = in(run.directory());
+  std::erase_if(found, [&](const Run* other) {
+    if (!other->uuid().empty()) return other->uuid() != run.uuid();
+    return key_of(*other) != ring_key_of(run.uuid(), run.directory(), other->request());
+  });
   return found;
 }
 

@@ -25,6 +25,8 @@ class RunTable {
   // In a fixed order, in which a job's ranks follow each other.
   [[nodiscard]] std::vector<Run*> all() const;
   [[nodiscard]] std::vector<Run*> in(const DirectoryId& directory) const;
+  // All rings of the same run, with that one and with the copies.
+  [[nodiscard]] std::vector<Run*> rings_beside(const Run& run) const;
   // Its place in that order.
   [[nodiscard]] std::uint64_t key_of(const Run& run) const { return keys_.at(&run); }
   // Null when it has none.
@@ -45,12 +47,13 @@ class RunTable {
     Services services;
     std::unique_ptr<Run> run;
   };
-  std::unique_ptr<Entry> make_entry(std::uint64_t key, const DirectoryId& directory);
+  std::unique_ptr<Entry> make_entry(std::uint64_t key, const DirectoryId& directory,
+                                    const protocol::Open& request);
   Run& add(std::uint64_t key, std::unique_ptr<Entry> entry);
 
   const Services& services_;
   DiskShare& share_;
-  Sibling::Table siblings_;
+  std::map<std::string, Sibling::Table> siblings_;        // by folder, since each commits by itself
   std::map<std::uint64_t, std::unique_ptr<Entry>> runs_;  // by ring key
   std::unordered_map<const Run*, std::uint64_t> keys_;
   std::set<std::uint64_t> touched_;

@@ -43,10 +43,13 @@ RunClaim claim_run(RunLease& lease, Opening& opening, const std::vector<SlotView
   if (claim.retry) return claim;
   claim.attempt = lease.attempt();
   claim.changed_settings = lease.changed_settings();
-  if (opening.duties.leads_job) claim.exposure = read_exposure(*opening.disk, claim.attempt.number);
+  if (opening.duties.runs_timer) claim.exposure = read_exposure(*opening.disk, claim.attempt.number);
   claim.durable = read_newest_durable(*opening.disk);
   // If the user has taken the newest snapshot out of the history, none of the ring may come back.
-  if (newest && !lease.recognises(*newest, snapshots.back().state.durable)) claim.stale = snapshots;
+  if (newest && !knows_snapshot(*opening.disk, *newest, snapshots.back().state.durable)) {
+    claim.stale = snapshots;
+    claim.stale_attempt = newest->id.attempt;
+  }
   return claim;
 }
 

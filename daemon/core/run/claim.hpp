@@ -16,6 +16,7 @@ struct RunClaim {
   protocol::AttemptKey attempt;
   std::vector<std::string> changed_settings;
   std::vector<SlotView> stale;  // snapshots in the ring that must not be restored
+  std::uint32_t stale_attempt = 0;
   std::optional<SnapshotHeader> durable;
   Exposure exposure;
 };

@@ -2,11 +2,12 @@
 
 #include "daemon/core/base/log.hpp"
 #include "remote/survey.hpp"
+#include "store/format/files.hpp"
 
 namespace ckptd {
 
 std::optional<Retention> Opening::retention_asked_for() const {
-  if (request.resume || !duties.maintains_directory) return std::nullopt;
+  if (request.resume || !duties.plans_retention) return std::nullopt;
   Config own = config;
   own.retention = file.retention;
   own.origins.clear();
@@ -21,6 +22,11 @@ std::uint32_t Opening::read_remote(std::uint32_t unwritten_attempt) {
   remote::Context context(disk, directory_fd->get(), config.remote, request.run_id, request.umask, *monitor);
   const auto found = remote::survey(context, {.adopt = true, .unwritten_attempt = unwritten_attempt});
   return newest_remote_attempt.emplace(found.newest_attempt);
+}
+
+std::string folder_for(const protocol::Open& request) {
+  const protocol::Placement& place = request.place;
+  return place.role == protocol::Role::durable_copy ? paths::copies_of(place.node_ranks.at(0)) : "";
 }
 
 Config config_of_known_run(const Config& daemon, const protocol::Open& request) {

@@ -34,6 +34,9 @@ struct Opening {
   std::uint32_t read_remote(std::uint32_t unwritten_attempt = 0);
 };
 
+// Where in the run's directory that ring's snapshots go. Empty for the directory itself.
+std::string folder_for(const protocol::Open& request);
+
 // The daemon's config with the run's own on top, for a run that has been opened before. It never throws:
 // another release may have accepted what this one refuses, and the snapshots must be written all the same.
 Config config_of_known_run(const Config& daemon, const protocol::Open& request);

@@ -19,7 +19,7 @@ void PersistTimer::restart(const Exposure& exposure) {
 }
 
 std::optional<double> PersistTimer::interval_s() const {
-  if (!target_.duties.leads_job) return std::nullopt;
+  if (!target_.duties.runs_timer) return std::nullopt;
   Observations seen{1e-6 * static_cast<double>(trainer_.control().stall_us), persister_.write_s(), exposure_};
   if (seen.write_s == 0)
     seen.write_s =

@@ -56,7 +56,7 @@ void RingKeeper::keep(bool owes_uploads) {
   using Trainer = KeptRing::Trainer;
   const bool attached = trainer_.is_present();
   note_.id = target_.id;
-  note_.request.path = target_.disk->root();
+  if (!target_.is_copy()) note_.request.path = target_.disk->root();
   note_.request.resume = trainer_.attempt();
   note_.deleting_attempt = target_.deleting_attempt;
   note_.trainer = attached ? Trainer::attached : trainer_.has_crashed() ? Trainer::crashed : Trainer::closed;

@@ -9,6 +9,7 @@
 #include "daemon/core/commit/committers.hpp"
 #include "daemon/core/run/run_status.hpp"
 #include "daemon/core/upkeep/space.hpp"
+#include "store/disk/view.hpp"
 
 namespace ckptd {
 
@@ -23,6 +24,7 @@ Run::Run(const Services& services, DiskShare& share, std::uint64_t ring_key, Dir
             }),
       pruner_(services, target_),
       mirror_(services, target_, pruner_),
+      transfers_(services, target_, trainer_),
       scrubber_(services, target_, [this] { mirror_.wake(); }),  // which mends damage from the remote
       persister_(services, share, ring_, target_, trainer_, pruner_, [this] { mirror_.wake(); }),
       timer_(services, ring_, target_, trainer_, persister_),
@@ -39,6 +41,10 @@ void Run::attach(Opening opening, const Reply& reply) {
     detach(true);
   }
 
+  if (!opening.duties.writes) {
+    trainer_.begin_opening(reply.peer, opening.request.process);
+    return on_claimed(opening, {.attempt = *opening.request.join}, reply);
+  }
   const auto shared = std::make_shared<Opening>(std::move(opening));
   const auto claim = std::make_shared<RunClaim>();
   lease_.hand_over(
@@ -79,12 +85,17 @@ void Run::on_claimed(Opening& opening, const RunClaim& claim, const Reply& reply
   }
   keep_ring();
   // The last trainer's grant may be for another ring.slots, or from when memory was short.
-  if (!resumes && (ring_.grant().slots != wanted_slots() || ring_.grant().streams)) ring_.revoke_grant();
+  if (!resumes && (ring_.grant().slots != wanted_slots(ring_.demand()) || ring_.grant().streams))
+    ring_.revoke_grant();
 
   std::vector<Fd> fds = ring_.descriptors();
   fds.insert(fds.begin(), trainer_.finish_opening());
   timer_.restart(claim.exposure);
-  reply(protocol::Opened{claim.attempt, opening.config.client, claim.changed_settings, mirror_.is_on()},
+  const Config& config = opening.config;
+  reply(protocol::Opened{claim.attempt, config.client, claim.changed_settings, mirror_.is_on(),
+                         claim.stale_attempt, target_.place.own_disks,
+                         encode(JobRetention{config.retention, config.remote_retention(),
+                                             config.remote.max_backlog})},
         std::move(fds));
   announce_ring();
   log::info(label(), ": attempt ", attempt, resumes ? " handed back by " : " opened by ",
@@ -104,7 +115,9 @@ void Run::recover(KeptRing kept, const Config& daemon_config) {
   const bool uploads = Mirror::applies_to(opening.config, opening.duties, request.run_id);
   if ((ring_.size() == 0 && !uploads) || !request.resume)
     fail(ErrorCode::not_found, "none of its slots is left");
-  opening.disk = services_.open_disk(duplicate(kept.directory->get()), request.path, opening.config.disk);
+  opening.disk =
+      folder_of(services_.open_disk(duplicate(kept.directory->get()), request.path, opening.config.disk),
+                folder_for(request));
 
   trainer_.set_attempt(*request.resume);
   bind(opening, kept.note.deleting_attempt, request.resume->number);
@@ -116,8 +129,9 @@ void Run::recover(KeptRing kept, const Config& daemon_config) {
 
   // The lease tells other jobs and ranks that this ring is still to be written.
   auto lease =
-      is_idle() ? nullptr
-                : std::make_shared<RunLease>(opening.disk, request, opening.config.retention, opening.duties);
+      is_idle() || !target_.duties.writes
+          ? nullptr
+          : std::make_shared<RunLease>(opening.disk, request, opening.config.retention, opening.duties);
   const auto durable = std::make_shared<std::optional<SnapshotHeader>>();
   lease_.take_back(
       std::move(lease), [durable, disk = opening.disk] { *durable = read_newest_durable(*disk); },
@@ -144,9 +158,10 @@ void Run::bind(const Opening& opening, std::uint32_t deleting_attempt, std::uint
              .rank = request.rank,
              .world_size = request.world_size,
              .deleting_attempt = deleting_attempt,
-             .first_attempt = first_attempt};
-  target_.label =
-      cat("run ", in_quotes(target_.id), target_.has_other_ranks() ? cat(" (rank ", request.rank, ")") : "");
+             .first_attempt = first_attempt,
+             .place = request.place};
+  const std::string whose = cat(is_copy() ? " (copy of rank " : " (rank ", request.rank_in_job(), ")");
+  target_.label = cat("run ", in_quotes(target_.id), request.size_of_job() > 1 ? whose : "");
   ring_keeper_.set_request(request, opening.pidfd);
   mirror_.follow_target();
 }
@@ -162,9 +177,10 @@ void Run::detach(bool crashed) {
   trainer_.end(crashed);
   ring_.abandon_captures();
   mirror_.cancel_fetch();
+  transfers_.cancel_requests();
   persister_.owe_newest(Cause::trainer_died);
   // A crashed job will be back, and its slots are worth keeping warm.
-  if (!crashed) ring_.shrink(true);
+  if (!crashed) ring_.shrink(!is_copy());
   keep_ring();
   lease_.advance();
 }
@@ -182,12 +198,14 @@ void Run::reconfigure(const Config& daemon_config) {
 void Run::handle(const protocol::Body& request, const Reply& reply) {
   using namespace protocol;
   CKPTD_ASSERT(trainer_.is_open() && is_owned_by(*reply.peer));
+  if (const auto* asked = std::get_if<Close>(&request)) return close(*asked, reply);
+  if (!target_.duties.writes) fail(ErrorCode::invalid_argument, "that ring is only in memory");
   if (const auto* asked = std::get_if<Flush>(&request)) return flush(*asked, reply);
   if (const auto* asked = std::get_if<Begin>(&request)) return begin(*asked, reply);
   if (const auto* asked = std::get_if<Damaged>(&request)) return record_damage(*asked, reply);
   if (const auto* asked = std::get_if<Fetch>(&request)) return mirror_.fetch(*asked, reply);
   if (const auto* asked = std::get_if<Upload>(&request)) return upload(*asked, reply);
-  if (const auto* asked = std::get_if<Close>(&request)) return close(*asked, reply);
+  if (const auto* asked = std::get_if<Transfer>(&request)) return transfers_.start(*asked, reply);
   if (const auto* asked = std::get_if<Remove>(&request)) {
     pruner_.request_removal(asked->ids);
     persister_.settle();
@@ -253,13 +271,25 @@ void Run::upload(const protocol::Upload& request, const Reply& reply) {
 
 void Run::close(const protocol::Close& request, const Reply& reply) {
   const auto failure = std::make_shared<std::exception_ptr>();
-  if (request.finished_at) {
+  if (request.finished_at && target_.duties.writes) {
     lease_.submit([last = *request.finished_at](RunLease& lease) { lease.finish(last); },
                   [failure](const std::exception_ptr& error) { *failure = error; });
   }
   detach(request.failed);
   // The answer follows the lease's release, so that the next job can open the run at once, anywhere.
   lease_.after_queued([reply, failure] { reply.done_or(*failure); });
+}
+
+// The step that other nodes have copies of takes a slot beside the floor. Unless copies were asked for, only
+// a small state gets one: a large one's steps last longer than the copying of what is not replicated.
+std::uint32_t Run::wanted_slots(const protocol::Demand& demand) const {
+  constexpr std::uint64_t kSmallBytes = 64 * kMiB;
+  const protocol::Placement& place = target_.place;
+  const std::uint32_t slots = target_.config.slots;
+  if (is_copy()) return place.role == protocol::Role::copy ? 2 : std::clamp(slots, 2U, 3U);
+  const bool gets_one_more =
+      place.is_copied && slots == 3 && (place.copies > 0 || demand.held_bytes <= kSmallBytes);
+  return gets_one_more ? slots + 1 : slots;
 }
 
 void Run::reserve(const protocol::Reserve& request, protocol::Grant grant, const Reply& reply) {
@@ -321,6 +351,7 @@ void Run::advance(bool exiting) {
   }
   persister_.advance(exiting);
   mirror_.advance();
+  transfers_.advance(exiting);
   // Once the uploads are over, the next daemon has no use for a run without slots.
   if (ring_keeper_.is_kept_for_uploads() && !mirror_.owes() && !exiting && ring_.is_empty()) keep_ring();
   if (must_keep_ring_) keep_ring();
@@ -334,11 +365,12 @@ void Run::publish_progress(std::uint64_t node_progress) {
   // Only one rank passes on the others' progress, or two that wait for each other would never time out.
   // And writes that keep failing are no reason for the next job to wait without end.
   if (has_trainer() || !is_failing()) lease_.set_progress(target_.duties.leads_job ? all : own);
-  if (trainer_.is_open()) trainer_.control().progress = all + mirror_.heartbeat();
+  if (trainer_.is_open()) trainer_.control().progress = all + mirror_.heartbeat() + transfers_.beats();
 }
 
 void Run::prepare_exit(bool forced) {
   if (forced) mirror_.abandon();
+  if (forced) transfers_.abandon();
   persister_.set_uploads_at_exit(mirror_.is_on() && mirror_.is_serving());
 }
 
@@ -354,11 +386,11 @@ void Run::finish_uploads(std::uint64_t owed_up_to_sequence) {
 
 bool Run::is_working() const {
   return lease_.is_working() || ring_.is_working() || persister_.is_working() || scrubber_.is_working() ||
-         mirror_.is_working() || mirror_.owes();
+         mirror_.is_working() || mirror_.owes() || transfers_.is_working();
 }
 
 std::uint64_t Run::progress() const {
-  return persister_.progress() + persister_.others_progress() + mirror_.progress();
+  return persister_.progress() + persister_.others_progress() + mirror_.progress() + transfers_.beats();
 }
 
 std::optional<Value> Run::status() const {

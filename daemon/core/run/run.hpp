@@ -15,6 +15,7 @@
 #include "daemon/core/run/persist_timer.hpp"
 #include "daemon/core/run/ring_keeper.hpp"
 #include "daemon/core/upkeep/mirror.hpp"
+#include "daemon/core/upkeep/node_transfers.hpp"
 #include "daemon/core/upkeep/pruner.hpp"
 #include "daemon/core/upkeep/scrubber.hpp"
 
@@ -68,6 +69,8 @@ class Run {
 
   [[nodiscard]] const std::string& uuid() const { return target_.uuid; }
   [[nodiscard]] std::uint32_t rank() const { return target_.rank; }
+  [[nodiscard]] const protocol::Open& request() const { return ring_keeper_.request(); }
+  [[nodiscard]] bool is_copy() const { return target_.is_copy(); }
   [[nodiscard]] bool has_other_ranks() const { return target_.has_other_ranks(); }
   [[nodiscard]] const protocol::AttemptKey& attempt() const { return trainer_.attempt(); }
   void seat_trainer(std::shared_ptr<Seat> seat) { trainer_.set_seat(std::move(seat)); }
@@ -75,7 +78,8 @@ class Run {
   // ---- For the memory budget
 
   [[nodiscard]] const Ring& ring() const { return ring_; }
-  [[nodiscard]] std::uint32_t wanted_slots() const { return target_.config.slots; }
+  [[nodiscard]] std::uint32_t configured_slots() const { return target_.config.slots; }
+  [[nodiscard]] std::uint32_t wanted_slots(const protocol::Demand& demand) const;
   // Answers a Reserve that the budget has allowed.
   void reserve(const protocol::Reserve& request, protocol::Grant grant, const Reply& reply);
   // Does nothing unless the run is idle.
@@ -140,6 +144,7 @@ class Run {
   Ring ring_;
   Pruner pruner_;
   Mirror mirror_;
+  NodeTransfers transfers_;
   Scrubber scrubber_;
   Persister persister_;
   PersistTimer timer_;

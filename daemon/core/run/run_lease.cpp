@@ -3,6 +3,7 @@
 #include "common/os/system.hpp"
 #include "common/state/json.hpp"
 #include "store/format/files.hpp"
+#include "store/format/shares.hpp"
 
 namespace ckptd {
 
@@ -70,16 +71,39 @@ std::optional<protocol::Retry> RunLease::claim(const Clock& wall_s,
     return std::nullopt;
   }
   const std::uint32_t newest = newest_attempt(*disk_);
+  if (request_.place.lead) return lead(*request_.place.lead, newest, now);
   if (auto retry = check_free(newest, now)) return retry;
-  const std::uint32_t last = std::max(newest, newest_elsewhere ? newest_elsewhere() : 0);
+  const std::uint32_t last =
+      std::max({newest, newest_elsewhere ? newest_elsewhere() : 0, request_.place.after_attempt,
+                request_.place.own_disks ? newest_attempt_of_node(*disk_) : 0});
   if (last == UINT32_MAX)
     fail(ErrorCode::corrupt, "the run in ", in_quotes(disk_->root()), " has no attempt number left");
   const bool overtaken = newest_elsewhere && newest_attempt(*disk_) != newest;
   renew_earlier(wall_s());
-  if (overtaken || !start_attempt(last + 1, std::nullopt, wall_s()))
+  if (overtaken || !start_attempt({last + 1, random_u64()}, std::nullopt, wall_s()))
     return protocol::Retry{"another job is opening it"};
   // The daemons of `newest` look only for the very next number, to see that they are superseded.
   if (last > newest) disk_->make_directory(paths::attempt(newest + 1));
+  return std::nullopt;
+}
+
+// Begins in this directory the attempt that rank 0 has begun in its own.
+std::optional<protocol::Retry> RunLease::lead(const protocol::AttemptKey& key, std::uint32_t newest,
+                                              double now) {
+  if (const auto begun = Attempt::read(*disk_, key.number); begun && begun->nonce == key.nonce) {
+    if (begun->trainer.fields() != request_.process.fields()) {
+      fail(ErrorCode::invalid_argument, "storage.shared is false, but another node has opened ",
+           in_quotes(disk_->root()), " too. Give each node a directory of its own, or leave that key out");
+    }
+    lease_ =
+        Lease::resume(disk_, key.number, key.nonce, 0, now);  // the last daemon died before it could answer
+    return std::nullopt;
+  }
+  if (auto retry = check_free(newest, now)) return retry;
+  if (newest >= key.number)
+    fail(ErrorCode::busy, "another job has taken over the run in ", in_quotes(disk_->root()));
+  if (!start_attempt(key, std::nullopt, now)) return protocol::Retry{"another job is opening it"};
+  if (key.number > newest + 1) disk_->make_directory(paths::attempt(newest + 1));
   return std::nullopt;
 }
 
@@ -89,6 +113,9 @@ std::optional<protocol::Retry> RunLease::check_free(std::uint32_t newest, double
   const auto obstacle = find_obstacle(*disk_, newest, now, request_.process);
   if (!obstacle) return std::nullopt;
   const auto& [lease, holder, job_is_over] = *obstacle;
+  // No other node can reach this disk, so that lease is from before a reboot.
+  if (request_.place.own_disks && !lease.trainer.on_this_node() && !disk_->may_be_shared())
+    return std::nullopt;
   const protocol::Sighting& seen = request_.seen;
   const bool renewed_since = seen.renewed != 0 && seen.rank == lease.rank && seen.renewed != lease.renewed;
   if (holder == Holder::trainer || (holder == Holder::elsewhere && renewed_since))
@@ -114,8 +141,9 @@ Attempt RunLease::new_attempt(const protocol::AttemptKey& key, const std::option
           request_.world_size};
 }
 
-bool RunLease::start_attempt(std::uint32_t number, const std::optional<CheckpointId>& parent, double now) {
-  auto next = Lease::begin(disk_, new_attempt({number, random_u64()}, parent, now));
+bool RunLease::start_attempt(const protocol::AttemptKey& key, const std::optional<CheckpointId>& parent,
+                             double now) {
+  auto next = Lease::begin(disk_, new_attempt(key, parent, now));
   if (!next) return false;
   retire(std::exchange(lease_, std::move(next)), Attempt::State::closed, now);
   return true;
@@ -131,7 +159,8 @@ void RunLease::begin(const protocol::Begin& request, double now) {
     return;
   }
   if (request.after_attempt == number) {
-    if (!start_attempt(number + 1, request.parent, now)) {
+    if (!start_attempt(request.join.value_or(protocol::AttemptKey{number + 1, random_u64()}), request.parent,
+                       now)) {
       fail(ErrorCode::busy, "another job has taken over the run in ", in_quotes(disk_->root()));
     }
   } else {
@@ -204,14 +233,6 @@ std::vector<std::string> RunLease::changed_settings() const {
   differences.resize(std::min(differences.size(), kShown));
   for (std::string& line : differences) line = shortened(line, 2 * kKiB);
   return differences;
-}
-
-bool RunLease::recognises(const SnapshotHeader& snapshot, bool durable) const {
-  const auto attempt = Attempt::read(*disk_, snapshot.id.attempt);
-  if (!attempt || attempt->nonce != snapshot.nonce) return false;
-  const bool record_lost =
-      disk_->exists(paths::commit_marker(snapshot.id)) && !disk_->exists(paths::tombstone(snapshot.id));
-  return !durable || record_lost || disk_->exists(paths::record(snapshot.id));
 }
 
 }  // namespace ckptd

@@ -43,14 +43,13 @@ class RunLease {
 
   [[nodiscard]] protocol::AttemptKey attempt() const;
   [[nodiscard]] std::vector<std::string> changed_settings() const;
-  // Whether the directory still knows of the snapshot's attempt and, if it was committed, of its checkpoint.
-  [[nodiscard]] bool recognises(const SnapshotHeader& snapshot, bool durable) const;
 
  private:
   [[nodiscard]] Attempt new_attempt(const protocol::AttemptKey& key,
                                     const std::optional<CheckpointId>& parent, double now) const;
   std::optional<protocol::Retry> check_free(std::uint32_t newest, double now);
-  bool start_attempt(std::uint32_t number, const std::optional<CheckpointId>& parent, double now);
+  std::optional<protocol::Retry> lead(const protocol::AttemptKey& key, std::uint32_t newest, double now);
+  bool start_attempt(const protocol::AttemptKey& key, const std::optional<CheckpointId>& parent, double now);
   void renew_earlier(double now);
   void retire(std::optional<Lease> lease, Attempt::State ending, double now);
   void update_run_file(const std::function<void(RunFile&)>& change);

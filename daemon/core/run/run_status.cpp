@@ -45,6 +45,16 @@ AtRisk at_risk(const RunParts& run, const SnapshotHeader& captured) {
           std::max(0.0, captured.time - std::max(opened_at, durable ? durable->time : 0))};
 }
 
+// The newest step that a restore would find if this node were lost with its disk.
+Value step_beyond_node(const RunParts& run) {
+  const protocol::Placement& place = run.target.place;
+  std::optional<CheckpointId> newest = std::max(run.trainer.safe_step(), run.mirror.newest_there());
+  const bool is_disk_elsewhere = !place.own_disks && (place.nodes > 1 || run.target.disk->may_be_shared());
+  if (const auto& durable = run.persister.durable(); durable && is_disk_elsewhere)
+    newest = std::max(newest, std::optional(durable->id));
+  return newest ? Value(newest->step) : Value();
+}
+
 // How its snapshots are kept, once it has asked for memory.
 Value ring_mode(const protocol::Grant& grant) {
   if (grant.slots == 0) return {};
@@ -73,10 +83,12 @@ Value run_status(const RunParts& run) {
                                         : "closed"},
       {"trainer_pid", trainer.is_present() ? Value(trainer.process().pid) : Value()},
       {"attempt", trainer.attempt().number},
-      {"rank", run.target.rank},
-      {"world_size", run.target.world_size},
+      {"rank", run.target.rank_in_job()},
+      {"world_size", std::max(run.target.world_size, run.target.place.job_size)},
       {"captured_step", captured ? Value(captured->id.step) : Value()},
       {"durable_step", durable ? Value(durable->id.step) : Value()},
+      {"survives_node_step", step_beyond_node(run)},
+      {"peer_sent_bytes", counter(&ControlPage::peer_sent_bytes)},
       {"steps_at_risk", risk.steps},
       {"seconds_at_risk", risk.seconds},
       {"next_persist", next_persist(run)},

@@ -15,6 +15,10 @@ void Deleter::if_allowed(const std::function<void()>& work) const {
   }
 }
 
+std::vector<CheckpointId> Deleter::plan(Archive::Access& access) const {
+  return target_.duties.plans_retention ? access.plan(target_.config.retention) : std::vector<CheckpointId>();
+}
+
 // Returns those that were deferred.
 std::set<CheckpointId> Deleter::remove_or_defer(Archive::Access& access,
                                                 std::vector<CheckpointId> ids) const {
@@ -28,12 +32,12 @@ std::set<CheckpointId> Deleter::remove_or_defer(Archive::Access& access,
 void Deleter::apply_retention() const {
   if_allowed([this] {
     auto access = target_.lock_archive();
-    remove_or_defer(access, access.plan(target_.config.retention));
+    remove_or_defer(access, plan(access));
   });
 }
 
 void Deleter::apply_retention(Archive::Access& access) const {
-  if_allowed([&] { remove_or_defer(access, access.plan(target_.config.retention)); });
+  if_allowed([&] { remove_or_defer(access, plan(access)); });
 }
 
 void Deleter::note_given_up() const {
@@ -46,7 +50,7 @@ std::set<CheckpointId> Deleter::tidy(std::set<CheckpointId> unwanted, bool with_
   if_allowed([&] {
     deferred = unwanted;  // in case this fails
     auto access = target_.lock_archive();
-    if (with_retention) remove_or_defer(access, access.plan(target_.config.retention));
+    if (with_retention) remove_or_defer(access, plan(access));
     std::erase_if(unwanted, [&](const CheckpointId& id) { return !access.history().entries.contains(id); });
     deferred = unwanted.empty() ? unwanted : remove_or_defer(access, {unwanted.begin(), unwanted.end()});
     access.sweep(pacer);
@@ -65,7 +69,7 @@ bool Deleter::free_space() const {
   bool removed = false;
   if_allowed([&] {
     auto access = target_.lock_archive();
-    const auto unwanted = access.plan(target_.config.retention);
+    const auto unwanted = plan(access);
     const std::size_t before = access.history().entries.size();
     remove_or_defer(access, unwanted);
     removed = access.history().entries.size() < before;

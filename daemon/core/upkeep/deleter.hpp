@@ -37,6 +37,7 @@ class Deleter {
 
  private:
   void if_allowed(const std::function<void()>& work) const;
+  std::vector<CheckpointId> plan(Archive::Access& access) const;
   std::set<CheckpointId> remove_or_defer(Archive::Access& access, std::vector<CheckpointId> ids) const;
 
   RunTarget target_;

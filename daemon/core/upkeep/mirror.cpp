@@ -35,7 +35,7 @@ Mirror::Mirror(const Services& services, const RunTarget& target, Pruner& pruner
       last_finder_(services) {}
 
 bool Mirror::applies_to(const Config& config, const Duties& duties, const std::string& remote_id) {
-  return duties.maintains_directory && !remote_id.empty() && !config.remote.url.empty();
+  return duties.mirrors && !remote_id.empty() && !config.remote.url.empty();
 }
 
 void Mirror::enter(Stage stage) {
@@ -71,7 +71,7 @@ void Mirror::follow_target() {
   }
   claim_.reset();
   retry_at_s_ = 0;
-  pruner_.set_backlog(is_on() ? backlog_ : nullptr);
+  pruner_.set_backlog(is_on() && !target_.place.own_disks ? backlog_ : nullptr);
   wake();
 }
 
@@ -94,6 +94,8 @@ void Mirror::start_step() {
   CKPTD_ASSERT(step_ == Step::due && is_on());
   step_ = Step::running;
   remote::Uploader::StepOptions options{.attempt = claim_, .is_restoring = fetcher_.mending_must_yield()};
+  options.node = {target_.place.node_ranks, target_.world_size};
+  options.sends_notes_only = target_.place.own_disks;
   if (knows_last()) options.last = last_;
   if (claim_) options.retention = target_.config.remote_retention();
   options.on_plan = [backlog = backlog_](const remote::Backlog& found,
@@ -107,7 +109,8 @@ void Mirror::start_step() {
           remote::Context context = remote_context(target, *monitor);
           *step = uploader->step(context, options);
         } catch (const Error&) {
-          if (!monitor->cancelled) backlog->plan_from_catalog(target, uploader->corrupt_ids());
+          if (!monitor->cancelled && !options.sends_notes_only)
+            backlog->plan_from_catalog(target, uploader->corrupt_ids());
           throw;
         }
         backlog->set_corrupt(uploader->corrupt_ids());

@@ -54,6 +54,9 @@ class Mirror {
   [[nodiscard]] std::uint64_t progress() const { return monitor_->progress + fetcher_.progress(); }
   // Counts up while the trainer waits for work that has a deadline of its own.
   [[nodiscard]] std::uint64_t heartbeat() const;
+  [[nodiscard]] std::optional<CheckpointId> newest_there() const {
+    return backlog_->summary().backlog.newest_there;
+  }
   [[nodiscard]] Value status() const;
 
  private:

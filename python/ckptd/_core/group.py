@@ -23,6 +23,8 @@ class Place:
     reduce: Reduce | None = None
     timeout_s: float | None = None
     """That of the job's own collectives."""
+    connect: Callable[[], gloo.GlooLink] | None = None
+    """Makes the link that carries snapshots between nodes."""
 
 
 def _torch_distributed() -> Any:
@@ -74,4 +76,4 @@ def join(rank: int | None, world_size: int | None, group: Any) -> Place:
     if not (dist := _torch_distributed()):
         return Place(found.rank, found.world_size, JaxReduce(_jax_coordinator()))
     reduce = gloo.GlooReduce(dist, dist.group.WORLD if group is None else group)
-    return Place(found.rank, found.world_size, reduce, reduce.timeout_s)
+    return Place(found.rank, found.world_size, reduce, reduce.timeout_s, reduce.link)

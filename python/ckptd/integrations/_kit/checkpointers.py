@@ -60,6 +60,11 @@ def world_size_of(checkpointer: Checkpointer) -> int:
     return checkpointer._place.world_size or 1
 
 
+def has_own_disks(checkpointer: Checkpointer) -> bool:
+    """Whether storage.shared is false, so that only the checkpointer knows the whole history."""
+    return checkpointer._client.has_own_disks
+
+
 def from_first_rank(checkpointer: Checkpointer, value: Any) -> Any:
     """All the run's ranks call this together, and get rank 0's value by way of JSON."""
     return json.loads(checkpointer._client.share(json.dumps(value)))

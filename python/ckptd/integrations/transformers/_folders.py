@@ -14,8 +14,9 @@ import warnings
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from ckptd._checkpointer import Checkpointer
 from ckptd._core.history import CheckpointInfo, RunHistory
-from ckptd.integrations._kit import files
+from ckptd.integrations._kit import checkpointers, files
 from ckptd.integrations._kit.files import RUN
 
 MARKER = "ckptd.json"
@@ -108,6 +109,13 @@ def history_of(run: Path) -> list[CheckpointInfo]:
     return RunHistory(run).history() if run.is_dir() else []
 
 
+def history_through(checkpointer: Checkpointer) -> list[CheckpointInfo]:
+    """As `history_of` its run, which may be spread over the nodes' own disks."""
+    if checkpointers.has_own_disks(checkpointer):
+        return checkpointer.history()
+    return history_of(checkpointers.directory_of(checkpointer))
+
+
 def write_state(folder: Path, text: str) -> None:
     (folder / STATE).unlink(missing_ok=True)  # ext4 flushes a file that is replaced in any other way
     (folder / STATE).write_text(text, encoding="utf-8")
@@ -133,6 +141,14 @@ class Folders:
 
     def path(self, number: int) -> Path:
         return self._directory / f"checkpoint-{number}"
+
+    def make_missing(self, history: list[CheckpointInfo]) -> None:
+        """Gives each save a folder. Without a shared disk, they were on the node that was first before."""
+        in_use = self._keys_in_use() or []
+        for info in {info.step: info for info in history if _key(info)}.values():
+            key, path = _key(info), self.path(info.step)
+            if key and key not in in_use and not (path.exists() and Folder.read(path).kind is Kind.STOCK):
+                self._make(Folder(path, Kind.SAVED, *key), sync=False)
 
     def mark_newest(self, step: int) -> Path:
         """Before a snapshot: makes the folder with the highest number mean the newest state."""
@@ -166,9 +182,9 @@ class Folders:
         if self._last_save_is_highest():
             self._remove_newest()
 
-    def end_training(self) -> None:
+    def end_training(self, history: list[CheckpointInfo]) -> None:
         """Removes the extra folder, unless a save from before going back would then be the highest."""
-        saves = [info for info in history_of(self._directory / RUN) if _key(info)]
+        saves = [info for info in history if _key(info)]
         highest = self._highest()
         if saves and highest and highest.refers_to(saves[-1]):
             self._remove_newest()
@@ -180,16 +196,17 @@ class Folders:
             if extras:
                 self._write_marker(self._saved.path, replace(self._saved, extras=extras), sync=True)
 
-    def rotate(self, limit: int | None, best: str | None) -> list[str]:
+    def rotate(self, checkpointer: Checkpointer, limit: int | None, best: str | None) -> list[str]:
         """Removes the folders beyond `limit` as the stock Trainer does, but only once the save is durable.
 
         Returns the names of the checkpoints before that save to which no folder refers any more.
         """
         saved = self._saved
-        latest = RunHistory(saved.run).latest() if saved and self._rotation_is_due else None
+        run = checkpointer if checkpointers.has_own_disks(checkpointer) else RunHistory(self._directory / RUN)
+        latest = run.latest() if saved and self._rotation_is_due else None
         if not (saved and latest and call_of(latest) == self._call and latest.step >= saved.step):
             return []
-        history = history_of(saved.run)
+        history = history_through(checkpointer)
         positions = {key: position for position, info in enumerate(history) if (key := _key(info))}
         if (last := positions.get((self._call, saved.step))) is None:
             return []

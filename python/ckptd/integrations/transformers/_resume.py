@@ -20,6 +20,7 @@ from ckptd.integrations.transformers._folders import (
     call_of,
     folders_in,
     history_of,
+    history_through,
     write_state,
 )
 from ckptd.integrations.transformers._ranks import on_first_rank
@@ -46,9 +47,10 @@ class Source:
 
     def history(self) -> list[CheckpointInfo]:
         """It first waits for the saves that the daemon has yet to write."""
-        if self.checkpointer:
-            self.checkpointer.flush()
-        return history_of(self.run)
+        if not self.checkpointer:
+            return history_of(self.run)
+        self.checkpointer.flush()
+        return history_through(self.checkpointer)
 
 
 @dataclass(frozen=True)
@@ -72,9 +74,13 @@ def _refuse_run_as_folder(path: Path) -> None:
         )
 
 
+def newest_in(output_dir: Path) -> Request:
+    return Request(Folder(output_dir / "checkpoint", Kind.NEWEST), is_last=True)
+
+
 def locate(asked: object, output_dir: Path, latest: CheckpointInfo | None) -> Request | None:
     """None when there is nothing to resume. `latest` is the run's, which may be only on its remote."""
-    newest = Request(Folder(output_dir / "checkpoint", Kind.NEWEST), is_last=True)
+    newest = newest_in(output_dir)
     if asked is None and latest and not folders_in(output_dir) and not history_of(output_dir / RUN):
         warnings.warn(
             f"{output_dir} has no checkpoint, so step {latest.step} of the run's remote is resumed. "
@@ -109,6 +115,18 @@ def locate(asked: object, output_dir: Path, latest: CheckpointInfo | None) -> Re
             f"cannot resume: {folder.path} stands for a state of another run. Name it where it came from"
         )
     return Request(folder, is_last or folder.kind is Kind.NEWEST)
+
+
+def means_newest(asked: object, output_dir: Path) -> bool:
+    """Whether it is what `get_last_checkpoint` gives on this node, which may be new or have only old folders."""
+    folders = folders_in(output_dir)
+    if asked is None or isinstance(asked, bool):
+        return asked is True or (asked is None and not folders)
+    return (
+        bool(folders)
+        and folders[-1].kind is not Kind.STOCK
+        and folders[-1].path == Path(str(asked)).resolve()
+    )
 
 
 def _choose(request: Request, source: Source, newest: CheckpointInfo | None) -> CheckpointInfo | Path | None:

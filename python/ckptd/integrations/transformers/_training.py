@@ -18,7 +18,14 @@ from ckptd._core.shards import PerRank
 from ckptd.integrations._kit import checkpointers
 from ckptd.integrations._kit.files import RUN
 from ckptd.integrations.transformers import _compat, _resume, _state
-from ckptd.integrations.transformers._folders import Folder, Folders, Kind, write_state
+from ckptd.integrations.transformers._folders import (
+    Folder,
+    Folders,
+    Kind,
+    history_of,
+    history_through,
+    write_state,
+)
 from ckptd.integrations.transformers._ranks import on_first_rank
 from ckptd.integrations.transformers._resume import Resumption, Source
 
@@ -49,9 +56,8 @@ class Training:
     def __init__(self, trainer: Any, cleanup: ExitStack) -> None:
         self._trainer, self._args, self._cleanup = trainer, trainer.args, cleanup
         self._options = _checked_options(trainer.ckptd_options)
-        self._directory, self._call = on_first_rank(
-            lambda: (Path(self._args.output_dir).resolve(), uuid.uuid4().hex[:16])
-        )
+        self._own_directory = Path(self._args.output_dir).resolve()
+        self._directory, self._call = on_first_rank(lambda: (self._own_directory, uuid.uuid4().hex[:16]))
         self._folders = Folders(self._directory, self._call) if self._args.process_index == 0 else None
         self._takes_snapshots = self._args.save_strategy != "no"
         self._checkpointer: Checkpointer | None = None
@@ -71,9 +77,7 @@ class Training:
 
     def start(self, asked: object) -> str | None:
         """Takes `resume_from_checkpoint`, and returns the folder that the stock Trainer is to resume."""
-        # Only a run with an id can have a remote, and only once it is open does it know what is there.
-        latest = self._open().latest if self._options.get("run_id") else lambda: None
-        request = on_first_rank(lambda: _resume.locate(asked, self._directory, latest()))
+        request = self._locate(asked)
         if self._takes_snapshots:
             self._open()  # a second live job is refused before it trains
         if request is None or request.folder.kind is Kind.STOCK:
@@ -84,6 +88,18 @@ class Training:
             return str(found) if found else None
         self.resumption = found
         return str(staging)
+
+    def _locate(self, asked: object) -> _resume.Request | None:
+        # Only an open run knows what other nodes hold, and what is on its remote, for which it needs an id.
+        if self._takes_snapshots and self._args.world_size > 1 and checkpointers.has_own_disks(self._open()):
+            has_state, history = bool(checkpointers.saves_of(self._open())), self._open().history
+            # A folder that is named may be among the missing, but `get_last_checkpoint` has seen none of them.
+            is_last = on_first_rank(lambda: _resume.means_newest(asked, self._directory))
+            on_first_rank(lambda: self._folders and self._folders.make_missing(history()))
+            if is_last and has_state:
+                return _resume.newest_in(self._directory)
+        latest = self._open().latest if self._options.get("run_id") else lambda: None
+        return on_first_rank(lambda: _resume.locate(asked, self._directory, latest()))
 
     def _source(self, folder: Folder) -> Source:
         return Source(folder.run, self._open() if folder.run == self._directory / RUN else None)
@@ -99,7 +115,9 @@ class Training:
             if self._args.world_size == 1:  # whatever a launcher's variables say
                 options.update(rank=0, world_size=1)
             # Not resuming is the user's choice, as with the stock Trainer.
-            opened = Checkpointer(self._directory / RUN, fresh=True, **options)
+            is_shared = config.get("storage", {}).get("shared", True)
+            directory = self._directory if is_shared else self._own_directory
+            opened = Checkpointer(directory / RUN, fresh=True, **options)
             self._checkpointer = self._cleanup.enter_context(opened)
         return self._checkpointer
 
@@ -113,8 +131,10 @@ class Training:
 
     def _rotate(self) -> None:
         best = self._trainer.state.best_model_checkpoint
-        if self._folders and (names := self._folders.rotate(self._args.save_total_limit, best)):
-            checkpointers.remove_checkpoints(self._open(), names)
+        if not (self._folders and self._checkpointer):
+            return
+        if names := self._folders.rotate(self._checkpointer, self._args.save_total_limit, best):
+            checkpointers.remove_checkpoints(self._checkpointer, names)
 
     def _parts(self, adapters: list[str] | None, trainer_part: Any, unlogged: Any) -> dict[str, Any]:
         trainer = self._trainer
@@ -251,7 +271,10 @@ class Training:
             assert self._folders is not None
             self._rotate()
             if self._is_complete():
-                self._folders.end_training()
+                opened = self._checkpointer
+                self._folders.end_training(
+                    history_through(opened) if opened else history_of(self._directory / RUN)
+                )
 
         on_first_rank(clean_up)
 

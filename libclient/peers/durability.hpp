@@ -1,0 +1,79 @@
+#pragma once
+
+// Makes checkpoints of what the nodes write to their own disks.
+//
+// Each daemon commits its node's share by itself, and so do the keepers of its copies. Once any rank owes a
+// snapshot, its slot stays taken until the rounds have had all ranks owe it, and have copied it. When no ring
+// owes it any more, the nodes read their records. If those cover all ranks, the step is durable: only then is
+// anyone told, and anything older removed.
+
+#include "libclient/peers/copier.hpp"
+#include "libclient/peers/inventory.hpp"
+#include "libclient/peers/uploads.hpp"
+
+namespace ckptd {
+
+// For the thread of the rounds. Its state is alike on all ranks.
+class Durability {
+ public:
+  struct Demand {
+    CheckpointId id;
+    Terms terms;
+    CKPTD_FIELDS(id, terms)
+  };
+  struct Poll {
+    std::optional<Demand> demand;  // the oldest
+    std::uint64_t written = 0;     // how many of the awaited steps no ring owes any more
+    std::optional<protocol::Failure> failure;
+    std::vector<CheckpointId> unwanted;
+    bool is_recovering = false;  // a daemon writes for an earlier job, or a node rebuilds copies
+    Uploads::Poll uploads;
+    CKPTD_FIELDS(demand, written, failure, unwanted, is_recovering, uploads)
+    void add(const Poll& other);
+  };
+
+  // `history` is what the nodes' disks and the remote held when the run was opened.
+  Durability(const PeerContext& context, const Conversation& conversation, Copier& copier,
+             JobRetention retention, Inventory history);
+
+  Poll poll();
+  // Does all but take up the demand. Returns whether the history has changed.
+  bool advance(const Poll& all, bool has_saved, bool is_awaited);
+  // `is_held` says whether all rings have the snapshot.
+  void take_up(const Demand& demand, bool is_held);
+  // Lets the trainer reuse its slots when the rounds have ended.
+  void settle_all() const;
+  void stop();
+
+  [[nodiscard]] const Inventory& history() const { return history_; }
+  [[nodiscard]] const std::vector<CheckpointId>& awaited() const { return awaited_; }
+  // The steps that have become durable since the last call.
+  std::vector<CheckpointId> take_agreed() { return std::exchange(newly_agreed_, {}); }
+  [[nodiscard]] bool is_recovering() const { return stage_ != Stage::steady; }
+  [[nodiscard]] const Uploads& uploads() const { return uploads_; }
+
+ private:
+  enum class Stage : std::uint8_t { draining, rebuilding, steady };
+
+  Inventory gather(const std::vector<CheckpointId>* ids);
+  void agree(std::size_t count);
+  void tidy();
+  void survey_earlier_attempts();
+  void recover();
+
+  const PeerContext& context_;
+  const Conversation& conversation_;
+  Copier& copier_;
+  JobRetention retention_;
+  Inventory history_;
+  std::vector<CheckpointId> awaited_;
+  std::vector<CheckpointId> newly_agreed_;
+  CheckpointId agreed_;
+  std::set<CheckpointId> unwanted_;
+  Stage stage_ = Stage::draining;
+  double drain_until_s_;
+  Uploads uploads_;
+  Task rebuilder_;
+};
+
+}  // namespace ckptd
