@@ -24,17 +24,18 @@ int rm(const Arguments& arguments) {
   }
   // They must leave the remote too, or a restore would fetch them again.
   const bool mirrored = disk->exists(paths::kCatalog);
+  const bool is_of_node = holds_shares(*disk);
   const auto note_dropped = [&] {
-    for (const CheckpointId& id : ids) set_note(*disk, id.name(), kDroppedNote, true);
+    for (const CheckpointId& id : ids)
+      set_note(*disk, id.name(), is_of_node ? kSharesDroppedNote : kDroppedNote, true);
   };
   bool notes_need_room = false;
   try {
-    if (mirrored) note_dropped();
+    if (mirrored || is_of_node) note_dropped();
   } catch (const SystemError& error) {
     if (!is_out_of_space(error)) throw;
     notes_need_room = true;
   }
-  const bool is_of_node = holds_shares(*disk);
   remove_and_report(access, {ids.begin(), ids.end()}, arguments);
   for (const std::string& name : folders_of_node(*disk)) {
     if (name.empty() || arguments.dry_run) continue;

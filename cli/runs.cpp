@@ -24,8 +24,9 @@ void find_runs(const fs::path& directory, std::vector<fs::path>& found) {
                           : has(paths::kPacks) && has(paths::kCheckpoints) && !has(kUnfinishedCopy);
   if (is_run) found.push_back(directory);
   for (const auto& entry : fs::directory_iterator(directory, unreadable)) {
-    const bool own = is_run && (entry.path().filename() == paths::kCheckpoints ||
-                                entry.path().filename() == paths::kAttempts);
+    const bool own =
+        is_run && (entry.path().filename() == paths::kCheckpoints ||
+                   entry.path().filename() == paths::kAttempts || entry.path().filename() == paths::kCopies);
     if (!own && entry.is_directory(unreadable) && !entry.is_symlink(unreadable))
       find_runs(entry.path(), found);
   }

@@ -221,9 +221,15 @@ class Uploader::StepRunner {
     Delegation others(context_, record.id, packs, options_.node);
     check(record, [&others](const std::string& pack) { return others.has(pack); });
     begin_action(uploader_.last_action_ + record.id.name());
-    std::erase_if(packs, [&others](const std::string& pack) { return others.has(pack); });
+    const bool is_shared_out =
+        std::erase_if(packs, [&others](const std::string& pack) { return others.has(pack); }) > 0;
     context_.rclone.upload(paths::kPacks, paths::kPacks, packs);
-    const std::set<std::string> left = others.wait();
+    std::set<std::string> left = others.wait();
+    // The same URL may lead elsewhere on another node.
+    if (is_shared_out) refresh_survey();
+    for (const auto& [name, size_bytes] : record.packs) {
+      if (others.has(name) && !survey_.has(paths::pack(name), size_bytes)) left.insert(name);
+    }
     if (left.empty()) return;
     check(record, [&left](const std::string& pack) { return !left.contains(pack); });
     context_.rclone.upload(paths::kPacks, paths::kPacks, {left.begin(), left.end()});

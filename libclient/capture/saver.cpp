@@ -33,7 +33,7 @@ Saver::Saver(Session& session, const Group& group, Peers& peers, protocol::Clien
       alarms_(config_.health),
       overhead_(config_.overhead),
       allowance_(config_.overhead),
-      room_(session, warn_, peers.duty()) {
+      room_(session, warn_, peers.duty(), [&peers] { return peers.shows_progress(); }) {
   if (group.size() > 1) agreement_.emplace(group, session);
   group.together([&] {
     planner_.emplace(session, room_, config_, agreement_ ? std::optional(session.rank()) : std::nullopt);

@@ -27,6 +27,9 @@ void Durability::Poll::add(const Poll& other) {
   written = std::min(written, other.written);
   if (!failure) failure = other.failure;
   unwanted.insert(unwanted.end(), other.unwanted.begin(), other.unwanted.end());
+  for (const CheckpointId& id : other.draining) {
+    if (std::ranges::count(draining, id) == 0) draining.push_back(id);
+  }
   is_recovering = is_recovering || other.is_recovering;
   uploads.add(other.uploads);
 }
@@ -60,29 +63,44 @@ Durability::Poll Durability::poll() {
       if (!own.failure) own.failure = session->failure_of(state.sequence);
     }
   }
+  if (!context_.topology.leads_node() || (stage_ != Stage::draining && late_.empty())) return own;
+  failure_in([&] {
+    for (const protocol::Holding& holding : list_holdings(context_.session)) {
+      if (holding.is_owed && holding.header.id.attempt < context_.session.opened().attempt.number)
+        own.draining.push_back(holding.header.id);
+    }
+  });
   // A disk that keeps failing must not keep the others from rebuilding.
-  if (stage_ == Stage::draining && context_.topology.leads_node() &&
-      context_.threads.now_s() < drain_until_s_)
-    failure_in([&] { own.is_recovering = list_memory(context_, 0, false).is_draining; });
+  own.is_recovering =
+      own.is_recovering || (!own.draining.empty() && context_.threads.now_s() < drain_until_s_);
   return own;
 }
 
 bool Durability::advance(const Poll& all, bool has_saved, bool is_awaited) {
-  const Stage stage = stage_;
   unwanted_.insert(all.unwanted.begin(), all.unwanted.end());
   const bool must_tidy = all.written > 0 || !all.unwanted.empty();
   if (must_tidy) agree(all.written);
-  if (stage_ != Stage::steady && !all.is_recovering) recover();
+  const bool has_drained = !late_.empty() && all.draining.empty();
+  if (stage_ == Stage::steady && (std::exchange(lacks_copies_, false) || has_drained))
+    stage_ = Stage::draining;
+  const bool recovers = stage_ != Stage::steady && !all.is_recovering;
+  if (recovers) recover(all);
   // A job that only reads leaves the remote alone.
-  const bool may_upload =
-      context_.has_remote && has_saved && (must_tidy || stage != stage_ || !uploads_.is_idle());
+  const bool may_upload = context_.has_remote && has_saved && (must_tidy || recovers || !uploads_.is_idle());
   if (may_upload) uploads_.advance(all.uploads, history_, is_awaited);
   const bool has_uploaded = may_upload && !all.uploads.is_busy;
   if (must_tidy || (has_uploaded && uploads_.is_idle())) tidy();
-  return must_tidy || stage != stage_ || has_uploaded;
+  return must_tidy || recovers || has_uploaded;
+}
+
+std::optional<Durability::Demand> Durability::substitute(const std::vector<CheckpointId>& held) const {
+  if (!missed_ || !awaited_.empty() || held.empty() || held.back() <= missed_->id) return std::nullopt;
+  return Demand{held.back(), missed_->terms};
 }
 
 void Durability::take_up(const Demand& demand, bool is_held) {
+  if (missed_ && is_held) missed_->id = std::max(missed_->id, demand.id);
+  if (!is_held && !is_regular(demand.terms.cause) && demand.id > agreed_) missed_ = demand;
   const auto view = find_step(context_.session, demand.id);
   if (is_held && view) {
     view->slot->owe(view->state.sequence, demand.terms.cause, demand.terms.protect);
@@ -123,12 +141,25 @@ void Durability::agree(std::size_t count) {
   Inventory found = gather(&ids);
   if (found.is_incomplete) return;
   awaited_.erase(awaited_.begin(), end);
+  // A checkpoint's marks leave the disks with it, and it may still be on the remote.
+  for (const auto& [id, marks] : history_.marks) {
+    if (history_.find_whole(id) != nullptr)
+      found.add_marks(id, {.regular = marks.regular, .protect = marks.protect});
+  }
   history_.marks = std::move(found.marks);
   for (KnownStep& step : found.steps) {
+    if (std::ranges::count(ids, step.id) == 0) {
+      if (history_.find_whole(step.id) != nullptr) history_.add(std::move(step));  // it is damaged
+      continue;
+    }
     if (!step.is_checkpoint()) continue;
     agreed_ = std::max(agreed_, newly_agreed_.emplace_back(step.id));
+    lacks_copies_ = lacks_copies_ || std::ranges::any_of(step.shares, [this](const KnownShare& share) {
+                      return share.nodes.size() <= context_.config.copies;
+                    });
     history_.add(std::move(step));
   }
+  if (missed_ && missed_->id <= agreed_) missed_.reset();
 }
 
 void Durability::tidy() {
@@ -136,6 +167,7 @@ void Durability::tidy() {
   if (agreed_ == CheckpointId{} || stage_ == Stage::draining) return;
   RetentionRound round{
       retention_.local, agreed_, context_.config.copies, {awaited_.begin(), awaited_.end()}, unwanted_};
+  round.spared.insert(late_.begin(), late_.end());
   if (context_.has_remote) {
     auto backlog = uploads_.backlog(history_);
     backlog.resize(std::min<std::size_t>(backlog.size(), retention_.max_backlog));
@@ -157,18 +189,20 @@ void Durability::tidy() {
 }
 
 // This job's own steps count only once they are agreed.
-void Durability::survey_earlier_attempts() {
+bool Durability::survey_again() {
   Inventory found = gather(nullptr);
-  if (found.is_incomplete) return;
+  if (found.is_incomplete) return false;
   const std::uint32_t own_attempt = context_.session.opened().attempt.number;
   for (KnownStep& step : found.steps) {
-    const bool is_news = stage_ == Stage::draining || history_.find_whole(step.id) != nullptr;
-    if (step.id.attempt < own_attempt && is_news) history_.add(std::move(step));
+    const bool is_news = stage_ == Stage::draining && step.id.attempt < own_attempt;
+    if (is_news || history_.find_whole(step.id) != nullptr) history_.add(std::move(step));
   }
+  return true;
 }
 
-void Durability::recover() {
-  survey_earlier_attempts();
+void Durability::recover(const Poll& all) {
+  if (!survey_again()) return;
+  if (stage_ == Stage::draining) late_ = {all.draining.begin(), all.draining.end()};
   auto lacking = stage_ == Stage::draining ? plan_rebuild(history_, context_.topology, context_.config.copies)
                                            : std::vector<LackingCopy>();
   stage_ = lacking.empty() ? Stage::steady : Stage::rebuilding;

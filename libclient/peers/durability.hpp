@@ -26,9 +26,10 @@ class Durability {
     std::uint64_t written = 0;     // how many of the awaited steps no ring owes any more
     std::optional<protocol::Failure> failure;
     std::vector<CheckpointId> unwanted;
-    bool is_recovering = false;  // a daemon writes for an earlier job, or a node rebuilds copies
+    std::vector<CheckpointId> draining;  // what daemons still owe of earlier jobs
+    bool is_recovering = false;          // a daemon writes for an earlier job, or a node rebuilds copies
     Uploads::Poll uploads;
-    CKPTD_FIELDS(demand, written, failure, unwanted, is_recovering, uploads)
+    CKPTD_FIELDS(demand, written, failure, unwanted, draining, is_recovering, uploads)
     void add(const Poll& other);
   };
 
@@ -39,6 +40,8 @@ class Durability {
   Poll poll();
   // Does all but take up the demand. Returns whether the history has changed.
   bool advance(const Poll& all, bool has_saved, bool is_awaited);
+  // In place of a step that was to be written and that some rank had skipped: the next one that all have.
+  [[nodiscard]] std::optional<Demand> substitute(const std::vector<CheckpointId>& held) const;
   // `is_held` says whether all rings have the snapshot.
   void take_up(const Demand& demand, bool is_held);
   // Lets the trainer reuse its slots when the rounds have ended.
@@ -58,8 +61,9 @@ class Durability {
   Inventory gather(const std::vector<CheckpointId>* ids);
   void agree(std::size_t count);
   void tidy();
-  void survey_earlier_attempts();
-  void recover();
+  // Returns whether all nodes could be read.
+  bool survey_again();
+  void recover(const Poll& all);
 
   const PeerContext& context_;
   const Conversation& conversation_;
@@ -70,6 +74,9 @@ class Durability {
   std::vector<CheckpointId> newly_agreed_;
   CheckpointId agreed_;
   std::set<CheckpointId> unwanted_;
+  std::optional<Demand> missed_;
+  std::set<CheckpointId> late_;  // were still being written when the job stopped waiting for that
+  bool lacks_copies_ = false;
   Stage stage_ = Stage::draining;
   double drain_until_s_;
   Uploads uploads_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "libclient/peers/context.hpp"
 #include "libclient/session/copy.hpp"
 #include "store/format/history.hpp"
 
@@ -150,7 +151,13 @@ void DiskPart::read(const ReadOptions& options) const {
     }
     before_read_(packs);
   }
-  read_chunks(*disk_, manifest_, options);
+  try {
+    read_chunks(*disk_, manifest_, options);
+  } catch (const DamagedPack& damage) {
+    // So no new checkpoint shares it, and retention does not count on it.
+    failure_in([&] { mark_damaged(*disk_, damage.pack()); });
+    throw;
+  }
 }
 
 }  // namespace ckptd

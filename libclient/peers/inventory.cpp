@@ -12,14 +12,19 @@ namespace {
 // A step that lacks parts matters only until a later attempt has a checkpoint.
 constexpr std::uint32_t kAttendedAttempts = 32;
 
-auto key_of(const KnownStep& step) { return std::pair(step.id, step.nonce); }
+auto identity_of(const KnownStep& step) { return std::pair(step.id, step.nonce); }
+
+void add_nodes(std::vector<std::uint32_t>& nodes, const std::vector<std::uint32_t>& more) {
+  nodes.insert(nodes.end(), more.begin(), more.end());
+  std::ranges::sort(nodes);
+  nodes.erase(std::unique(nodes.begin(), nodes.end()), nodes.end());
+}
 
 void add_share(std::vector<KnownShare>& shares, KnownShare share) {
   const auto found = std::ranges::find(shares, share.ranks, &KnownShare::ranks);
   if (found == shares.end()) return shares.push_back(std::move(share));
-  found->nodes.insert(found->nodes.end(), share.nodes.begin(), share.nodes.end());
-  std::ranges::sort(found->nodes);
-  found->nodes.erase(std::unique(found->nodes.begin(), found->nodes.end()), found->nodes.end());
+  add_nodes(found->nodes, share.nodes);
+  add_nodes(found->damaged_on, share.damaged_on);
   if (!found->on_remote) found->on_remote = std::move(share.on_remote);
   found->healthy = found->healthy && share.healthy;
 }
@@ -28,12 +33,16 @@ void list_folder(const PeerContext& context, const std::string& name, const std:
                  Inventory& found) {
   const auto folder = folder_of(context.disk, name);
   for (const auto& [id, marks] : read_all_marks(*folder)) found.add_marks(id, marks);
-  for (const CheckpointId& id : ids != nullptr ? *ids : list_checkpoints(*folder)) {
+  const auto damaged = damaged_packs(*folder);
+  for (const CheckpointId& id : ids != nullptr && damaged.empty() ? *ids : list_checkpoints(*folder)) {
     try {
       const auto record = read_record(*folder, id);
       if (!record) continue;
       KnownStep step = KnownStep::of(*record);
       step.shares[0].nodes = {context.topology.own_node()};
+      if (std::ranges::any_of(record->packs,
+                              [&damaged](const auto& pack) { return damaged.contains(pack.first); }))
+        step.shares[0].damaged_on = step.shares[0].nodes;
       step.has_copies = step.was_copied = !name.empty();
       found.add(std::move(step));
     } catch (const CorruptCheckpoint& error) {
@@ -48,7 +57,7 @@ KnownStep KnownStep::of(const Record& record) {
   return {.id = record.id,
           .nonce = record.nonce,
           .job_size = record.size_of_job(),
-          .shares = {{record.ranks(), {}, {}, record.healthy, record.raw_bytes, record.written_bytes}},
+          .shares = {{record.ranks(), {}, {}, {}, record.healthy, record.raw_bytes, record.written_bytes}},
           .record_rank = record.ranks().first(),
           .record = record.serialize()};
 }
@@ -98,8 +107,8 @@ Record KnownStep::whole_record() const {
 }
 
 void Inventory::add(KnownStep step) {
-  const auto place = std::ranges::lower_bound(steps, key_of(step), {}, key_of);
-  if (place != steps.end() && key_of(*place) == key_of(step)) return place->add(std::move(step));
+  const auto place = std::ranges::lower_bound(steps, identity_of(step), {}, identity_of);
+  if (place != steps.end() && identity_of(*place) == identity_of(step)) return place->add(std::move(step));
   steps.insert(place, std::move(step));
 }
 
@@ -118,7 +127,6 @@ void Inventory::add(Inventory other) {
   }
   faults.insert(faults.end(), other.faults.begin(), other.faults.end());
   stale_attempt = std::max(stale_attempt, other.stale_attempt);
-  is_draining = is_draining || other.is_draining;
   is_incomplete = is_incomplete || other.is_incomplete;
 }
 
@@ -176,7 +184,6 @@ Inventory list_memory(const PeerContext& context, std::uint32_t stale_attempt, b
     const SnapshotHeader& header = holding.header;
     const bool is_copy = holding.role != protocol::Role::own;
     const bool is_earlier = header.id.attempt < own_attempt;
-    found.is_draining = found.is_draining || (is_earlier && holding.is_owed);
     // The rings of ranks that have not come back to this node were not checked when the run was opened.
     if (is_earlier && !is_copy && holding.is_newest &&
         checked.emplace(header.id, holding.is_durable).second &&

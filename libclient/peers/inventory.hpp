@@ -11,12 +11,13 @@ namespace ckptd {
 // One node's share of a checkpoint, and who has it.
 struct KnownShare {
   RankSet ranks;
-  std::vector<std::uint32_t> nodes;      // in order
-  std::optional<std::string> on_remote;  // its folder there
+  std::vector<std::uint32_t> nodes;       // in order
+  std::vector<std::uint32_t> damaged_on;  // those of them whose copy is known to be damaged
+  std::optional<std::string> on_remote;   // its folder there
   bool healthy = true;
   std::uint64_t raw_bytes = 0;
   std::uint64_t written_bytes = 0;
-  CKPTD_FIELDS(ranks, nodes, on_remote, healthy, raw_bytes, written_bytes)
+  CKPTD_FIELDS(ranks, nodes, damaged_on, on_remote, healthy, raw_bytes, written_bytes)
 };
 
 struct KnownStep {
@@ -69,9 +70,8 @@ struct Inventory {
   std::vector<Attendance> attendance;
   std::vector<Fault> faults;        // of records that cannot be read
   std::uint32_t stale_attempt = 0;  // as in protocol::Forget
-  bool is_draining = false;         // a daemon is still writing for an earlier job
   bool is_incomplete = false;       // some node could not read its disk
-  CKPTD_FIELDS(steps, marks, attendance, faults, stale_attempt, is_draining, is_incomplete)
+  CKPTD_FIELDS(steps, marks, attendance, faults, stale_attempt, is_incomplete)
 
   void add(Inventory other);
   void add(KnownStep step);
@@ -90,7 +90,7 @@ struct Inventory {
 std::vector<protocol::Holding> list_holdings(Session& session, const std::optional<CheckpointId>& id = {});
 // It leaves out the snapshots up to `stale_attempt`, and finds out whether later ones are stale too.
 Inventory list_memory(const PeerContext& context, std::uint32_t stale_attempt, bool with_metadata);
-// Of all checkpoints, or of just these. Either way it has all marks.
+// Of all checkpoints, or of just these and the damaged ones. Either way it has all marks.
 Inventory list_disk(const PeerContext& context, const std::vector<CheckpointId>* ids = nullptr);
 
 // Maps the ring of a holding. Empty if it no longer has that snapshot.

@@ -11,7 +11,9 @@ namespace ckptd {
 namespace {
 
 bool is_on_nodes(const KnownStep& step, std::size_t copies) {
-  return step.ranks_where([copies](const KnownShare& share) { return share.nodes.size() > copies; })
+  return step
+      .ranks_where(
+          [copies](const KnownShare& share) { return share.nodes.size() > share.damaged_on.size() + copies; })
       .covers(step.job_size);
 }
 
@@ -26,8 +28,8 @@ void apply_retention(Inventory& history, const RetentionRound& round) {
     return history.entries([&](const KnownStep& step) { return step.id <= round.agreed && test(step); });
   };
   std::set<CheckpointId> kept;
-  // A step that lacks parts never counts in place of a whole one. It goes when it is old enough, since the
-  // node that has the rest may come back.
+  // A step that lacks parts, or is damaged, never counts in place of a whole one. It goes when it is old
+  // enough, since the node that has the rest may come back.
   for (auto entries : {entries_where([](const KnownStep& step) { return is_on_nodes(step, 0); }),
                        entries_where(has_local_share)}) {
     for (const CheckpointId& id : plan_removals(entries, round.retention)) entries.erase(id);
@@ -68,7 +70,8 @@ void tidy_folders(const PeerContext& context, const Inventory& history, const Re
         continue;
       }
       for (const auto& [mark, is_on] :
-           {std::pair(kRegularMark, marks.regular), std::pair(kProtectMark, marks.protect)}) {
+           {std::pair(kPinMark, marks.pinned), std::pair(kRegularMark, marks.regular),
+            std::pair(kProtectMark, marks.protect)}) {
         if (is_on && !folder->exists(paths::mark(id, mark))) set_mark(*folder, id, mark, true);
       }
     }

@@ -71,6 +71,7 @@ class PartServer {
   // All ranks call it together, when none will ask for more. It leaves no message pending.
   void end(const Conversation& conversation, const Task& caller);
   void stop() { task_.stop(); }
+  [[nodiscard]] std::optional<protocol::Failure> failure() const { return task_.failure(); }
 
  private:
   struct OpenShare {

@@ -82,15 +82,30 @@ void Peers::on_saved(const CheckpointId& id, std::uint64_t sequence) {
   context_.threads.wake();
 }
 
+bool Peers::shows_progress() {
+  if (!rounds_) return false;
+  const auto [count, is_copying] = rounds_->read(
+      [this](const Rounds::State& state) { return std::pair(state.progress + progress_, state.is_copying); });
+  const double now_s = context_.threads.now_s();
+  const Lock lock(mutex_);
+  auto& seen = seen_progress_;
+  if (now_s - seen.asked_at_s < 1) return false;
+  seen.asked_at_s = now_s;
+  if (std::exchange(seen.count, count) != count) seen.changed_at_s = now_s;
+  // While other ranks are copying, this one sees no sign of it.
+  return now_s - seen.changed_at_s < (is_copying ? group_.long_timeout_s() : 1);
+}
+
 void Peers::report(const Warn& warn) {
   if (!rounds_) return;
   const auto failure = context_.config.copies > 0 || own_disks() ? rounds_->failure() : std::nullopt;
   Lock lock(mutex_);
-  if (failure && !std::exchange(has_reported_end_, true))
+  if (failure && !own_disks() && !std::exchange(has_reported_end_, true))
     warnings_.push_back(cat("snapshots no longer reach the other nodes: ", failure->message));
   const auto warnings = std::exchange(warnings_, {});
   lock.unlock();
   for (const std::string& text : warnings) warn(text);
+  if (failure && own_disks()) fail(failure->code, "no step can become durable any more: ", failure->message);
 }
 
 Inventory Peers::survey(bool with_metadata) {

@@ -42,7 +42,9 @@ class Peers {
   // Whether a snapshot's slot is to wait for the other nodes, should it go to disk.
   [[nodiscard]] bool settles_snapshots() const { return own_disks() && !rounds_->has_ended(); }
   void on_saved(const CheckpointId& id, std::uint64_t sequence);
-  // Passes on what has gone wrong in the background.
+  // Whether a save that waits for the copies to free a slot should go on waiting. True at most once a second.
+  [[nodiscard]] bool shows_progress();
+  // Passes on what has gone wrong in the background. It throws if no step can become durable any more.
   void report(const Warn& warn);
 
   // ---- For restores. All ranks call the first together.
@@ -84,6 +86,11 @@ class Peers {
   Mutex mutex_;
   std::vector<std::string> warnings_ CKPTD_GUARDED_BY(mutex_);
   bool has_reported_end_ CKPTD_GUARDED_BY(mutex_) = false;
+  struct {
+    std::uint64_t count = 0;
+    double changed_at_s = 0;
+    double asked_at_s = 0;
+  } seen_progress_ CKPTD_GUARDED_BY(mutex_);
   PeerContext context_;
   Conversation conversation_;
   std::uint32_t stale_attempt_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "libclient/peers/remote_files.hpp"
+#include "store/format/catalog.hpp"
 #include "store/format/files.hpp"
 #include "store/history/install.hpp"
 
@@ -82,7 +83,9 @@ Inventory list_remote(const PeerContext& context) {
   Disk& disk = *context.disk;
   const auto files = RemoteFolder(disk, context.session, "").list();
   Inventory found;
+  const auto dropped = noted_subjects(disk, kSharesDroppedNote);
   for (const auto& [folder, id, record] : read_remote_records(context, files)) {
+    if (dropped.contains(id.name())) continue;  // the next pruning takes it
     if (!record || record->id != id || !has_all_files(files, folder, *record)) {
       found.faults.push_back(
           {id, cat(in_quotes(path_in(folder, paths::checkpoint(id))), " is damaged on the remote")});

@@ -45,7 +45,8 @@ Rounds::Rounds(const PeerContext& context, const Group& group, PartServer& serve
                       Lock lock(mutex_);
                       state_.awaited_rank = rank;
                       lock.unlock();
-                      task_.wait(is_over);
+                      task_.wait([&] { return is_over() || server_.failure(); });
+                      if (const auto failure = server_.failure()) throw LinkLost(failure->message);
                     }),
       copier_(context, conversation_, task_, server, std::move(connect)) {
   copier_.open_guests(group);
@@ -87,7 +88,12 @@ void Rounds::let_go() const {
 }
 
 void Rounds::run() {
-  for (Poll all; play(all = conversation_.combine(Tag::rounds, poll()));) pause_after(all);
+  try {
+    for (Poll all; play(all = conversation_.combine(Tag::rounds, poll()));) pause_after(all);
+  } catch (const Error&) {
+    if (durability_) durability_->settle_all();  // a save may be waiting for a slot
+    throw;
+  }
   if (durability_) durability_->stop();
   server_.end(conversation_, task_);
 }
@@ -112,8 +118,8 @@ bool Rounds::play(const Poll& all) {
     publish_durability(has_changed);
   }
   // A rank that is behind may still capture it.
-  const auto demand =
-      all.disks.demand && all.disks.demand->id <= copies.passed ? all.disks.demand : std::nullopt;
+  auto demand = all.disks.demand && all.disks.demand->id <= copies.passed ? all.disks.demand : std::nullopt;
+  if (durability_ && !all.disks.demand) demand = durability_->substitute(copies.held);
   const auto next = copier_.choose(copies, all.is_awaited);
   if (!all.is_leaving && (demand || next)) {
     // Those who wait for the step must see it here before its slot is settled.

@@ -1,10 +1,12 @@
 // The checkpoints in the run's directory.
 
+#include <algorithm>
 #include "common/os/system.hpp"
 #include "libclient/peers/peers.hpp"
 #include "libclient/restore/outline.hpp"
 #include "libclient/restore/snapshot_source.hpp"
 #include "store/chunks/chunk_reader.hpp"
+#include "store/disk/view.hpp"
 #include "store/format/files.hpp"
 
 namespace ckptd {
@@ -18,7 +20,7 @@ class DiskSource final : public SnapshotSource {
     listed_ = list_checkpoints_of_node(disk_);
     candidates.ids.insert(listed_.begin(), listed_.end());
     if (!query_.wants_best) return;
-    History history = History::read(disk_);
+    History history = read_history_of_node(disk_);
     candidates.entries.merge(history.entries);
     candidates.damaged.merge(history.damaged);
   }
@@ -98,7 +100,11 @@ class DiskSource final : public SnapshotSource {
     if (!gaps_.empty()) fail(ErrorCode::not_found, gaps_.rbegin()->second);
   }
 
-  bool is_empty() override { return !holds_checkpoints(disk_); }
+  bool is_empty() override {
+    return std::ranges::none_of(folders_of_node(disk_), [this](const std::string& name) {
+      return holds_checkpoints(*folder_of(disk_, name));
+    });
+  }
 
  private:
   [[nodiscard]] Viewer viewer_of(const Record& record) const {

@@ -30,6 +30,8 @@ class RingSource final : public SnapshotSource {
   Lookup open(const CheckpointId& id, Parts parts) override {
     const auto held = held_.find(id);
     if (parts == Parts::all || held == held_.end() || !held->second.is_own) return Finding::absent;
+    // Jobs on different nodes' own disks may have used the same attempt number.
+    if (context_.session->opened().own_disks && !query_.nonce) return Finding::absent;
     const SlotView& view = held->second.view;
     try {
       Snapshot snapshot = view.slot->snapshot(context_.session->ring().segments);

@@ -156,6 +156,7 @@ void Room::demand_write_of(const SlotView& floor) {
 void Room::wait_for_writes(Deadline& deadline) {
   const auto snapshots = session_.snapshots();
   const auto owed = std::ranges::find_if(snapshots, [](const SlotView& view) { return view.state.owed; });
+  if (owed == snapshots.end() && copies_progress_()) deadline = session_.deadline();
   if (owed == snapshots.end()) return session_.pause(deadline, "a free slot");
   session_.request(protocol::Flush{owed->state.sequence}, "a free slot");
   deadline = session_.deadline();

@@ -40,8 +40,14 @@ class Room {
     holds_copies,   // of another rank's snapshots, whose owner decides what goes to disk
   };
 
-  Room(Session& session, Warn warn, Duty duty = Duty::none)
-      : session_(session), warn_(std::move(warn)), duty_(duty) {}
+  // While `copies_progress`, a wait for a slot does not time out.
+  Room(
+      Session& session, Warn warn, Duty duty = Duty::none,
+      std::function<bool()> copies_progress = [] { return false; })
+      : session_(session),
+        warn_(std::move(warn)),
+        duty_(duty),
+        copies_progress_(std::move(copies_progress)) {}
 
   // Whatever its patience, it waits for memory that is still being made.
   Taken take(Request request);
@@ -77,6 +83,7 @@ class Room {
   Session& session_;
   const Warn warn_;
   const Duty duty_;
+  std::function<bool()> copies_progress_;
   Pool pool_;
   PoolDemand demand_;
   std::optional<std::pair<protocol::Demand, std::uint64_t>> last_use_;  // with the bytes of the pool in use

@@ -36,6 +36,8 @@ struct Catalog {
 
 // Notes are empty files, remote/SUBJECT.NOTE.
 inline constexpr const char* kDroppedNote = "dropped";  // a checkpoint that is to leave the remote
+inline constexpr const char* kSharesDroppedNote =
+    "shares-dropped";                                   // the same, where nodes have their own disks
 inline constexpr const char* kDamagedNote = "damaged";  // a checkpoint whose remote copy is damaged
 std::set<std::string> noted_subjects(Disk& disk, const char* note);
 // Durable on return.

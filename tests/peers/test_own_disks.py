@@ -33,8 +33,8 @@ def test_each_lost_disk_is_made_up_for_before_the_next_goes(nodes):
         nodes.cut_power()
         nodes.lose(node)
         reports = nodes.run(ALL, RESUME, options={"step": 3})
-        assert resumed(reports) == (3, ["peer" if each == node else "disk" for each in ALL]) or node > 0
-        assert resumed(reports)[0] == 3 and not any(each["warned"] for each in reports)
+        assert resumed(reports)[0] == 3 and reports[node]["source"] == "peer"
+        assert not any(each["warned"] for each in reports)
     nodes.lose(1)
     reports = nodes.run([2, 0], TRAIN)
     assert resumed(reports)[0] == 4 and reports[0]["history"] == [7, 8]
@@ -46,7 +46,7 @@ def test_each_lost_disk_is_made_up_for_before_the_next_goes(nodes):
 def test_too_many_losses_raise_and_name_the_missing_ranks(nodes):
     nodes.lose(1, 2)
     script = r"""
-    with pytest.raises(ckptd.Error, match=r"step 4 is lost: no node of this job has the parts of rank 1 \(of 3\)"):
+    with pytest.raises(ckptd.Error, match=r"step 4 is lost: no node .* has the parts of rank 1 \(of 3\)"):
         restore(open_run())
     crash()
     """
@@ -60,6 +60,32 @@ def test_a_damaged_part_gives_way_to_its_copy(nodes):
     reports = nodes.run(ALL, RESUME, options={})
     assert resumed(reports) == (4, ["disk", "peer", "disk"])
     assert "Another copy was taken" in reports[1]["warned"]
+
+
+def test_a_checkpoint_that_is_damaged_everywhere_takes_no_whole_one_s_place(nodes):
+    nodes.cut_power()
+    for node in ALL:
+        for pack in nodes.directory(node).rglob("*-000000004.*.pack"):
+            flip(pack)
+    script = (
+        "c = open_run(); restore(c); train(c, [5], [5]); report(kept=[each.step for each in c.history()])"
+    )
+    reports = nodes.run(ALL, script)
+    assert resumed(reports)[0] == 3 and {3, 5} <= set(reports[0]["kept"])
+
+
+def test_a_save_waits_for_slow_copies_and_a_state_that_streams_gets_its_copies_from_disk(make_nodes):
+    nodes = make_nodes({**OWN_DISKS, "peers": {"copies": 1, "max_rate": "2MiB/s"}, "ring": {"timeout": "2s"}})
+    script = """
+    with open_run() as c:
+        for step in range(1, 6):
+            c.save(step, state_at(step, (14 if step == 1 else 1) * MIB), persist=True)
+    """
+    nodes.run([0, 1], script)
+    nodes = make_nodes(OWN_DISKS, 'daemon.memory_budget = "2MiB"')
+    nodes.run([2, 3], TRAIN)
+    nodes.lose(2)
+    assert resumed(nodes.run([2, 3], RESUME, options={})) == (4, ["peer", "disk"])
 
 
 def test_a_directory_of_another_run_is_refused(nodes):
@@ -105,6 +131,7 @@ def test_the_error_for_a_directory_that_is_not_shared_names_the_key(make_nodes):
 @pytest.mark.parametrize("is_shared", [False, True], ids=["own disks", "shared"])
 def test_with_a_remote_each_node_moves_its_own_parts_and_all_may_be_lost(make_nodes, tmp_path, is_shared):
     remote = {"remote": {"url": str(tmp_path / "remote"), "keep_last": 2}}
+    (tmp_path / "remote").mkdir()
     nodes = make_nodes({**OWN_DISKS, **remote, "storage": {"shared": is_shared}})
     named = "open_run = lambda: ckptd.Checkpointer(run, config=config, run_id='job')\n"
     nodes.run(ALL, named + TRAIN)
@@ -116,6 +143,47 @@ def test_with_a_remote_each_node_moves_its_own_parts_and_all_may_be_lost(make_no
     reports = nodes.run([0, 1], named + TRAIN)
     assert resumed(reports)[0] == 4 and reports[0]["history"][-2:] == [7, 8]
     assert {path.parent.name[-1] for path in (tmp_path / "remote").rglob("metadata.json")} == {"7", "8"}
+
+
+def test_a_per_node_remote_honours_rm_and_is_never_taken_for_an_empty_or_an_older_run(make_nodes, tmp_path):
+    (tmp_path / "remote").mkdir()
+    remote = {"remote": {"url": str(tmp_path / "remote")}}
+    nodes = make_nodes({**OWN_DISKS, **remote})
+    named = "open_run = lambda: ckptd.Checkpointer(run, config=config, run_id='job')\n"
+    nodes.run([0, 1], named + "open_run().close()\n" + TRAIN)
+    with pytest.raises(ckptd.Error, match="storage.shared = false"):
+        ckptd.Checkpointer(tmp_path / "new", run_id="job", config=remote)
+
+    shutil.copytree(tmp_path / "remote/job", tmp_path / "copy")
+    for step in (4, 5):
+        with ckptd.Checkpointer(tmp_path / "copy") as checkpointer:
+            assert checkpointer.restore().step == step
+            checkpointer.save(step + 1, {"w": noise(step, MIB)})
+
+    nodes.cut_power()
+    for node in (0, 1):
+        ckpt("rm", nodes.directory(node), "4")
+    assert resumed(nodes.run([0, 1], named + RESUME, options={}))[0] == 3
+
+
+def test_a_pin_on_one_node_outlives_that_node(nodes):
+    ckpt("pin", nodes.directory(1), "3")
+    nodes.run(ALL, TRAIN)
+    nodes.lose(1)
+    assert nodes.run(ALL, TRAIN)[0]["history"] == [3, 11, 12]
+
+
+def test_the_rings_of_two_jobs_with_one_attempt_number_are_not_mixed(make_nodes):
+    nodes = make_nodes({"storage": {"shared": False}})
+    script = "c = open_run(); restore(c); train(c, [1]); wait_for_kill()"
+    nodes.run([0, 1, 2, 3], "open_run().close()")
+    for places in ([0, 1], [2, 3]):
+        nodes.lose_during(places, script, [])
+    script = """
+    with pytest.raises(ckptd.Error, match="step 1 is lost"):
+        restore(open_run())
+    """
+    nodes.run([0, 3], script)
 
 
 def test_distributed_checkpoint_resumes_by_name_after_the_first_node_is_lost(make_nodes):

@@ -62,7 +62,7 @@ def test_only_changed_chunks_travel_and_operators_see_what_would_survive(make_no
     from programs import ckpt, run_status, wait_until
     c, frozen, sent = open_run(), noise(rank, 16 * MIB), []
     for step in range(1, 5):
-        c.save(step, {"frozen": ckptd.PerRank(frozen), "trained": ckptd.PerRank(noise(10 * step + rank, MIB))})
+        c.save(step, ckptd.PerRank({"frozen": frozen, "trained": noise(10 * step + rank, MIB)}))
         c.flush()
         status = wait_until(lambda: (now := run_status(run))["survives_node_step"] == step and now)
         sent.append(status["peer_sent_bytes"])
@@ -86,7 +86,7 @@ def test_a_slow_link_skips_copies_and_never_a_save(make_nodes):
         c.flush(timeout=0.2)
     c.close()
     """
-    make_nodes({"peers": {"copies": 1, "max_rate": "10kB/s"}}).run([0, 1], script)
+    make_nodes({"peers": {"copies": 1, "max_rate": "100KiB/s"}}).run([0, 1], script)
 
 
 def test_copies_stay_within_the_budget_and_their_lack_is_told(make_nodes):

@@ -10,7 +10,7 @@
 namespace ckptd::test {
 namespace {
 
-constexpr std::int64_t kScheduledEvery = 1000;
+constexpr std::int64_t kStepsPerSchedule = 1000;
 // How long the job's own collectives take to notice a link that is cut.
 constexpr double kJobTimeout_s = 3;
 
@@ -62,7 +62,7 @@ Config PeerCluster::config_of(std::size_t /*node*/) const {
   Config config;
   config.slots = setup_.slots;
   config.retention.keep_last = Model::kKeepLast;
-  config.client.schedule.stages = {{kScheduledEvery}};
+  config.client.schedule.stages = {{kStepsPerSchedule}};
   config.client.peers = {setup_.copies, 0, setup_.shares_disk};
   config.client.timeout_s = kStuckAfter_s;
   config.interval.mode = IntervalConfig::Mode::off;
@@ -190,7 +190,7 @@ void PeerCluster::check_restore(const std::vector<std::optional<Restored>>& rank
 
 void PeerCluster::capture(Cause cause) {
   if (!has_job()) return;
-  step_ = cause == Cause::scheduled ? (step_ / kScheduledEvery + 1) * kScheduledEvery : step_ + 1;
+  step_ = cause == Cause::scheduled ? ++scheduled_ * kStepsPerSchedule : step_ + 1;
   const auto size = static_cast<std::uint32_t>(ranks_.size());
   last_serial_ = model_.offer(step_, size, true);
   last_is_owed_ = is_regular(cause);

@@ -96,7 +96,7 @@ Tally live_among_faults(std::uint64_t seed, std::optional<std::uint32_t> copies)
   std::uint64_t countdown = random() % 2000;
   cluster.intercept = [&]() -> std::optional<NodeFault> {
     if (countdown-- > 0) return std::nullopt;
-    countdown = random() % std::array{30, 150, 300, 2000}[random() % 4];
+    countdown = random() % std::array{10, 10, 40, 40, 200, 800}[random() % 6];
     return any_fault();
   };
   Nodes nodes;

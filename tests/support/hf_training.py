@@ -192,16 +192,28 @@ def snapshot_every_step(wait):
     ckptd.Checkpointer.should_checkpoint = always
 
 
-def train(output_dir, report, resume="last", end_after=None, how="kill", twice=False, remote=None, **options):
+def train(
+    output_dir,
+    report,
+    resume="last",
+    end_after=None,
+    how="kill",
+    twice=False,
+    remote=None,
+    config=None,
+    **options,
+):
     rank = int(os.environ.get("RANK", 0))
     if "RANK" in os.environ:
         size = int(os.environ["WORLD_SIZE"])
         dist.init_process_group("gloo", init_method=f"file://{report}.store", rank=rank, world_size=size)
+    output_dir = os.environ.get("OUTPUT_DIR", output_dir)
     os.makedirs(output_dir, exist_ok=True)
     trainer, fate, sources = make_trainer(output_dir, **options), Fate(end_after, how), []
     trainer.add_callback(fate)
     if remote:
         trainer.ckptd_options = {"run_id": "job", "config": {"policy": STEADY, "remote": {"url": remote}}}
+    trainer.ckptd_options["config"].update(config or {})
     restore = ckptd.Checkpointer.restore
 
     def watched_restore(*args, **kwargs):

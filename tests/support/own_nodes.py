@@ -21,7 +21,8 @@ def open_run(**options):
 def state_at(step, size_bytes=6 * MIB):
     whole = noise(step, size_bytes)
     begin, end = (whole.size * each // size for each in (rank, rank + 1))
-    return {"w": ckptd.Shard(whole[begin:end].copy(), [whole.size], [begin]), "replica": noise(step + 500, 4096)}
+    own = ckptd.Shard(whole[begin:end].copy(), [whole.size], [begin])
+    return {"w": own, "replica": noise(step + 500, 4096)}
 
 def restore(checkpointer, **options):
     state = state_at(0)

@@ -21,6 +21,12 @@ std::uint32_t Opening::read_remote(std::uint32_t unwritten_attempt) {
   if (newest_remote_attempt) return *newest_remote_attempt;
   remote::Context context(disk, directory_fd->get(), config.remote, request.run_id, request.umask, *monitor);
   const auto found = remote::survey(context, {.adopt = true, .unwritten_attempt = unwritten_attempt});
+  const auto share = found.files.lower_bound(cat(paths::kCopies, '/'));
+  if (!request.place.own_disks && share != found.files.end() &&
+      share->first.starts_with(cat(paths::kCopies, '/'))) {
+    fail(ErrorCode::invalid_argument, context.rclone.label(),
+         " is that of a job with storage.shared = false. Resume with that setting, or choose another run_id");
+  }
   return newest_remote_attempt.emplace(found.newest_attempt);
 }
 

@@ -73,9 +73,9 @@ std::optional<protocol::Retry> RunLease::claim(const Clock& wall_s,
   const std::uint32_t newest = newest_attempt(*disk_);
   if (request_.place.lead) return lead(*request_.place.lead, newest, now);
   if (auto retry = check_free(newest, now)) return retry;
-  const std::uint32_t last =
-      std::max({newest, newest_elsewhere ? newest_elsewhere() : 0, request_.place.after_attempt,
-                request_.place.own_disks ? newest_attempt_of_node(*disk_) : 0});
+  const std::uint32_t last = std::max(
+      {newest, newest_elsewhere ? newest_elsewhere() : 0, request_.place.after_attempt,
+       disk_->exists(paths::kCopies) || request_.place.own_disks ? newest_attempt_of_node(*disk_) : 0});
   if (last == UINT32_MAX)
     fail(ErrorCode::corrupt, "the run in ", in_quotes(disk_->root()), " has no attempt number left");
   const bool overtaken = newest_elsewhere && newest_attempt(*disk_) != newest;

@@ -44,7 +44,7 @@ class GlooReduce:
         return _Round(self._group, self._options, values)
 
     def link(self) -> "GlooLink":
-        """All ranks call it together. The link has its own connections, so no reduction waits behind a copy."""
+        """All ranks call it together. It has its own connections, so no reduction waits behind a copy."""
         return GlooLink(self._connect(f"{self._prefix}/link"))
 
 

@@ -5,8 +5,10 @@ import io
 import os
 import pickle
 import shutil
+import textwrap
 import threading
 import warnings
+from functools import partial
 from pathlib import Path
 
 import ckptd
@@ -16,7 +18,8 @@ from ckptd._core.nodes import Staged
 from ckptd.integrations.lightning import CheckpointIO
 from lightning.pytorch.tuner import Tuner
 from lightning_training import BATCHES, Module, batches, digest, fit, names_in, outcome, trainer_for
-from programs import ROOT, ckpt, wait_until
+from nodes import why_impossible
+from programs import ROOT, ckpt, ckpt_json, wait_until
 from trainers import FIXTURES, SLOW_DISK, history, pack_bytes
 
 pytestmark = pytest.mark.filterwarnings(
@@ -541,3 +544,35 @@ def test_a_copy_of_the_folder_or_of_its_run_is_loaded(folder, tmp_path):
     assert CheckpointIO().load_checkpoint(info.path)["global_step"] == BATCHES
     with pytest.raises(ckptd.Error, match="a copy of one checkpoint's directory"):
         CheckpointIO().load_checkpoint(shutil.copytree(info.path, tmp_path / "best"))
+
+
+@pytest.mark.skipif(why_impossible() is not None, reason="a mount for each rank needs root")
+def test_without_a_shared_disk_the_first_node_is_replaced_and_last_still_resumes(make_nodes, tmp_path):
+    script = """
+    import ctypes, subprocess
+    assert ctypes.CDLL(None).unshare(0x20000) == 0  # CLONE_NEWNS, so that all have their disk at one path
+    run.mkdir(parents=True, exist_ok=True)
+    subprocess.check_call(["sh", "-c", 'mount --make-rprivate / && mount --bind "$0" "$1"', run, mounted])
+    folder = Path(mounted, "checkpoints")
+    trainer = fit(folder, epochs, "last", **options() | {"plugin": lambda: CheckpointIO(config=config)})
+    report(outcome=outcome(trainer), names=names_in(folder), warned=warned())
+    if epochs == 6:
+        keeps_none = {"save_top_k": 0, "save_last": False}
+        report(unbroken=outcome(fit(Path(mounted, "stock"), 6, keeper=keeps_none, **options(stock=True))))
+    """
+    (tmp_path / "mounted").mkdir()
+    nodes = make_nodes({"peers": {"copies": 1}, "storage": {"shared": False}})
+    train = partial(
+        nodes.run,
+        [0, 1],
+        RANKS + textwrap.dedent(script),
+        layout="sharded",
+        mounted=str(tmp_path / "mounted"),
+    )
+    train(epochs=3)
+    nodes.lose(0)
+    first, _ = train(epochs=6)
+    assert f"step {3 * BATCHES} is resumed from the others" in first["warned"]
+    assert first["outcome"] == first["unbroken"]
+    assert first["names"] == ["epoch=2-step=6.ckpt", "epoch=4-step=10.ckpt", "last.ckpt"]
+    assert len(ckpt_json("ls", nodes.directory(1) / "checkpoints/_ckptd")) == 3

@@ -28,9 +28,11 @@ class Jobs:
         self.out, self.stock_out = folder / "out", folder / "stock"
         self.run = self.out / "_ckptd"
 
-    def call(self, function, status=0, ranks=1, **arguments):
+    def call(self, function, status=0, ranks=1, nodes=None, **arguments):
         sizes = {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1"}
         places = [{"RANK": str(rank), "LOCAL_RANK": str(rank), **sizes} for rank in range(ranks)]
+        for rank, place in enumerate(places if nodes else ()):
+            place.update(CKPTD_SOCKET=nodes.socket(rank), OUTPUT_DIR=nodes.directory(rank))
         return self._forks.call(self._folder, function, arguments, status, places if ranks > 1 else [{}])
 
     def _train(self, status, output_dir=None, **options):
@@ -442,3 +444,16 @@ def test_what_format_1_stored_is_resumed(jobs):
 def test_a_copy_of_the_output_dir_is_resumed(jobs):
     ckpt("cp", FIXTURES / "adapters-1" / "transformers", jobs.out)
     assert jobs.train(max_steps=5)["began_at"] == 4
+
+
+def test_without_a_shared_disk_the_first_node_is_replaced_and_no_step_or_save_is_lost(jobs, make_nodes):
+    nodes = make_nodes({"peers": {"copies": 1}, "storage": {"shared": False}})
+    options = {"ranks": 2, "nodes": nodes, "config": nodes.config, "save_steps": 2, "save_total_limit": 5}
+    jobs.kill_after(7, **options)
+    nodes.lose(0)
+    report = jobs.train(**options)
+    assert report["began_at"] in (6, 7) and "peer" in report["sources"]
+    assert report["outcome"] == jobs.stock(ranks=2, save_steps=2)
+    kept = [4, 6, 8, 10, 12]
+    assert sorted(int(path.name[11:]) for path in nodes.directory(0).glob("checkpoint-*")) == kept
+    assert {entry["step"] for entry in ckpt_json("ls", nodes.directory(1) / "_ckptd")} >= set(kept)

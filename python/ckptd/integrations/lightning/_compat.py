@@ -4,6 +4,7 @@ tests/python/integrations/test_compat.py fails when one of them changes it.
 """
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -36,6 +37,21 @@ def current_torch_load() -> LoadCall:
 def saves_shards(strategy: ModelParallelStrategy) -> bool:
     """Its argument `save_distributed_checkpoint`, for which it has no public attribute."""
     return strategy._save_distributed_checkpoint
+
+
+def intercept_ckpt_path(trainer: Any, choose: Callable[[Any], Any]) -> None:
+    """Has the Trainer restore `choose(ckpt_path)`, once.
+
+    Each rank resolves "last" by itself, before it can reach the others, and a rank that finds no file calls
+    no hook at all.
+    """
+    connector = trainer._checkpoint_connector
+
+    def restore(checkpoint_path: Any = None, *args: Any, **kwargs: Any) -> None:
+        del connector._restore_modules_and_callbacks
+        connector._restore_modules_and_callbacks(choose(checkpoint_path), *args, **kwargs)
+
+    connector._restore_modules_and_callbacks = restore
 
 
 def is_for_requeue(path: Path) -> bool:

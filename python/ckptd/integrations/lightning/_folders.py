@@ -69,23 +69,41 @@ class Folder(open_runs.OpenRun):
             staged.unlink(missing_ok=True)
         self.clean_up_later(path.parent)
 
+    @property
+    def has_own_disks(self) -> bool:
+        return checkpointers.has_own_disks(self.checkpointer)
+
+    def _checkpoints(self) -> dict[str, CheckpointInfo]:
+        return checkpoints_by_token(self.checkpointer if self.has_own_disks else self.directory)
+
     def _tombstones(self) -> list[Path]:
         return list((self.directory / _TOMBSTONES).glob("*"))
 
     def _undo_removals(self) -> None:
         """Brings back the files that an earlier job removed for a save that never became durable."""
         tombstones = [(tombstone, tombstone.read_text()) for tombstone in self._tombstones()]
-        checkpoints = checkpoints_by_token(self.directory) if tombstones else {}
+        checkpoints = self._checkpoints() if tombstones else {}
         for tombstone, successor in tombstones:
             if successor and successor not in checkpoints and (info := checkpoints.get(tombstone.name)):
-                name = Path(info.metadata["file"])
-                pointer = Pointer(tombstone.name, info.step, info.time, len(name.parts) - 1, self._uuid)
                 with (
                     contextlib.suppress(FileExistsError, FileNotFoundError),
-                    (self.root / name).open("xb") as file,
+                    (self.root / info.metadata["file"]).open("xb") as file,
                 ):
-                    file.write(pointer.file_content())
+                    file.write(self._pointer_to(info).file_content())
                 tombstone.unlink()
+
+    def _pointer_to(self, info: CheckpointInfo) -> Pointer:
+        depth = len(Path(info.metadata["file"]).parts) - 1
+        return Pointer(info.metadata["token"], info.step, info.time, depth, self._uuid)
+
+    def renew_files(self, saves: list[CheckpointInfo]) -> None:
+        """Without a shared disk, the files were on the node that was first before. Those here may be old."""
+        removed = {tombstone.name for tombstone in self._tombstones()}
+        for name, info in {info.metadata["file"]: info for info in saves}.items():
+            path = self.root / name
+            if info.metadata["token"] not in removed and (not path.exists() or Pointer.read(path)):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(self._pointer_to(info).file_content())
 
     def clean_up_later(self, changed: Path) -> None:
         """Once the last save is durable, syncs the directory `changed` and frees what no file points to."""
@@ -99,7 +117,7 @@ class Folder(open_runs.OpenRun):
         for tombstone in tombstones:
             with contextlib.suppress(FileNotFoundError):
                 os.truncate(tombstone, 0)  # the removal is final now
-        checkpoints = checkpoints_by_token(self.directory)
+        checkpoints = self._checkpoints()
         unused = self._unused(checkpoints, {tombstone.name for tombstone in tombstones})
         checkpointers.remove_checkpoints(self.checkpointer, [info.path.name for info in unused if info.path])
         for tombstone in tombstones:

@@ -51,6 +51,18 @@ class CheckpointIO(plugins.CheckpointIO):
             except Error as error:  # the job can still go on from the file
                 warnings.warn(str(error), stacklevel=2)
 
+    @property
+    def _asks_for_own_disks(self) -> bool:
+        return not self._config.get("storage", {}).get("shared", True)
+
+    def _open_sharded(self, dirpath: Any) -> _folders.Folder | None:
+        """The folder into which a callback with this `dirpath` will save. All ranks call it together."""
+        if not (root := self._directory or (dirpath and local_path(dirpath))):
+            return None
+        folder = _folders.open_folder(root.resolve(), self._config, sharded=True)
+        self._runs.add(folder.directory)
+        return folder
+
     def _wait(self) -> None:
         for folder in filter(None, map(_folders.find_folder, self._runs)):
             folder.wait()
@@ -71,6 +83,10 @@ class CheckpointIO(plugins.CheckpointIO):
             return False
         if (root := self._root_of(checkpoint, path)) is None:
             return False
+        if not sharded and self._asks_for_own_disks:
+            raise Error(
+                "storage.shared = false needs ckptd's ModelParallelStrategy, under which all ranks save"
+            )
         try:
             folder = _folders.open_folder(root, self._config, sharded)
         except checkpointers.RunHeldError:
@@ -80,6 +96,8 @@ class CheckpointIO(plugins.CheckpointIO):
             warnings.warn(f'another job saves into "{root}", so ckptd is not used', stacklevel=3)
             return False
         self._runs.add(folder.directory)
+        if sharded and folder.has_own_disks and not self._asks_for_own_disks:
+            raise Error("the daemon has storage.shared = false. Put that into CheckpointIO's config too")
         state, step = _layout.to_state(checkpoint), checkpoint["global_step"]
         folder.save(path, step, state, resumable=_layout.OPTIMIZERS in state, writes_file=writes_file)
         return True

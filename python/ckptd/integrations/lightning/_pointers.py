@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from ckptd._checkpointer import Checkpointer
 from ckptd._core.errors import Error
 from ckptd._core.history import CheckpointInfo, RunHistory
 from ckptd.integrations._kit import checkpointers, files, objects, open_runs
@@ -52,9 +53,9 @@ class Pointer:
         return path.resolve().parent.joinpath(*[".."] * self.depth, RUN).resolve()
 
 
-def checkpoints_by_token(run: Path) -> dict[str, CheckpointInfo]:
+def checkpoints_by_token(run: Path | Checkpointer) -> dict[str, CheckpointInfo]:
     """The durable checkpoints that were saved for a file, oldest first."""
-    history = RunHistory(run).history()
+    history = (RunHistory(run) if isinstance(run, Path) else run).history()
     return {i.metadata["token"]: i for i in history if isinstance(i.metadata, dict) and "token" in i.metadata}
 
 

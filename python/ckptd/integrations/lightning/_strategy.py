@@ -1,5 +1,8 @@
 """The strategy under which each rank captures its own shards."""
 
+import functools
+import warnings
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,13 +11,37 @@ from lightning.pytorch.core.optimizer import LightningOptimizer
 from lightning.pytorch.trainer.states import TrainerFn
 
 from ckptd._core.group import place_of_reader
+from ckptd._core.history import CheckpointInfo
 from ckptd.integrations._kit import checkpointers, objects
-from ckptd.integrations.lightning import _compat, _layout, _pointers
+from ckptd.integrations.lightning import _compat, _folders, _layout, _pointers
 from ckptd.integrations.lightning._plugin import CheckpointIO, local_path
+
+
+def _choose(root: Path, asked: Any, saves: list[CheckpointInfo], is_fitting: bool) -> Any:
+    """One of `saves`, or else `asked` as it is. The first node may be new, or have only old files."""
+    resumable = [info for info in saves if info.metadata["resumable"]]
+    if asked is None:
+        if not (is_fitting and resumable) or any(root.glob("last*.ckpt")):
+            return None
+        warnings.warn(
+            f'"{root}" has no last.ckpt on this node, so step {resumable[-1].step} is resumed from the '
+            "others. To start over, choose another dirpath",
+            stacklevel=1,
+        )
+        return resumable[-1]
+    path = local_path(asked)
+    named = (
+        resumable
+        if path and path.is_symlink() and path.parent == root
+        else [i for i in saves if root / i.metadata["file"] == path]
+    )
+    return named[-1] if named else asked
 
 
 class ModelParallelStrategy(strategies.ModelParallelStrategy):
     """Lightning's, with each rank's shards captured by ckptd. A `CheckpointIO` plug-in configures it."""
+
+    _chosen: tuple[_folders.Folder, CheckpointInfo] | None = None  # for the next load, on own disks
 
     @property
     def _io(self) -> CheckpointIO:
@@ -27,6 +54,29 @@ class ModelParallelStrategy(strategies.ModelParallelStrategy):
     def setup_environment(self) -> None:
         super().setup_environment()
         self.checkpoint_io = self._io
+
+    def setup(self, trainer: Any) -> None:
+        super().setup(trainer)
+        if self._io._asks_for_own_disks:
+            _compat.intercept_ckpt_path(trainer, functools.partial(self._choose_on_own_disks, trainer))
+
+    def _choose_on_own_disks(self, trainer: Any, asked: Any) -> Any:
+        """The `ckpt_path` for all ranks, when only one node has the files, or none."""
+        folder = self._io._open_sharded(getattr(trainer.checkpoint_callback, "dirpath", None))
+        if folder is None:
+            return asked
+        saves = [
+            info for info in checkpointers.saves_of(folder.checkpointer) if "token" in (info.metadata or ())
+        ]
+        choice = None
+        if self.is_global_zero:
+            choice = _choose(folder.root, asked, saves, trainer.state.fn == TrainerFn.FITTING)
+            folder.renew_files(saves)
+        choice = self.broadcast(choice)
+        if not isinstance(choice, CheckpointInfo):
+            return choice
+        self._chosen = folder, choice
+        return str(folder.root / choice.metadata["file"])
 
     # The stock strategy first copies each shard to the host, which the capture would then copy again.
     def lightning_module_state_dict(self) -> dict[str, Any]:
@@ -57,7 +107,10 @@ class ModelParallelStrategy(strategies.ModelParallelStrategy):
         from torch.distributed.checkpoint import state_dict as states
 
         local = local_path(self.broadcast(checkpoint_path))
-        info = _pointers.locate(local) if local else None
+        (folder, info), self._chosen = (
+            self._chosen or (None, _pointers.locate(local) if local else None),
+            None,
+        )
         if info is None or not info.metadata["sharded"]:
             return super().load_checkpoint(checkpoint_path, weights_only)
         model, module = self.model, self.lightning_module
@@ -67,14 +120,15 @@ class ModelParallelStrategy(strategies.ModelParallelStrategy):
         into: dict[str, Any] = {_layout.WEIGHTS: states.get_model_state_dict(model), _layout.REST: None}
         if optimizers:
             into[_layout.OPTIMIZERS] = [states.get_optimizer_state_dict(model, each) for each in optimizers]
-        stored = checkpointers.load_checkpoint(
-            info,
-            place_of_reader(None, None),
-            lambda _: "cpu",
-            into=objects.encode(into),
-            keys=into,
-            strict=module.strict_loading,
-        )
+        wanted: dict[str, Any] = {"into": objects.encode(into), "keys": into, "strict": module.strict_loading}
+        if folder:
+            restored = folder.checkpointer.restore(step=info, **wanted)
+            assert restored is not None
+            stored = restored.state
+        else:
+            stored = checkpointers.load_checkpoint(
+                info, place_of_reader(None, None), lambda _: "cpu", **wanted
+            )
         state = _layout.to_checkpoint(stored, "cpu", weights_only)
         options = states.StateDictOptions(strict=module.strict_loading)
         states.set_model_state_dict(model, state.pop(_layout.WEIGHTS), options=options)

@@ -144,10 +144,11 @@ class Folders:
 
     def make_missing(self, history: list[CheckpointInfo]) -> None:
         """Gives each save a folder. Without a shared disk, they were on the node that was first before."""
-        in_use = self._keys_in_use() or []
+        in_use = self._keys_in_use()
         for info in {info.step: info for info in history if _key(info)}.values():
             key, path = _key(info), self.path(info.step)
-            if key and key not in in_use and not (path.exists() and Folder.read(path).kind is Kind.STOCK):
+            may_make = not path.exists() or (in_use is not None and Folder.read(path).kind is not Kind.STOCK)
+            if key and key not in (in_use or ()) and may_make:
                 self._make(Folder(path, Kind.SAVED, *key), sync=False)
 
     def mark_newest(self, step: int) -> Path:

@@ -118,7 +118,7 @@ def locate(asked: object, output_dir: Path, latest: CheckpointInfo | None) -> Re
 
 
 def means_newest(asked: object, output_dir: Path) -> bool:
-    """Whether it is what `get_last_checkpoint` gives on this node, which may be new or have only old folders."""
+    """Whether it is what `get_last_checkpoint` gives here, where the folders may be missing or old."""
     folders = folders_in(output_dir)
     if asked is None or isinstance(asked, bool):
         return asked is True or (asked is None and not folders)

@@ -93,7 +93,7 @@ class Training:
         # Only an open run knows what other nodes hold, and what is on its remote, for which it needs an id.
         if self._takes_snapshots and self._args.world_size > 1 and checkpointers.has_own_disks(self._open()):
             has_state, history = bool(checkpointers.saves_of(self._open())), self._open().history
-            # A folder that is named may be among the missing, but `get_last_checkpoint` has seen none of them.
+            # This comes first, since `get_last_checkpoint` has seen none of the folders that are missing.
             is_last = on_first_rank(lambda: _resume.means_newest(asked, self._directory))
             on_first_rank(lambda: self._folders and self._folders.make_missing(history()))
             if is_last and has_state:
