@@ -3,11 +3,14 @@
 import json
 import os
 import socket
+import subprocess
+import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import ckptd
 import torch
@@ -31,38 +34,67 @@ STEP_S = 0.5  # for which the processor is idle, as beside a GPU
 LORA_RANK, LORA_WIDTH, LORA_LAYERS = 16, 2048, 16
 ONE_COPY = {"copies": 1}
 
+_T = TypeVar("_T")
 Samples = dict[str, list[float]]
 
 
 def run(bench: Bench) -> None:
+    report = bench.report
+    stall = report.times(
+        f"Stall for 400 MB on each node, every {STEP_S} s",
+        _on_two_nodes(_stalls, bench.scratch),
+        int(STATE_BYTES),
+    )
+    report.at_most("stall with one copy over that without", stall["one copy"] / stall["no copy"], 1.1)
+    links = {
+        "loopback": _on_two_nodes(_rates, bench.scratch),
+        "10 Gbit/s": _rates_on_slower_link(bench.scratch / "slower"),
+    }
+    for link, samples in links.items():
+        seconds = report.times(f"400 MB from one node to the other, {link}", samples, int(STATE_BYTES))
+        for name in ("copy", "restore"):
+            report.at_least(
+                f"{name}, {link}: rate over plain TCP's", seconds["plain TCP"] / seconds[name], 0.7
+            )
+    lora = _on_two_nodes(_lora, bench.scratch)
+    report.figures("A LoRA step, over the state's size", {"": lora})
+    report.at_most("a LoRA step sends beyond its trainable share", lora["sent"] - lora["trainable"], 0.01)
+
+
+def _rates_on_slower_link(scratch: Path) -> Samples:
+    """In a network namespace of its own, whose loopback the kernel slows down."""
+    scratch.mkdir()
+    shape = "ip link set lo up && tc qdisc add dev lo root tbf rate 10gbit burst 2mb latency 50ms"
+    command = ["unshare", "--net", "--map-root-user", "sh", "-c", f'{shape} && exec "$@"', "sh"]
+    samples: Samples = json.loads(
+        subprocess.check_output([*command, sys.executable, "-m", "bench.nodes", scratch])
+    )
+    return samples
+
+
+def _on_two_nodes(measure: Callable[[Path, list[str]], _T], scratch: Path) -> _T:
+    """Returns rank 0's result."""
     with ExitStack() as stack:
         sockets = []
         for _ in range(2):
             stack.enter_context(private_daemon())
             sockets.append(os.environ["CKPTD_SOCKET"])
         with new_processes(2) as processes:
-            (stalls, rates, lora), _ = processes.map(partial(_rank, bench.scratch, sockets), range(2))
-    report = bench.report
-    stall = report.times(f"Stall for 400 MB on each node, every {STEP_S} s", stalls, int(STATE_BYTES))
-    report.at_most("stall with one copy over that without", stall["one copy"] / stall["no copy"], 1.1)
-    seconds = report.times("400 MB from one node to the other", rates, int(STATE_BYTES))
-    for name in ("copy", "restore"):
-        report.at_least(f"{name}: rate over plain TCP's", seconds["plain TCP"] / seconds[name], 0.7)
-    report.figures("A LoRA step, over the state's size", {"": lora})
-    report.at_most("a LoRA step sends beyond its trainable share", lora["sent"] - lora["trainable"], 0.01)
+            results = list(processes.map(partial(_rank, measure, scratch, sockets), range(2)))
+    return results[0]
 
 
-def _rank(scratch: Path, sockets: list[str], rank: int) -> tuple[Samples, Samples, dict[str, float]]:
+def _rank(measure: Callable[[Path, list[str]], _T], scratch: Path, sockets: list[str], rank: int) -> _T:
     os.environ.update(CKPTD_SOCKET=sockets[rank], GLOO_SOCKET_IFNAME="lo")
-    distributed.init_process_group("gloo", f"file://{scratch}/store", rank=rank, world_size=2)
+    distributed.init_process_group("gloo", f"file://{scratch}/{measure.__name__}", rank=rank, world_size=2)
     torch.set_num_threads(1)
     torch.manual_seed(rank)
-    results = _stalls(scratch), _rates(scratch, sockets, rank), _lora(scratch)
+    result = measure(scratch, sockets)
     distributed.barrier()
-    return results
+    return result
 
 
-def _stalls(scratch: Path) -> Samples:
+def _stalls(scratch: Path, _sockets: list[str]) -> Samples:
     state = noise_state(STATE_BYTES)
 
     def step(ours: Run) -> float:
@@ -74,7 +106,7 @@ def _stalls(scratch: Path) -> Samples:
 
     with Run(scratch / "alone") as alone, Run(scratch / "copied", peers=ONE_COPY) as copied:
         return interleave(
-            {"no copy": partial(step, alone), "one copy": partial(step, copied)}, rounds=21, warm_up=5
+            {"no copy": partial(step, alone), "one copy": partial(step, copied)}, rounds=31, warm_up=5
         )
 
 
@@ -85,8 +117,9 @@ def _connect(rank: int) -> socket.socket:
         return socket.create_connection(address[0]) if rank else server.accept()[0]
 
 
-def _rates(scratch: Path, sockets: list[str], rank: int) -> Samples:
+def _rates(scratch: Path, sockets: list[str]) -> Samples:
     """Only rank 0 has a large state, so that all bytes go one way."""
+    rank = distributed.get_rank()
     state = noise_state(STATE_BYTES) if rank == 0 else {"small": torch.randn(9)}
     into = {name: tensor.clone() for name, tensor in state.items()}
     with Run(scratch / "moved") as before:
@@ -128,7 +161,7 @@ def _rates(scratch: Path, sockets: list[str], rank: int) -> Samples:
     return seconds
 
 
-def _lora(scratch: Path) -> dict[str, float]:
+def _lora(scratch: Path, _sockets: list[str]) -> dict[str, float]:
     frozen = {f"{i}.weight": torch.randn(LORA_WIDTH, LORA_WIDTH) for i in range(LORA_LAYERS)}
     trainable: State = {
         f"{i}.{side}.{kind}": torch.randn(LORA_RANK, LORA_WIDTH)
@@ -150,3 +183,7 @@ def _lora(scratch: Path) -> dict[str, float]:
         "trainable": size_bytes(trainable) / whole,
         "sent": (sent[-1] - sent[2]) / (len(sent) - 3) / whole,
     }
+
+
+if __name__ == "__main__":
+    print(json.dumps(_on_two_nodes(_rates, Path(sys.argv[1]))))

@@ -165,7 +165,9 @@ CopyOutcome Copier::exchange(const CheckpointId& id, bool waits_for_room) {
   CopyOutcome outcome = outcome_of(context_.rank(), [&]() -> CopyOutcome {
     const auto view = find_step(context_.session, id);
     if (view && view->state.streamed) fail(ErrorCode::out_of_memory, "the state does not fit in memory");
-    if (view) own = MemoryPart::open(*view, context_.session.ring().segments, {});
+    if (view)
+      own = MemoryPart::open(*view, context_.session.ring().segments,
+                             {is_awaited_ ? context_.copy_threads() : 1});
     return {own ? Kind::kept : Kind::missed};
   });
   const auto offered = own ? server_.offer(Tag::copies, own) : nullptr;

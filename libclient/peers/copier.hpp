@@ -48,6 +48,8 @@ class Copier {
   [[nodiscard]] std::optional<CheckpointId> choose(const Poll& all, bool is_awaited) const;
   // All ranks call it together. With a cause, the keepers write it to their disks too.
   void copy(const CheckpointId& id, const Terms& terms = {});
+  // While a trainer waits, it may hash with as many threads as a capture has.
+  void set_awaited(bool is_awaited) { is_awaited_ = is_awaited; }
   [[nodiscard]] const CheckpointId& floor() const { return floor_; }
   [[nodiscard]] std::vector<Session*> guest_sessions();
   // Unless they are needed, the daemon frees the copies, and the snapshots that were kept for them.
@@ -91,6 +93,7 @@ class Copier {
   std::size_t followed_attempts_ = 0;
   std::set<CopyOutcome::Kind> warned_of_;
 
+  bool is_awaited_ = false;
   std::vector<std::uint32_t> keepers_;
   std::list<Guest> guests_;
 };

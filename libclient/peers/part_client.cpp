@@ -11,8 +11,8 @@
 namespace ckptd {
 namespace {
 
-// One is checked while the next arrives, and the third is asked for by then.
-constexpr std::size_t kMostUnderWay = 3;
+// One is checked while the next arrives. The others keep the link busy while a thread waits for a processor.
+constexpr std::size_t kMostUnderWay = 4;
 // Under a cap, a batch takes about this long.
 constexpr double kBurst_s = 0.1;
 

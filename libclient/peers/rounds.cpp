@@ -111,6 +111,7 @@ Rounds::Poll Rounds::poll() {
 bool Rounds::play(const Poll& all) {
   const Copier::Poll& copies = all.copies;
   copier_.take_note(copies);
+  copier_.set_awaited(waiters_ > 0);
   if (durability_) {
     const bool has_changed = durability_->advance(all.disks, copies.saves > 0, all.is_awaited);
     if (has_changed) changed_at_s_ = context_.threads.now_s();

@@ -1,5 +1,8 @@
 """Restores from other nodes' memory, and the copies that nodes keep for each other."""
 
+import ctypes
+import os
+
 import pytest
 from own_nodes import resumed
 from programs import delete_tree
@@ -120,3 +123,17 @@ def test_a_job_without_a_transport_is_refused_the_keys(make_nodes):
             open_run()
     """
     make_nodes().run([0, 1], script)
+
+
+def test_on_another_layout_not_every_rank_reads_every_manifest(make_nodes):
+    nodes = make_nodes()
+    nodes.run([0] * 6, "with open_run() as c: train(c, [1])")
+    nodes.cut_power()
+    libc = ctypes.CDLL(None)
+    with open(libc.inotify_init1(os.O_NONBLOCK), "rb", buffering=0) as events:
+        (checkpoint,) = nodes.directory(0).glob("checkpoints/*")
+        libc.inotify_add_watch(events.fileno(), bytes(checkpoint), 0x30)  # each opening and closing
+        assert resumed(nodes.run([0] * 3, RESUME)) == (1, ["disk"] * 3)
+        log = events.read(1 << 20)
+    # Rank 0 reads it for all. Only the last rank has a box in it.
+    assert 2 <= log.count(b"rank-5.manifest") <= 4

@@ -64,7 +64,7 @@ std::uint64_t strike_at_every_operation(const PeerCluster::Setup& setup, const N
 }
 
 TEST_CASE("Nodes with disks of their own keep their promises through a fault at each operation") {
-  CHECK(strike_at_every_operation({}, {0, 1, 2, 2}, 401) > 1000);
+  CHECK(strike_at_every_operation({}, {0, 1, 2}, 401) > 1000);
 }
 
 TEST_CASE("Nodes that share a disk keep their promises through a fault at each operation") {
