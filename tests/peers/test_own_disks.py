@@ -8,7 +8,7 @@ import pytest
 from damage import flip
 from own_nodes import resumed
 from programs import ckpt, ckpt_json
-from trainers import MIB, noise
+from trainers import FIXTURES, MIB, noise
 
 OWN_DISKS = {"peers": {"copies": 1}, "storage": {"shared": False}, "retention": {"keep_last": 2}}
 TRAIN = """
@@ -209,3 +209,17 @@ def test_distributed_checkpoint_resumes_by_name_after_the_first_node_is_lost(mak
     nodes.lose(0)
     reports = nodes.run([0, 1], script)
     assert resumed(reports) == (3, ["peer", "memory"]) and reports[0]["weights"] == saved[0]["weights"]
+
+
+def test_stored_directories_of_nodes_resume_without_one_of_them(make_nodes):
+    """The fixture is of a job with ranks 0 and 1 on node 0, rank 2 on node 1 and rank 3 on node 2."""
+    nodes = make_nodes(OWN_DISKS)
+    for node in (1, 2):
+        shutil.copytree(FIXTURES / f"shares-2/node-{node}", nodes.directory(node))
+    script = """
+    with open_run() as c:
+        state = c.restore().state
+        assert state["w"].tolist() == list(range(2, 42)) and state["replica"].tolist() == [2] * 5
+        assert [info.step for info in c.history()] == [1, 2]
+    """
+    nodes.run([1, 2], script)

@@ -43,10 +43,10 @@ void live_with_peers(PeerCluster& cluster, const Nodes& nodes) {
   cluster.close_job(Closing::together);
 }
 
-// CKPTD_STRIDE=1 tries every fault at every operation. Returns the number of operations.
+// CKPTD_PEER_STRIDE=1 tries every fault at every operation. Returns the number of operations.
 std::uint64_t strike_at_every_operation(const PeerCluster::Setup& setup, const Nodes& nodes,
                                         std::uint64_t usual_stride) {
-  const std::uint64_t stride = setting("CKPTD_STRIDE", usual_stride);
+  const std::uint64_t stride = setting("CKPTD_PEER_STRIDE", usual_stride);
   std::uint64_t index = 0;
   for (bool reached = true; reached; index += stride) {
     const std::uint64_t position = index / PeerCluster::kFaultCount;

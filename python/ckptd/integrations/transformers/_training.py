@@ -95,7 +95,7 @@ class Training:
             has_state, history = bool(checkpointers.saves_of(self._open())), self._open().history
             # This comes first, since `get_last_checkpoint` has seen none of the folders that are missing.
             is_last = on_first_rank(lambda: _resume.means_newest(asked, self._directory))
-            on_first_rank(lambda: self._folders and self._folders.make_missing(history()))
+            on_first_rank(lambda: self._folders.make_missing(history()) if self._folders else None)
             if is_last and has_state:
                 return _resume.newest_in(self._directory)
         latest = self._open().latest if self._options.get("run_id") else lambda: None
