@@ -194,6 +194,11 @@ CheckpointInfo Client::wait(const Ticket* ticket, Timeout timeout) {
     fail(ErrorCode::not_found, "step ", ticket->id.step,
          " is not durable, since not all nodes have written their parts");
   if (auto info = info_of_durable(*ticket)) return std::move(*info);
+  if (const auto failure =
+          session_->failure_of(ticket->sequence)) {  // the daemon gave it up before this wait
+    session_->raise_write_failure();
+    throw_error(failure->code, failure->message);
+  }
   fail(ErrorCode::not_found, "the snapshot of step ", ticket->id.step,
        " was replaced before it was written. Wait before the next save, or save with `persist`");
 }

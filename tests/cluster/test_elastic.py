@@ -33,7 +33,7 @@ def test_the_job_resumes_with_the_losses_of_an_unbroken_one(
     job.finish()
 
     steps, resumed = job.events("step"), job.events("resumed", job.fault_time)[0]
-    before = [each for each in steps if each["time"] < resumed["time"] and each["pid"] != resumed["pid"]]
+    before = [each for each in steps if each["time"] < resumed["time"]]
     last_step = before[-1]["step"]
     if fault == "a killed worker":
         assert resumed["source"] == "memory"

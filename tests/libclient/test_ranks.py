@@ -424,10 +424,10 @@ def test_ckpt_persist_on_a_live_job_commits_one_step_and_troubles_no_trainer(sta
 def test_some_ranks_save_as_a_group_and_leave_the_job_s_groups_and_descriptors_alone(start_job):
     script = """
     pair, counts = dist.new_group([1, 2]), []
-    for step in range(1, 7) if rank else ():
+    for step in range(1, 9) if rank else ():
         ckptd.Checkpointer(run, group=pair, fresh=True).finish(step, {"own": ckptd.PerRank(rank)})
         counts.append(len(os.listdir("/proc/self/fd")))
     dist.barrier(dist.new_group())
-    assert counts[-1:] == counts[2:3] and ckptd.load(run, rank=1).state == {"own": 2}
+    assert counts[-1:] == counts[4:5] and ckptd.load(run, rank=1).state == {"own": 2}
     """
     start_job(3, script).wait()

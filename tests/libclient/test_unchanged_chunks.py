@@ -117,7 +117,8 @@ def test_a_buffer_that_another_thread_keeps_writing_is_stored_readably(run):
     ckpt("verify", run)
 
 
-def test_a_shared_chunk_that_is_overwritten_in_the_ring_is_not_stored_and_is_copied_anew(run):
+@pytest.mark.parametrize("waits_late", [False, True])
+def test_a_shared_chunk_that_is_overwritten_in_the_ring_is_not_stored_and_is_copied_anew(run, waits_late):
     state = {"frozen": np.full(MIB, 7, np.uint8)}
     with ckptd.Checkpointer(run) as checkpointer:
         for step in range(6):
@@ -125,8 +126,10 @@ def test_a_shared_chunk_that_is_overwritten_in_the_ring_is_not_stored_and_is_cop
         for link in Path(f"/proc/{ckpt_json('status')['pid']}/fd").iterdir():
             if "ckptd-slot-data" in str(link.resolve()):
                 np.memmap(link, np.uint8, "r+")[4096:] = 0
+        saved = checkpointer.save(6, state, persist=True)
+        wait_until(lambda: not waits_late or run_status(run)["error"])
         with pytest.raises(ckptd.Error, match='"frozen" was overwritten in shared memory'):
-            checkpointer.save(6, state, persist=True).wait()
+            saved.wait()
         with pytest.raises(ckptd.CorruptCheckpoint, match="no whole checkpoint"):
             checkpointer.restore()
         checkpointer.save(7, state, persist=True).wait()

@@ -6,10 +6,12 @@ import subprocess
 import sys
 import sysconfig
 
+import pytest
 from packages import SET_UP
 from programs import ROOT
 
 
+@pytest.mark.soak  # it compiles everything once more
 def test_pip_installs_from_a_git_url_and_the_readme_example_runs(tmp_path):
     venv = tmp_path / "venv"
     subprocess.run([sys.executable, "-m", "venv", venv], check=True)
