@@ -160,7 +160,7 @@ CopyOutcome Copier::follow_attempts(std::uint32_t attempt) {
 }
 
 CopyOutcome Copier::exchange(const CheckpointId& id, bool waits_for_room) {
-  using Kind = CopyOutcome::Kind;
+  using Outcome = CopyOutcome::Kind;
   std::shared_ptr<MemoryPart> own;
   CopyOutcome outcome = outcome_of(context_.rank(), [&]() -> CopyOutcome {
     const auto view = find_step(context_.session, id);
@@ -168,7 +168,7 @@ CopyOutcome Copier::exchange(const CheckpointId& id, bool waits_for_room) {
     if (view)
       own = MemoryPart::open(*view, context_.session.ring().segments,
                              {is_awaited_ ? context_.copy_threads() : 1});
-    return {own ? Kind::kept : Kind::missed};
+    return {own ? Outcome::kept : Outcome::missed};
   });
   const auto offered = own ? server_.offer(Tag::copies, own) : nullptr;
   const std::string own_offer = own ? encode(own->contents()) : "";
@@ -181,9 +181,10 @@ CopyOutcome Copier::exchange(const CheckpointId& id, bool waits_for_room) {
   for (auto& messages : sent) conversation_.finish(std::move(messages));
 
   auto text = offers.begin();
-  for (auto guest = guests_.begin(); guest != guests_.end() && outcome.kind == Kind::kept; ++guest, ++text) {
+  for (auto guest = guests_.begin(); guest != guests_.end() && outcome.kind == Outcome::kept;
+       ++guest, ++text) {
     outcome.add(outcome_of(context_.rank(), [&]() -> CopyOutcome {
-      if (text->empty()) return {Kind::missed};
+      if (text->empty()) return {Outcome::missed};
       const Contents offer = Contents::parse(*text);
       if (PartName::of(offer.header) != PartName{id, own->contents().header.nonce, guest->owner()})
         fail(ErrorCode::corrupt, "rank ", guest->owner(), " has offered another step");

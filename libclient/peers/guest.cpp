@@ -78,11 +78,11 @@ void Guest::share_with_floor(ChunkTable& table) {
 
 CopyOutcome Guest::receive(const Contents& offer, const MemoryPart& own, bool waits_for_room,
                            PartClient& client) {
-  using Kind = CopyOutcome::Kind;
+  using Outcome = CopyOutcome::Kind;
   auto places = chunk_places(offer.description.arrays);
   const ChunkIndex own_index = index_by_hash(own.table());
   ChunkTable table = plan(offer, places, own_index);
-  if (is_sparing() && !is_mostly_replica(offer, places, table)) return {Kind::is_no_replica};
+  if (is_sparing() && !is_mostly_replica(offer, places, table)) return {Outcome::is_no_replica};
   if (find_step(session(), offer.header.id)) return {};
 
   const ChunkTable unshared = table;
@@ -108,21 +108,22 @@ CopyOutcome Guest::receive(const Contents& offer, const MemoryPart& own, bool wa
                         return !std::exchange(table.blocks, {}).empty();
                       }})
           .loan;
-  if (!loan) return {Kind::missed};
+  if (!loan) return {Outcome::missed};
   std::erase_if(places, [&is_placed](const ChunkPlace& place) { return is_placed[place.index]; });
   try {
     fill(offer, std::move(places), table, own, own_index, client);
   } catch (const CorruptCheckpoint&) {
-    return {Kind::missed};  // the owner has reused its slot
+    return {Outcome::missed};  // the owner has reused its slot
   }
   loan->slot().describe(is_sparing() ? offer.header.in_job() : offer.header, description, table);
   loan->publish({.phase = Phase::ready, .sequence = ++last_sequence_, .tentative = true});
   const protocol::Grant grant = session_->grant();
   if (grant.slots > 1) return {};
-  return {Kind::kept, cat("the node of rank ", context_.rank(),
-                          " has room for only one copy of each snapshot, so a node that is lost while that "
-                          "is replaced costs the steps since the last checkpoint. The cause: ",
-                          grant.shortage)};
+  return {Outcome::kept,
+          cat("the node of rank ", context_.rank(),
+              " has room for only one copy of each snapshot, so a node that is lost while that "
+              "is replaced costs the steps since the last checkpoint. The cause: ",
+              grant.shortage)};
 }
 
 void Guest::fill(const Contents& offer, std::vector<ChunkPlace> places, const ChunkTable& table,

@@ -73,17 +73,17 @@ void PartServer::serve() {
 }
 
 void PartServer::answer(const PeerRequest& request) {
-  using Kind = PeerRequest::Kind;
+  using Asked = PeerRequest::Kind;
   Lock lock(mutex_);
   const auto found = parts_.find({request.tag, request.name});
   const auto offered = found != parts_.end() ? found->second.lock() : nullptr;
   lock.unlock();
-  if (request.kind == Kind::chunks) return send_chunks(request, offered ? *offered : nullptr);
-  if (request.kind == Kind::file_bytes) return send_file_bytes(request);
+  if (request.kind == Asked::chunks) return send_chunks(request, offered ? *offered : nullptr);
+  if (request.kind == Asked::file_bytes) return send_file_bytes(request);
   std::string note;
-  if (request.kind == Kind::contents && offered) note = encode((*offered)->contents());
+  if (request.kind == Asked::contents && offered) note = encode((*offered)->contents());
   failure_in([&] {
-    if (Disk* folder = request.kind == Kind::small_file ? folder_with(request) : nullptr)
+    if (Disk* folder = request.kind == Asked::small_file ? folder_with(request) : nullptr)
       note = read_file(*folder, request.path, limits::kManifestBytes).value_or("");
   });
   for (Message& message : context_.messenger.send_note(request.from, request.tag, note))

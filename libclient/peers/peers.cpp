@@ -9,7 +9,7 @@ namespace {
 
 constexpr double kHookPeriod_s = 0.05;
 // For what the caller has not asked for, and can do without.
-constexpr double kMoment_s = 2;
+constexpr double kShortWait_s = 2;
 constexpr std::size_t kMostWarnings = 16;
 
 }  // namespace
@@ -176,7 +176,7 @@ void Peers::flush(Timeout timeout) {
     return state.calm_saves >= saves || state.calm_rounds > calm_rounds + 1;
   };
   if (!own_disks() && context_.config.copies == 0) {
-    const auto failure = failure_in([&] { wait(is_copied, "the other nodes", timeout, kMoment_s); });
+    const auto failure = failure_in([&] { wait(is_copied, "the other nodes", timeout, kShortWait_s); });
     if (failure && failure->code != ErrorCode::timeout) throw_error(failure->code, failure->message);
     return;
   }
@@ -274,7 +274,7 @@ void Peers::close(bool together, bool copies_are_needed) {
   if (together) {
     rounds_->leave();
     failure_in(
-        [this] { wait([](const Rounds::State&) { return false; }, "the other ranks", {}, kMoment_s); });
+        [this] { wait([](const Rounds::State&) { return false; }, "the other ranks", {}, kShortWait_s); });
   }
   rounds_->stop();
   rounds_->copier().close(copies_are_needed);

@@ -29,7 +29,7 @@ namespace ckptd::fuzz {
 namespace {
 
 constexpr std::size_t kLongest = 32 * kKiB;
-constexpr std::size_t kSlotHeaderBytes = 72 + sizeof(SnapshotHeader);  // up to the ids of its blocks
+constexpr std::size_t kSlotHeaderBytes = 64 + sizeof(SnapshotHeader);  // up to the ids of its blocks
 
 std::pair<Fd, Fd> socket_pair() {
   std::array<int, 2> ends{};

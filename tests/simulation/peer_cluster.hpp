@@ -90,7 +90,7 @@ class PeerCluster final : public Machines {
   double cut_at_s_ = 0;
   std::set<std::size_t> used_nodes_;
   std::int64_t step_ = 0;
-  std::int64_t scheduled_ = 0;  // none comes twice, since a job does not persist the step that it resumed
+  std::int64_t scheduled_ = 0;    // none comes twice, since a job does not persist the step that it resumed
   std::int64_t last_serial_ = 0;  // that this job has saved, if no rank skipped it
   bool last_is_owed_ = false;
   std::vector<Promise> promises_;

@@ -127,7 +127,8 @@ void live_among_faults_until(std::uint64_t wanted_crashes, std::optional<std::ui
   Tally total;
   const std::uint64_t first = setting("CKPTD_SEED", 0);
   std::uint64_t seed = first;
-  for (; total.crashes < setting("CKPTD_CRASHES", wanted_crashes); ++seed) {
+  const std::uint64_t wanted = setting("CKPTD_CRASHES", wanted_crashes);
+  for (; total.crashes < wanted || (total.restores_from_peers == 0 && seed < first + 20); ++seed) {
     INFO("replay with CKPTD_SEED=" << seed << " CKPTD_TRACE=1");
     Tally tally;
     REQUIRE_NOTHROW(tally = live_among_faults(seed, copies));
