@@ -27,6 +27,7 @@ bool is_plain_tensor(const Value& node) {
 std::string what_is(const Value& node) {
   if (node.tag() == tags::kSkipped) return "each rank's own";
   if (node.tag() == tags::kGraph) return "a graph";
+  if (node.tag() == tags::kEngine) return "DeepSpeed's training state";
   if (node.tag().starts_with(tags::kOpaque)) return node.tag().substr(tags::kOpaque.size());
   return std::string(kind_name(node.is(Kind::tensor) ? Kind::bytes : node.kind()));
 }
@@ -55,7 +56,7 @@ std::vector<std::string> model_keys(const Value& state) {
 
 class Selector {
  public:
-  Selector(std::span<const std::string> keys, char separator) : keys_(keys), separator_(separator) {}
+  Selector(std::span<const std::string> keys, bool as_model) : keys_(keys), as_model_(as_model) {}
 
   Selection run(const Merged& merged) {
     visit(merged.tree, "", true);
@@ -87,7 +88,9 @@ class Selector {
     const bool inside = keys_.covers(path_) || (leads_on && withheld);
     keys_.note_found(path_);
     if (withheld) keys_.note_found_below(path_);
-    if (is_open(node) && (inside || leads_on)) return visit_children(node, name, above_names, inside);
+    const bool is_no_weight = as_model_ && node.tag() == tags::kEngine && !leads_on;
+    if (is_open(node) && !is_no_weight && (inside || leads_on))
+      return visit_children(node, name, above_names, inside);
     if (!inside) return;
     withheld_ = withheld_ || withheld;
     if (is_plain_tensor(node)) {
@@ -102,7 +105,7 @@ class Selector {
     const std::size_t left_out = out_.left_out.size();
     for_each_child(node, [&](const Value& key, const Value& child) {
       const PathScope scope(path_, key);
-      visit(child, above_names ? value_text(key) : cat(name, separator_, value_text(key)),
+      visit(child, above_names ? value_text(key) : cat(name, as_model_ ? '.' : '/', value_text(key)),
             above_names && keys_.holds_all(path_));
     });
     // A subtree without tensors, such as a scheduler, is reported once, and not for each of its values.
@@ -113,7 +116,7 @@ class Selector {
   }
 
   KeySet keys_;
-  char separator_;
+  bool as_model_;
   std::string path_;
   bool withheld_ = false;
   Selection out_;
@@ -144,7 +147,7 @@ void unwrap(Selection& selection) {
 
 Selection select_tensors(const Merged& merged, std::vector<std::string> keys, bool as_model) {
   if (as_model && keys.empty()) keys = model_keys(merged.tree);
-  Selection selection = Selector(keys, as_model ? '.' : '/').run(merged);
+  Selection selection = Selector(keys, as_model).run(merged);
   if (as_model) unwrap(selection);
   std::map<std::string_view, std::string_view> paths;
   for (const Selected& tensor : selection.tensors) {

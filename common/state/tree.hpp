@@ -16,10 +16,11 @@ inline constexpr std::string_view kOpaque =
     "value:";  // starts the tag of what is replaced whole, never filled
 inline constexpr std::string_view kGenerator = "generator";
 inline constexpr std::string_view kOptimizer = "optimizer:";  // followed by the optimizer's type
+inline constexpr std::string_view kEngine = "deepspeed";      // what an engine holds besides its model
 
 inline constexpr std::string_view kShards = "shards";  // a list of one rank's boxes of one tensor
 // These occur only during a restore, never in a file.
-inline constexpr std::string_view kLike = "ckptd.like";  // a box, for the tensors of that full shape in here
+inline constexpr std::string_view kLike = "ckptd.like";  // boxes, for the tensors of that full shape in here
 inline constexpr std::string_view kOpen = "ckptd.open";  // the checkpoint decides the structure
 inline constexpr std::string_view kExact = "ckptd.exact";  // keys or length must match
 inline constexpr std::string_view kHint = "ckptd.hint";    // these two: see libclient/restore/hints.hpp

@@ -103,11 +103,15 @@ bool has_same_entries(const Value& saved, const Value& into) {
 // PyTorch's name for the device of a tensor that has a shape and no memory.
 bool is_on_meta(const Tensor& tensor) { return tensor.device == "meta"; }
 
+std::span<const Value> boxes_of(const Value& like) {
+  return like.tag() == tags::kLike && like.is(Kind::list) ? like.as_list() : tensor_pieces(like);
+}
+
 // Has a saved tensor stand for the boxes that `like` has.
 void cut(Value& saved, const Value& like) {
   const Value first = tensor_pieces(saved)[0];
   List boxes;
-  for (const Value& piece : tensor_pieces(like)) {
+  for (const Value& piece : boxes_of(like)) {
     const Tensor& wanted = piece.as_tensor();
     Tensor box = first.as_tensor();
     if (box.shape != wanted.shape) box.strides.clear();
@@ -237,7 +241,8 @@ class Planner {
         const auto pieces = tensor_pieces(value);
         if (pieces.empty() || placeholder_of(pieces[0].as_tensor()).is_bytes) continue;
         const Shape& full_shape = full_shape_of(pieces[0].as_tensor());
-        if (!full_shape.empty() && full_shape == full_shape_of(like.as_tensor())) cut(value, like);
+        if (!full_shape.empty() && full_shape == full_shape_of(boxes_of(like)[0].as_tensor()))
+          cut(value, like);
       }
     }
     match(saved, nullptr, true);

@@ -22,9 +22,15 @@ def is_torch(value: object, name: str) -> bool:
     return isinstance(value, cls)
 
 
+def dtensor_class() -> Any:
+    """None unless it has been imported. PyTorch 2.4 has it in a private package."""
+    public = getattr(imported("torch.distributed.tensor"), "DTensor", None)
+    return public or getattr(imported("torch.distributed._tensor"), "DTensor", None)
+
+
 def is_dtensor(value: object) -> bool:
-    module = imported("torch.distributed.tensor")
-    return module is not None and isinstance(value, module.DTensor)
+    cls = dtensor_class()
+    return cls is not None and isinstance(value, cls)
 
 
 def is_numpy(value: object) -> bool:

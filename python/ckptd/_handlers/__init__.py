@@ -14,7 +14,9 @@ from ckptd._handlers import registry
 # The first handler that matches a value gets it, so a special case comes before the general one.
 _KINDS = (
     "registered",
+    "engines",
     "dtensors",
+    "sharded_tensors",
     "tensor_subclasses",
     "tensors",
     "jax_arrays",

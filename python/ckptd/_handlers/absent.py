@@ -7,7 +7,7 @@ from typing import Any
 from ckptd._core.frameworks import imported
 from ckptd._core.nodes import UnstorableError
 
-_CURE = "Put the parameters' shards in the state, or a state dict for which they were gathered"
+_CURE = "Put the DeepSpeed engine or the parameters' shards in the state, or a state dict with gathered ones"
 
 
 def _empty_keys(state: Mapping[Any, Any]) -> Iterator[str]:

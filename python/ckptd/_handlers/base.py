@@ -31,6 +31,8 @@ class ParameterNames(NamedTuple):
 class Packing(Protocol):
     """What a handler sees of the `Packer`: the options of one walk over a state, and what it collects."""
 
+    root: Any
+    """The whole state."""
     allow_pickle: bool
     among_ranks: bool
     """Whether other ranks save their parts of the same state."""

@@ -18,7 +18,7 @@ class Packer:
     """
 
     def __init__(self, root: Any, *, allow_pickle: bool, target: bool, among_ranks: bool = False) -> None:
-        self._root = root
+        self.root = root
         self._target = target
         self.allow_pickle = allow_pickle
         self.among_ranks = among_ranks
@@ -35,7 +35,7 @@ class Packer:
 
     @functools.cached_property
     def parameter_names(self) -> ParameterNames:
-        return modules.parameter_names(self._root)
+        return modules.parameter_names(self.root)
 
     def has_mesh_of(self, axes: int) -> bool:
         return self.mesh is not None and len(self.mesh.axis_sizes) >= axes

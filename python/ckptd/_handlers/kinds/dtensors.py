@@ -5,7 +5,7 @@ import functools
 import math
 from typing import Any
 
-from ckptd._core.frameworks import imported, is_dtensor
+from ckptd._core.frameworks import dtensor_class, is_dtensor
 from ckptd._core.nodes import Loaded, Staged, UnstorableError
 from ckptd._core.shards import DeviceMesh, Shard
 from ckptd._handlers.base import AllGather, ArrayHandler, Packing, Unpacking
@@ -72,7 +72,7 @@ def split_like(like: Any, local: Any) -> Any:
     place = like.device_mesh.device_type if like._local_tensor.is_meta else like._local_tensor.device
     spec = dataclasses.replace(like._spec, tensor_meta=like._spec.tensor_meta._replace(dtype=local.dtype))
     local = local.detach().to(place)
-    return imported("torch.distributed.tensor").DTensor(local, spec, requires_grad=False)
+    return dtensor_class()(local, spec, requires_grad=False)
 
 
 def own_box(like: Any, boxes: shards.Boxes) -> Any:
