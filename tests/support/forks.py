@@ -3,13 +3,16 @@
 import importlib
 import itertools
 import json
+import math
 import os
 import signal
 import subprocess
 import sys
+import time
 import traceback
 
 _DEADLINE_S = 600
+_GRACE_S = 3
 
 
 class Forks:
@@ -54,6 +57,21 @@ def _child(module, log, function, arguments, environment):
         os._exit(status)
 
 
+def _statuses(children):
+    """Once one has raised, those that wait for it in vain are ended."""
+    statuses, deadline = {}, math.inf
+    while len(statuses) < len(children):
+        child, status = os.waitpid(-1, os.WNOHANG)
+        if child:
+            statuses[child] = os.waitstatus_to_exitcode(status)
+            deadline = min(deadline, time.monotonic() + _GRACE_S) if statuses[child] == 1 else deadline
+            continue
+        for child in set(children) - statuses.keys() if time.monotonic() > deadline else ():
+            os.kill(child, signal.SIGKILL)
+        time.sleep(0.01)
+    return [statuses[child] for child in children]
+
+
 def _serve(name):
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
@@ -61,8 +79,7 @@ def _serve(name):
     for line in sys.stdin:
         log, function, arguments, environments = json.loads(line)
         children = [os.fork() or _child(module, log, function, arguments, each) for each in environments]
-        statuses = [os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) for child in children]
-        print(json.dumps(statuses), file=answers, flush=True)
+        print(json.dumps(_statuses(children)), file=answers, flush=True)
 
 
 if __name__ == "__main__":

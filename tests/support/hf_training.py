@@ -174,7 +174,9 @@ def supervised_fine_tuning(parts):
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizers.Tokenizer(words), eos_token="0"
     )
-    tokens = datasets.Dataset.from_list([{"input_ids": row["input_ids"].tolist()} for row in rows(18, 1)])
+    tokens = datasets.Dataset.from_list(
+        [{"input_ids": row["input_ids"].tolist()} for row in parts["train_dataset"]]
+    )
     own = {"train_dataset": tokens, "eval_dataset": None, "processing_class": tokenizer}
     return trl.SFTTrainer, trl.SFTConfig, {**parts, **own}
 
@@ -326,11 +328,9 @@ def assert_refusals(output_dir):
         with pytest.raises(error, match=message):
             trainer.train(resume)
 
-    # Neither can start without a GPU, so the Trainer's own flags stand in.
-    refused("does not cover DeepSpeed", is_deepspeed_enabled=True)
-    refused("does not cover FSDP", is_fsdp_enabled=True)
+    refused("does not cover FSDP on XLA", is_fsdp_xla_enabled=True)
+    refused("does not cover tensor parallelism", is_distributed_loading_by_transformers=True)
     refused("does not cover hyperparameter_search", hp_search_backend="optuna")
-    refused("does not cover save_on_each_node", arguments={"save_on_each_node": True})
     refused("does not cover a hub_strategy", arguments={"push_to_hub": True, "hub_strategy": "checkpoint"})
     refused("some of config, run_id", ckptd_options={"fresh": True})
     refused("a dict of tables", ckptd_options={"config": "ckptd.toml"})

@@ -1,13 +1,17 @@
 """What the adapters take from their frameworks without a public hook. A failure here means that one moved."""
 
+import importlib.metadata
 import inspect
 import io
 import re
 import threading
+from pathlib import Path
 
+import ckptd
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from ckptd.integrations._kit import versions
 from ckptd.integrations.dcp import _compat as dcp_compat
 from ckptd.integrations.lightning import _compat as lightning_compat
 from lightning.pytorch import Trainer
@@ -69,12 +73,14 @@ def named_parameters(function):
 
 def test_the_stock_trainer_still_has_and_calls_every_method_that_is_overridden():
     import transformers
-    from ckptd.integrations.transformers import Trainer
+    from ckptd.integrations.transformers import Trainer, _compat
 
     source = inspect.getsource(transformers.Trainer)
     overrides = {name: value for name, value in vars(Trainer).items() if inspect.isfunction(value)}
     assert "_save_checkpoint" in overrides
     for name, override in overrides.items():
+        if name in _compat.STAGES_OF_LOOP and not _compat.HAS_STAGES:
+            continue
         ours = named_parameters(override)
         assert named_parameters(getattr(transformers.Trainer, name))[: len(ours)] == ours, name
         assert not name.startswith("_") or re.search(rf"self\.{name}\b", source), name
@@ -90,3 +96,22 @@ def test_the_stock_trainer_and_the_trackers_still_set_the_private_attributes_tha
     for owner, names in [(transformers.Trainer, of_trainer), (integration_utils, _compat.UPLOAD_SWITCHES)]:
         source = inspect.getsource(owner)
         assert [name for name in names if not re.search(rf"self\.{name}(: .+)? = ", source)] == []
+
+
+@pytest.mark.parametrize(
+    "adapter", ["accelerate", "dcp", "deepspeed", "lightning", "ray", "torchtitan", "transformers"]
+)
+def test_each_adapter_asks_for_the_versions_that_its_extra_declares(adapter, monkeypatch):
+    """The check comes before any import of the framework."""
+    declared = [
+        each for each in importlib.metadata.requires("ckptd") if re.search(f"extra == .{adapter}.", each)
+    ]
+    oldest = dict(re.match(r"(\w+)[^>]*>= ?([\d.]+)", each).groups() for each in declared)
+    source = (Path(ckptd.__file__).parent / "integrations" / adapter / "__init__.py").read_text()
+    assert oldest
+    for package, needed in oldest.items():
+        monkeypatch.setattr(importlib.metadata, "version", (oldest | {package: "0.3.9+cpu"}).get)
+        with pytest.raises(ImportError, match=f"works with {package} {needed} and later, and 0.3.9"):
+            exec(source, {"__name__": f"ckptd.integrations.{adapter}"})
+        monkeypatch.setattr(importlib.metadata, "version", {package: "100.0.dev0"}.get)
+        versions.require(adapter, **{package: needed})

@@ -17,6 +17,19 @@ from ckptd._handlers.registry import round_trips
 _SAVED = "ckptd.torch_save"
 
 
+class Encoded:
+    """Stands for an object with a state dict that may hold anything. The arguments are as for `decode`."""
+
+    def __init__(self, owner: Any, weights_only: bool | None, opt_in: str) -> None:
+        self._owner, self._weights_only, self._opt_in = owner, weights_only, opt_in
+
+    def state_dict(self) -> Any:
+        return encode(self._owner.state_dict())
+
+    def load_state_dict(self, state: Any) -> None:
+        self._owner.load_state_dict(decode(state, self._weights_only, self._opt_in))
+
+
 def serialise(value: Any) -> io.BytesIO:
     buffer = io.BytesIO()
     torch.save(value, buffer)

@@ -56,6 +56,10 @@ def find(directory: Path) -> OpenRun | None:
     return None
 
 
+def find_all() -> list[OpenRun]:
+    return list(_own_runs().values())
+
+
 def add(run: OpenRun) -> None:
     """It stays open until `close`, or until exit, where a failure to close it makes the exit status 1."""
     if os.getpid() not in _runs:

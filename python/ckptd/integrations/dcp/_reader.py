@@ -20,6 +20,7 @@ from ckptd._core.history import CheckpointInfo, PathLike, RunHistory, Step
 from ckptd._handlers.kinds.shards import Boxes
 from ckptd._restore import Restored, load
 from ckptd.integrations._kit import checkpointers, objects
+from ckptd.integrations._kit.ranks import job_size
 from ckptd.integrations.dcp import _hooks, _names, _runs
 from ckptd.integrations.dcp import _layout as layout
 from ckptd.integrations.dcp._layout import INDEX, Entry
@@ -79,7 +80,7 @@ class StorageReader(storage.StorageReader):
         if isinstance(self._run, Checkpointer):
             return self._run
         try:
-            return _runs.open_run(self._run, _runs.job_size()).checkpointer
+            return _runs.open_run(self._run, job_size()).checkpointer
         except checkpointers.RunHeldError as error:
             raise checkpointers.RunHeldError(f"{error}, or pass read_only=True") from error
 

@@ -5,8 +5,6 @@ import weakref
 from collections.abc import Set
 from pathlib import Path
 
-import torch.distributed as dist
-
 from ckptd._checkpointer import Checkpointer
 from ckptd._core.errors import Error
 from ckptd._core.history import PathLike
@@ -69,10 +67,6 @@ def open_run(directory: Path, ranks: int) -> Run:
         run = Run(directory, world_size=ranks)
         open_runs.add(run)
     return run
-
-
-def job_size() -> int:
-    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
 
 def checked(run: PathLike | Checkpointer) -> Path | Checkpointer:

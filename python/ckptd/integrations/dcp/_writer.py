@@ -20,6 +20,7 @@ from ckptd._core.arguments import whole_number
 from ckptd._core.errors import Error
 from ckptd._core.history import PathLike
 from ckptd.integrations._kit import checkpointers, objects
+from ckptd.integrations._kit.ranks import job_size
 from ckptd.integrations.dcp import _hooks, _names, _runs
 from ckptd.integrations.dcp import _layout as layout
 from ckptd.integrations.dcp._async_capture import AsyncCapture
@@ -161,12 +162,12 @@ class StorageWriter(storage.StorageWriter, AsyncStager):
         run = self._run
         if isinstance(run, Checkpointer) and ranks in (None, checkpointers.world_size_of(run)):
             return None, run
-        if isinstance(run, Path) and ranks in (None, 1, _runs.job_size()):
-            opened = _runs.open_run(run, ranks or _runs.job_size())
+        if isinstance(run, Path) and ranks in (None, 1, job_size()):
+            opened = _runs.open_run(run, ranks or job_size())
             if ranks in (None, checkpointers.world_size_of(opened.checkpointer)):
                 return opened, opened.checkpointer
         raise Error(
-            f"{ranks} of the job's {_runs.job_size()} ranks save, and the run is not open on just those. "
+            f"{ranks} of the job's {job_size()} ranks save, and the run is not open on just those. "
             "In place of its directory, pass a Checkpointer with their `group`, or with world_size=1"
         )
 

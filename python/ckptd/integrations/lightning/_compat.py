@@ -3,12 +3,11 @@
 tests/python/integrations/test_compat.py fails when one of them changes it.
 """
 
+import inspect
 import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
-
-from lightning.pytorch.strategies import ModelParallelStrategy
 
 from ckptd._core.frameworks import imported
 from ckptd.integrations._kit.compat import locals_of_caller
@@ -34,9 +33,16 @@ def current_torch_load() -> LoadCall:
     return LoadCall(path, arguments.get("map_location"), bool(arguments.get("weights_only")))
 
 
-def saves_shards(strategy: ModelParallelStrategy) -> bool:
-    """Its argument `save_distributed_checkpoint`, for which it has no public attribute."""
-    return strategy._save_distributed_checkpoint
+def saves_shards(strategy: Any) -> bool:
+    """Its argument `state_dict_type` or `save_distributed_checkpoint`, which has no public attribute."""
+    if hasattr(strategy, "_state_dict_type"):
+        return bool(strategy._state_dict_type == "sharded")
+    return bool(strategy._save_distributed_checkpoint)
+
+
+def weights_only_for(load: Callable[..., Any], weights_only: bool | None) -> dict[str, Any]:
+    """The argument for one of Lightning's loaders, which take it from 2.6 on."""
+    return {"weights_only": weights_only} if "weights_only" in inspect.signature(load).parameters else {}
 
 
 def intercept_ckpt_path(trainer: Any, choose: Callable[[Any], Any]) -> None:
@@ -52,6 +58,11 @@ def intercept_ckpt_path(trainer: Any, choose: Callable[[Any], Any]) -> None:
         connector._restore_modules_and_callbacks(choose(checkpoint_path), *args, **kwargs)
 
     connector._restore_modules_and_callbacks = restore
+
+
+def last_saved_step(callback: Any) -> int:
+    """Of a ModelCheckpoint."""
+    return int(callback._last_global_step_saved)
 
 
 def is_for_requeue(path: Path) -> bool:

@@ -5,6 +5,7 @@ So the old file's checkpoint stays in the run until it is, and a crash in betwee
 """
 
 import contextlib
+import itertools
 import os
 import shutil
 import time
@@ -12,42 +13,69 @@ import uuid
 import warnings
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ckptd._checkpointer import Save
 from ckptd._core.history import CheckpointInfo
-from ckptd.integrations._kit import checkpointers, files, open_runs
+from ckptd.integrations._kit import checkpointers, files, open_runs, options
 from ckptd.integrations._kit.files import RUN
-from ckptd.integrations.lightning._pointers import Pointer, checkpoints_by_token
+from ckptd.integrations.lightning._pointers import SNAPSHOT, Pointer, checkpoints_by_token
 
 # A directory in the run, with a tombstone for each removed file whose checkpoint is still there. A tombstone
 # is named after that file's token. Until the save that displaced the file is durable, it holds that save's.
 _TOMBSTONES = "removed-files"
-_KEEP_ALL = {"keep_last": 2**31 - 1, "max_size": "off"}
 
 
 class Folder(open_runs.OpenRun):
     """The open run in the folder `root`. If it is `sharded`, all ranks open it and save together."""
 
-    def __init__(self, root: Path, config: Mapping[str, Any], sharded: bool) -> None:
+    def __init__(self, root: Path, given: Mapping[str, Any], sharded: bool) -> None:
+        config = options.with_retention(given["config"], options.REMOTE_KEEP_LAST)
         super().__init__(
-            root / RUN,
-            config={**config, "retention": _KEEP_ALL},
-            fresh=True,
-            world_size=None if sharded else 1,
+            root / RUN, **{**given, "config": config}, fresh=True, world_size=None if sharded else 1
         )
+        self.last_step = 0
         self.root, self.sharded = root, sharded
         self.last_token = ""
         self._uuid = files.uuid_of(self.directory)
         self._cleaner = ThreadPoolExecutor(1, "ckptd-cleanup")
         self._cleanup: Future[None] | None = None
 
-    def save(self, path: Path, step: int, state: Any, *, resumable: bool, writes_file: bool) -> None:
-        """Captures the state for the file at `path`. Of several ranks, only one `writes_file`."""
+    def _describe(self, path: Path, step: int, notes: Mapping[str, Any]) -> tuple[Pointer, dict[str, Any]]:
         name = path.relative_to(self.root)
         pointer = Pointer(uuid.uuid4().hex, step, time.time(), len(name.parts) - 1, self._uuid)
-        metadata = {"file": name, "token": pointer.token, "resumable": resumable, "sharded": self.sharded}
+        return pointer, {"file": name, "token": pointer.token, "sharded": self.sharded, **notes}
+
+    def snapshot(self, step: int, state: Any, metrics: Mapping[str, Any], writes_file: bool) -> None:
+        """Between saves. The policy decides whether it goes to disk."""
+        pointer, metadata = self._describe(self.root / SNAPSHOT, step, {"resumable": True})
+        if (
+            not self.checkpointer.save(step, state, metrics=metrics, metadata=metadata).skipped
+            and writes_file
+        ):
+            self._write_unsynced(self.root / SNAPSHOT, pointer)
+
+    @staticmethod
+    def _write_unsynced(path: Path, pointer: Pointer) -> None:
+        staged = path.with_name(".ckptd-pointer")
+        staged.write_bytes(pointer.file_content())
+        staged.replace(path)
+
+    def point_snapshot_to(self, info: CheckpointInfo) -> None:
+        self._write_unsynced(self.root / SNAPSHOT, replace(self._pointer_to(info), depth=0))
+
+    def saves(self) -> list[CheckpointInfo]:
+        """With those that are only in memory or on the remote. All its ranks ask together."""
+        return [
+            info for info in checkpointers.saves_of(self.checkpointer) if "token" in (info.metadata or ())
+        ]
+
+    def save(self, path: Path, step: int, state: Any, notes: Mapping[str, Any], writes_file: bool) -> None:
+        """Captures the state for the file at `path`. Of several ranks, only one `writes_file`."""
+        pointer, metadata = self._describe(path, step, notes)
+        self.last_step = step
         if not writes_file:
             self.last_save = self.checkpointer.save(step, state, metadata=metadata, persist=True)
             return
@@ -112,23 +140,36 @@ class Folder(open_runs.OpenRun):
 
     def _clean_up(self, save: Save, changed: Path, tombstones: list[Path]) -> None:
         """Whatever fails here, or is cut short by a crash, is done after a later save."""
-        save.wait()
+        durable = save.wait()
         files.sync([changed])
         for tombstone in tombstones:
             with contextlib.suppress(FileNotFoundError):
                 os.truncate(tombstone, 0)  # the removal is final now
         checkpoints = self._checkpoints()
-        unused = self._unused(checkpoints, {tombstone.name for tombstone in tombstones})
+        removed = {tombstone.name for tombstone in tombstones} | self._outlived(checkpoints, durable)
+        unused = self._unused(checkpoints, removed)
         checkpointers.remove_checkpoints(self.checkpointer, [info.path.name for info in unused if info.path])
         for tombstone in tombstones:
             if tombstone.name not in checkpoints:
                 tombstone.unlink(missing_ok=True)
 
+    def _outlived(self, checkpoints: dict[str, CheckpointInfo], save: CheckpointInfo) -> set[str]:
+        """Those before `save` that no hook removes: snapshots, and files that a Fabric script deleted."""
+        before = itertools.takewhile(lambda info: info.path != save.path, checkpoints.values())
+        return {
+            info.metadata["token"]
+            for info in before
+            if info.metadata["file"] == SNAPSHOT
+            or (info.metadata.get("fabric") and not (self.root / info.metadata["file"]).exists())
+        }
+
     def _unused(self, checkpoints: dict[str, CheckpointInfo], removed: set[str]) -> list[CheckpointInfo]:
         """Those whose file was overwritten or removed, unless the user has copied or renamed it before."""
         newest_of_file = {info.metadata["file"]: token for token, info in checkpoints.items()}
         used = set(newest_of_file.values()) - removed
-        unused = {token: info for token, info in checkpoints.items() if token not in used}
+        unused = {
+            token: info for token, info in checkpoints.items() if token not in used and not info.temporary
+        }
         for folder in {self.root, *((self.root / info.metadata["file"]).parent for info in unused.values())}:
             for path in folder.iterdir() if unused and folder.is_dir() else ():
                 with contextlib.suppress(FileNotFoundError, PermissionError):
@@ -152,12 +193,12 @@ def find_folder(run: Path) -> Folder | None:
     return found if isinstance(found, Folder) else None
 
 
-def open_folder(root: Path, config: Mapping[str, Any], sharded: bool) -> Folder:
+def open_folder(root: Path, given: Mapping[str, Any], sharded: bool) -> Folder:
     """The one that is open there already, if it is open on the same ranks."""
     folder = find_folder(root / RUN)
     if folder is None or folder.sharded != sharded:
         open_runs.close(root / RUN)
-        folder = Folder(root, config, sharded)
+        folder = Folder(root, given, sharded)
         open_runs.add(folder)
     return folder
 

@@ -1,5 +1,6 @@
 """Where the parts of Lightning's checkpoint dict lie in a state tree."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,18 +15,36 @@ REST = "trainer"  # all other keys of the checkpoint, under one so that they can
 _VERSIONS = "ckptd.module_versions"  # within REST, in format version 1: the `_metadata` of the weights
 
 
+def is_fabrics(checkpoint: dict[str, Any]) -> bool:
+    """Whether it is a dict of the user's, and none that a Trainer has made."""
+    return "pytorch-lightning_version" not in checkpoint
+
+
+def step_of(checkpoint: dict[str, Any], name: str) -> int | None:
+    """Fabric knows no step, so it is a usual key's value, or else the last number in the file's name."""
+    counts = (checkpoint.get(key) for key in ("global_step", "step", "step_count", "iter_num", "iteration"))
+    in_name = map(int, re.findall(r"(?<![\d.])\d{1,18}(?!\.?\d)", name)[-1:])
+    return next((count for count in (*counts, *in_name) if type(count) is int and count >= 0), None)
+
+
 def to_state(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """It shares the checkpoint's tensors."""
+    """It shares the checkpoint's tensors. Fabric's keys stay on top, so `ckpt export` finds "model"."""
+    if is_fabrics(checkpoint):
+        return dict(objects.encode(checkpoint))
     rest = dict(checkpoint)
     state = {key: rest.pop(key) for key in (WEIGHTS, OPTIMIZERS) if key in rest}
     encoded: dict[str, Any] = objects.encode({**state, REST: rest})
     return encoded
 
 
+def decode(state: Any, map_location: Any, weights_only: bool | None) -> Any:
+    return objects.decode(state, weights_only, "pass weights_only=False", map_location)
+
+
 def to_checkpoint(state: dict[str, Any], map_location: Any, weights_only: bool | None) -> dict[str, Any]:
     """Undoes `to_state`, in place. The other arguments apply to pickled objects, as in torch.load."""
     state.update(state.pop(REST))
-    checkpoint: dict[str, Any] = objects.decode(state, weights_only, "pass weights_only=False", map_location)
+    checkpoint: dict[str, Any] = decode(state, map_location, weights_only)
     versions = checkpoint.pop(_VERSIONS, None)
     if versions is not None and hasattr(checkpoint[WEIGHTS], "__dict__"):
         checkpoint[WEIGHTS]._metadata = versions
@@ -35,6 +54,8 @@ def to_checkpoint(state: dict[str, Any], map_location: Any, weights_only: bool |
 def load_whole(info: CheckpointInfo, map_location: Any, weights_only: bool | None) -> dict[str, Any]:
     """The checkpoint dict with whole tensors and rank 0's values, on any rank."""
     state = checkpointers.load_checkpoint(info, Place(0, None), lambda device: _device(device, map_location))
+    if info.metadata.get("fabric"):
+        return dict(decode(state, map_location, weights_only))
     return to_checkpoint(state, map_location, weights_only)
 
 

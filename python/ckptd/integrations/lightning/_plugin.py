@@ -19,7 +19,8 @@ class CheckpointIO(plugins.CheckpointIO):
 
     Their files are small, and point into the run `_ckptd` in the callback's `dirpath`. Files elsewhere, and
     those with only weights, stay ordinary. With `directory`, all files below it point into one run there.
-    `config` is as for `Checkpointer`, without retention, which is Lightning's, and without a remote.
+    Under Fabric, each file points into the run beside it. `config` is as for `Checkpointer`, without
+    retention, which is Lightning's, and without a remote, which ckptd's `ModelCheckpoint` takes.
     """
 
     def __init__(self, directory: PathLike | None = None, *, config: Mapping[str, Any] | None = None) -> None:
@@ -28,11 +29,15 @@ class CheckpointIO(plugins.CheckpointIO):
         if "retention" in (config or {}):
             raise Error("config cannot set retention, since ModelCheckpoint decides what is kept")
         if "remote" in (config or {}):
-            raise Error("config cannot set a remote, which would lack the .ckpt files that lead to the run")
+            raise Error(
+                "config cannot set a remote. Give it to ckptd's ModelCheckpoint, which resumes from it"
+            )
         if directory is not None and local_path(directory) is None:
             raise Error(f'ckptd needs a directory on a mounted file system, not "{directory}"')
         self._directory = None if directory is None else Path(directory).expanduser().resolve()
         self._config = dict(config or {})
+        self._remotes: dict[Path, dict[str, Any]] = {}  # by folder: `run_id` and `remote`
+        self._snapshot_metrics: dict[str, Any] = {}
         self._stock = plugins.TorchCheckpointIO()
         self._runs: set[Path] = set()
         _compat.register_with_pytorch_lightning(CheckpointIO)
@@ -55,11 +60,16 @@ class CheckpointIO(plugins.CheckpointIO):
     def _asks_for_own_disks(self) -> bool:
         return not self._config.get("storage", {}).get("shared", True)
 
-    def _open_sharded(self, dirpath: Any) -> _folders.Folder | None:
-        """The folder into which a callback with this `dirpath` will save. All ranks call it together."""
-        if not (root := self._directory or (dirpath and local_path(dirpath))):
-            return None
-        folder = _folders.open_folder(root.resolve(), self._config, sharded=True)
+    def _root_for(self, dirpath: Any) -> Path | None:
+        """The folder into whose run a callback with this `dirpath` will save."""
+        root = self._directory or (dirpath and local_path(dirpath))
+        return root.resolve() if root else None
+
+    def _open(self, root: Path, sharded: bool) -> _folders.Folder:
+        """If it is `sharded`, all ranks call this together."""
+        given = dict(self._remotes.get(root, {}))
+        given["config"] = {**self._config, "remote": given.pop("remote")} if given else self._config
+        folder = _folders.open_folder(root, given, sharded)
         self._runs.add(folder.directory)
         return folder
 
@@ -69,14 +79,19 @@ class CheckpointIO(plugins.CheckpointIO):
 
     def _root_of(self, checkpoint: dict[str, Any], path: Path) -> Path | None:
         """The folder whose run is to hold this file's checkpoint. None for a file that stays ordinary."""
-        if "global_step" not in checkpoint or _compat.is_for_requeue(path):
+        if _layout.is_fabrics(checkpoint):
+            root = self._directory or path.parent
+            return root if root in path.parents else None
+        if _compat.is_for_requeue(path):
             return None
         states = [state for state in checkpoint.get("callbacks", {}).values() if isinstance(state, dict)]
         named = [self._directory] if self._directory else [state.get("dirpath") for state in states]
         roots = {Path(root).resolve() for root in named if isinstance(root, str | Path)}
         return next((parent for parent in path.parents if parent in roots), None)
 
-    def _capture(self, checkpoint: dict[str, Any], name: Any, *, sharded: bool, writes_file: bool) -> bool:
+    def _capture(
+        self, checkpoint: dict[str, Any], name: Any, *, sharded: bool, writes_file: bool, **notes: Any
+    ) -> bool:
         """Saves through ckptd. False, with nothing done, when the file is to be an ordinary one."""
         if (path := local_path(name)) is None:
             warnings.warn("ckptd is not used for checkpoints that go to a URL", stacklevel=3)
@@ -88,18 +103,23 @@ class CheckpointIO(plugins.CheckpointIO):
                 "storage.shared = false needs ckptd's ModelParallelStrategy, under which all ranks save"
             )
         try:
-            folder = _folders.open_folder(root, self._config, sharded)
+            folder = self._open(root, sharded)
         except checkpointers.RunHeldError:
             # Stock Lightning lets jobs share a folder, and raising here would lose this job's training.
             if sharded:
                 raise
             warnings.warn(f'another job saves into "{root}", so ckptd is not used', stacklevel=3)
             return False
-        self._runs.add(folder.directory)
         if sharded and folder.has_own_disks and not self._asks_for_own_disks:
             raise Error("the daemon has storage.shared = false. Put that into CheckpointIO's config too")
-        state, step = _layout.to_state(checkpoint), checkpoint["global_step"]
-        folder.save(path, step, state, resumable=_layout.OPTIMIZERS in state, writes_file=writes_file)
+        state, step = _layout.to_state(checkpoint), _layout.step_of(checkpoint, path.name)
+        step = folder.last_step + 1 if step is None else step
+        if _layout.is_fabrics(checkpoint):
+            folder.save(path, step, state, {"resumable": False, "fabric": True, **notes}, writes_file)
+        elif path == root / _pointers.SNAPSHOT:
+            folder.snapshot(step, state, self._snapshot_metrics, writes_file)
+        else:
+            folder.save(path, step, state, {"resumable": _layout.OPTIMIZERS in state}, writes_file)
         return True
 
     def load_checkpoint(
@@ -108,7 +128,9 @@ class CheckpointIO(plugins.CheckpointIO):
         local = local_path(path)
         if local and (info := _pointers.locate(local)):
             return _layout.load_whole(info, map_location, weights_only)
-        return self._stock.load_checkpoint(path, map_location, weights_only)
+        return self._stock.load_checkpoint(
+            path, map_location, **_compat.weights_only_for(self._stock.load_checkpoint, weights_only)
+        )
 
     def remove_checkpoint(self, path: Any) -> None:
         local = local_path(path)

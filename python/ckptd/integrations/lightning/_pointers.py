@@ -20,6 +20,9 @@ from ckptd.integrations._kit import checkpointers, files, objects, open_runs
 from ckptd.integrations._kit.files import RUN
 from ckptd.integrations.lightning import _compat, _layout
 
+# The file of the snapshots between saves. It means the newest state, and `ckpt_path="last"` finds it.
+SNAPSHOT = "last-snapshot.ckpt"
+
 _LARGEST_POINTER_BYTES = 4096
 _POINTER = re.compile(rb'ckptd-pointer-1:(\{"token": "[0-9a-f]{32}",[^}]*\})')
 _WRITE_TIMEOUT_S = 1800
@@ -77,6 +80,10 @@ def _wait_for(run: Path, pointer: Pointer) -> dict[str, CheckpointInfo]:
         time.sleep(0.05)
 
 
+def means_newest(path: Path) -> bool:
+    return path.is_symlink() or path.name == SNAPSHOT
+
+
 def locate(path: Path) -> CheckpointInfo | None:
     """The checkpoint of a pointer, or of a directory in a run. None for anything else.
 
@@ -103,7 +110,7 @@ def locate(path: Path) -> CheckpointInfo | None:
     name = str(path.resolve().relative_to(run.parent))
     resumable = [info for info in checkpoints.values() if info.metadata["resumable"]]
     others = (
-        resumable if path.is_symlink() else [i for i in checkpoints.values() if i.metadata["file"] == name]
+        resumable if means_newest(path) else [i for i in checkpoints.values() if i.metadata["file"] == name]
     )
     lost = f'step {pointer.step}, for which "{path}" stands, never became durable or has been removed'
     if others:

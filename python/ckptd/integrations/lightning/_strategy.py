@@ -1,19 +1,17 @@
-"""The strategy under which each rank captures its own shards."""
+"""The Trainer's strategies under which each rank captures its own shards."""
 
 import functools
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from lightning.pytorch import strategies
 from lightning.pytorch.core.optimizer import LightningOptimizer
 from lightning.pytorch.trainer.states import TrainerFn
 
-from ckptd._core.group import place_of_reader
 from ckptd._core.history import CheckpointInfo
-from ckptd.integrations._kit import checkpointers, objects
-from ckptd.integrations.lightning import _compat, _folders, _layout, _pointers
+from ckptd.integrations.lightning import _compat, _folders, _layout, _pointers, _sharded
 from ckptd.integrations.lightning._plugin import CheckpointIO, local_path
 
 
@@ -32,16 +30,22 @@ def _choose(root: Path, asked: Any, saves: list[CheckpointInfo], is_fitting: boo
     path = local_path(asked)
     named = (
         resumable
-        if path and path.is_symlink() and path.parent == root
+        if path and _pointers.means_newest(path) and path.parent == root
         else [i for i in saves if root / i.metadata["file"] == path]
     )
     return named[-1] if named else asked
 
 
-class ModelParallelStrategy(strategies.ModelParallelStrategy):
-    """Lightning's, with each rank's shards captured by ckptd. A `CheckpointIO` plug-in configures it."""
+if TYPE_CHECKING:
+    _Base = strategies.ModelParallelStrategy
+else:
+    _Base = object
 
-    _chosen: tuple[_folders.Folder, CheckpointInfo] | None = None  # for the next load, on own disks
+
+class Sharding(_Base):
+    """Goes before one of Lightning's strategies. A `CheckpointIO` plug-in configures it."""
+
+    _chosen: _sharded.Found | None = None  # for the next load, on own disks
 
     @property
     def _io(self) -> CheckpointIO:
@@ -60,14 +64,16 @@ class ModelParallelStrategy(strategies.ModelParallelStrategy):
         if self._io._asks_for_own_disks:
             _compat.intercept_ckpt_path(trainer, functools.partial(self._choose_on_own_disks, trainer))
 
+    def _open_own_folder(self, trainer: Any) -> _folders.Folder | None:
+        root = self._io._root_for(getattr(trainer.checkpoint_callback, "dirpath", None))
+        return self._io._open(root, sharded=True) if root else None
+
     def _choose_on_own_disks(self, trainer: Any, asked: Any) -> Any:
         """The `ckpt_path` for all ranks, when only one node has the files, or none."""
-        folder = self._io._open_sharded(getattr(trainer.checkpoint_callback, "dirpath", None))
+        folder = self._open_own_folder(trainer)
         if folder is None:
             return asked
-        saves = [
-            info for info in checkpointers.saves_of(folder.checkpointer) if "token" in (info.metadata or ())
-        ]
+        saves = folder.saves()
         choice = None
         if self.is_global_zero:
             choice = _choose(folder.root, asked, saves, trainer.state.fn == TrainerFn.FITTING)
@@ -75,7 +81,7 @@ class ModelParallelStrategy(strategies.ModelParallelStrategy):
         choice = self.broadcast(choice)
         if not isinstance(choice, CheckpointInfo):
             return choice
-        self._chosen = folder, choice
+        self._chosen = _sharded.Found(choice, folder)
         return str(folder.root / choice.metadata["file"])
 
     # The stock strategy first copies each shard to the host, which the capture would then copy again.
@@ -103,33 +109,31 @@ class ModelParallelStrategy(strategies.ModelParallelStrategy):
                 return
         super().save_checkpoint(checkpoint, filepath, storage_options)
 
+    def _find(self, checkpoint_path: Any) -> _sharded.Found | None:
+        """A fit that goes on in the same folder opens its run, and so may resume from memory."""
+        local, trainer = local_path(self.broadcast(checkpoint_path)), cast(Any, self.lightning_module).trainer
+        own = self._io._root_for(getattr(trainer.checkpoint_callback, "dirpath", None))
+        goes_on = trainer.state.fn == TrainerFn.FITTING and _compat.saves_shards(self)
+        is_own = goes_on and own is not None and _sharded.root_of(self, local) == own
+        return _sharded.find(self, local, self._open_own_folder(trainer) if is_own else None)
+
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         from torch.distributed.checkpoint import state_dict as states
 
-        local = local_path(self.broadcast(checkpoint_path))
-        (folder, info), self._chosen = (
-            self._chosen or (None, _pointers.locate(local) if local else None),
-            None,
-        )
-        if info is None or not info.metadata["sharded"]:
-            return super().load_checkpoint(checkpoint_path, weights_only)
+        found, self._chosen = self._chosen or self._find(checkpoint_path), None
+        if found is None or not found.info.metadata["sharded"]:
+            load = super().load_checkpoint
+            return load(checkpoint_path, **_compat.weights_only_for(load, weights_only))
         model, module = self.model, self.lightning_module
         assert model is not None and module is not None
-        resumes = info.metadata["resumable"] and module.trainer.state.fn == TrainerFn.FITTING
+        resumes = found.info.metadata["resumable"] and module.trainer.state.fn == TrainerFn.FITTING
         optimizers = self.optimizers if resumes else []
         into: dict[str, Any] = {_layout.WEIGHTS: states.get_model_state_dict(model), _layout.REST: None}
         if optimizers:
             into[_layout.OPTIMIZERS] = [states.get_optimizer_state_dict(model, each) for each in optimizers]
-        wanted: dict[str, Any] = {"into": objects.encode(into), "keys": into, "strict": module.strict_loading}
-        if folder:
-            restored = folder.checkpointer.restore(step=info, **wanted)
-            assert restored is not None
-            stored = restored.state
-        else:
-            stored = checkpointers.load_checkpoint(
-                info, place_of_reader(None, None), lambda _: "cpu", **wanted
-            )
-        state = _layout.to_checkpoint(stored, "cpu", weights_only)
+        state = _layout.to_checkpoint(
+            found.read(into, list(into), module.strict_loading), "cpu", weights_only
+        )
         options = states.StateDictOptions(strict=module.strict_loading)
         states.set_model_state_dict(model, state.pop(_layout.WEIGHTS), options=options)
         for optimizer, saved in zip(optimizers, state.pop(_layout.OPTIMIZERS, ()), strict=True):
@@ -145,3 +149,11 @@ class ModelParallelStrategy(strategies.ModelParallelStrategy):
             self._io.teardown()
         finally:
             super().teardown()
+
+
+class ModelParallelStrategy(Sharding, strategies.ModelParallelStrategy):
+    """Lightning's, with each rank's shards captured by ckptd."""
+
+
+class FSDPStrategy(Sharding, strategies.FSDPStrategy):
+    """Lightning's. With `state_dict_type="sharded"`, each rank's shards are captured by ckptd."""

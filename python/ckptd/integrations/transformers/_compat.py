@@ -4,36 +4,58 @@ Callbacks cannot replace how the Trainer saves and resumes, so _trainer.py overr
 tests/python/integrations/test_compat.py fails when one of those changes, or anything that is used here.
 """
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
-import transformers
+import transformers.trainer
 
 # The attributes with which the callbacks of experiment trackers say that they upload each save.
 UPLOAD_SWITCHES = ("_log_model", "_log_artifacts", "_log_checkpoints", "sync_checkpoints")
+# Before 5.3 the training loop is one method. It then reads `trainer_state.json` after it has loaded the rest.
+STAGES_OF_LOOP = ("_prepare_for_training", "_finalize_training")
+HAS_STAGES = hasattr(transformers.Trainer, STAGES_OF_LOOP[0])
 
 
-def check_version() -> None:
-    """Looks for the newest of the overridden methods, so that later releases are tried and not refused."""
-    if not all(
-        hasattr(transformers.Trainer, hook) for hook in ("_finalize_training", "_prepare_for_training")
-    ):
-        version = transformers.__version__
-        raise ImportError(f"ckptd's Trainer needs transformers 5.27 or a later 5, not {version}")
+@contextlib.contextmanager
+def _doing_nothing(owner: Any, name: str) -> Iterator[None]:
+    original = getattr(owner, name)
+    setattr(owner, name, lambda *_args, **_kwargs: None)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
 
 
-def unlogged_progress(trainer: Any) -> dict[str, Any]:
+def without_deepspeed_load() -> contextlib.AbstractContextManager[None]:
+    """The loop loads the engine as soon as it has made it, and raises without DeepSpeed's files."""
+    return _doing_nothing(transformers.trainer, "deepspeed_load_checkpoint")
+
+
+def keeping_prepared(trainer: Any) -> contextlib.AbstractContextManager[None]:
+    """The loop first has its accelerator forget what it has prepared, but a model is sharded only once."""
+    return _doing_nothing(trainer.accelerator, "free_memory")
+
+
+def unlogged_progress(trainer: Any, loss_sum: Any) -> dict[str, Any]:
     """What this rank has summed up since the Trainer last logged, which stock checkpoints lose."""
-    return {"loss": trainer._tr_loss, "since": trainer._globalstep_last_logged, "flos": trainer.current_flos}
+    return {"loss": loss_sum, "since": trainer._globalstep_last_logged, "flos": trainer.current_flos}
 
 
-def restore_unlogged_progress(trainer: Any, progress: dict[str, Any]) -> Any:
-    """Makes the next log cover the steps before a resume too. Returns a copy of the running sum of losses."""
-    trainer._tr_loss += progress["loss"].to(trainer._tr_loss.device)
+def running_loss(trainer: Any) -> Any:
+    """The sum of losses since the last log. None before 5.3, where it is a local variable."""
+    return trainer._tr_loss if HAS_STAGES else None
+
+
+def restore_unlogged_progress(trainer: Any, progress: dict[str, Any], loss_sum: Any) -> Any:
+    """Makes the next log cover the steps before a resume too. Returns what it has added to `loss_sum`."""
+    loss = progress["loss"].to(loss_sum.device)
+    loss_sum += loss
     trainer._globalstep_last_logged = progress["since"]
-    trainer.current_flos = progress["flos"]
+    trainer.current_flos += progress["flos"]
     # The `train_loss` that `train` returns must still cover only this call's steps.
-    trainer._total_loss_scalar -= trainer.accelerator.reduce(trainer._tr_loss.clone(), "mean").item()
-    return trainer._tr_loss.clone()
+    trainer._total_loss_scalar -= trainer.accelerator.reduce(loss.clone(), "mean").item()
+    return loss
 
 
 def uploads_saves(trainer: Any) -> bool:

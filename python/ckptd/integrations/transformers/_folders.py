@@ -129,7 +129,7 @@ def _remove(path: Path) -> None:
 
 
 class Folders:
-    """Keeps output_dir in step with one call of `train`. Only the first rank uses it."""
+    """Keeps output_dir in step with one call of `train`. Only the first rank uses it, or each node's."""
 
     def __init__(self, directory: Path, call: str) -> None:
         self._directory = directory

@@ -1,26 +1,31 @@
-"""Only the first rank reads and changes output_dir, so that all ranks act on the same view of it."""
+"""The Trainer's ranks. It may train alone in a process that belongs to a larger job."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 from accelerate import PartialState
 
+from ckptd.integrations._kit import ranks
+
 _T = TypeVar("_T")
 
 
 def on_first_rank(action: Callable[[], _T]) -> _T:
-    """All ranks call this together. The first runs `action`, and each gets its result or its error."""
-    if PartialState().num_processes == 1:
-        return action()
-    outcome: list[Any] = [None, None]
-    if dist.get_rank() == 0:
-        try:
-            outcome[0] = action()
-        except Exception as error:
-            outcome[1] = error
-    dist.broadcast_object_list(outcome, src=0)
-    if outcome[1] is not None:
-        raise outcome[1]
-    result: _T = outcome[0]
-    return result
+    return action() if PartialState().num_processes == 1 else ranks.on_first_rank(action)
+
+
+def is_shared(directory: Path, call: str) -> bool:
+    """Whether a file that rank 0 makes in its `directory` shows in that of every rank. All call together."""
+    probe = directory / f".ckptd-{call}"
+
+    def make() -> None:
+        directory.mkdir(parents=True, exist_ok=True)
+        probe.touch()
+
+    on_first_rank(make)
+    seen: list[Any] = [None] * ranks.job_size()
+    dist.all_gather_object(seen, probe.exists())
+    on_first_rank(probe.unlink)
+    return all(seen)

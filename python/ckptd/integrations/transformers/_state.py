@@ -7,9 +7,13 @@ from typing import Any
 from accelerate.optimizer import AcceleratedOptimizer
 from transformers.trainer_callback import ExportableState, TrainerState
 
+from ckptd._core.errors import Error
+from ckptd._handlers import zero
+from ckptd._handlers.kinds.engines import Progress, Weights
 from ckptd._handlers.kinds.global_rng import Rng
 from ckptd._handlers.kinds.modules import Trainable
 from ckptd._handlers.wrappers import unwrapped, without_prefixes
+from ckptd.integrations._kit import fsdp
 
 
 class Adapters(Trainable):
@@ -26,7 +30,7 @@ class Adapters(Trainable):
 def adapter_names(model: Any) -> list[str] | None:
     """The model's own names for what PEFT saves, such as resized embeddings. None without adapters."""
     model = unwrapped(model)
-    if not getattr(model, "peft_config", None):
+    if not getattr(model, "peft_config", None) or fsdp.is_fsdp1(model):  # whose flat parameters mix them
         return None
     from peft import get_peft_model_state_dict
 
@@ -39,14 +43,29 @@ def adapter_names(model: Any) -> list[str] | None:
     return [name for name, value in state.items() if id(value) in saved]
 
 
-def model_part(model: Any, adapters: list[str] | None) -> Any:
-    return model if adapters is None else Adapters(model, adapters)
+def _engine_of(trainer: Any) -> Any:
+    engine = trainer.model_wrapped if zero.is_engine(trainer.model_wrapped) else None
+    if engine is not None and (what := zero.not_covered(engine)):
+        raise Error(
+            f"ckptd's Trainer does not cover DeepSpeed with {what}. Use the stock Trainer for this job"
+        )
+    return engine
 
 
-def optimizer_part(optimizer: Any) -> Any:
+def model_part(trainer: Any, adapters: list[str] | None) -> Any:
+    some = None if adapters is None else Adapters(trainer.model, adapters)
+    if (engine := _engine_of(trainer)) is not None:
+        return Weights(engine, some._holds) if some else Weights(engine)
+    return some or fsdp.model_part(trainer.model)
+
+
+def optimizer_part(trainer: Any) -> Any:
+    if (engine := _engine_of(trainer)) is not None:
+        return Progress(engine)
+    optimizer = trainer.optimizer
     while isinstance(optimizer, AcceleratedOptimizer):
         optimizer = optimizer.optimizer
-    return optimizer
+    return fsdp.optimizer_part(trainer.model, optimizer)
 
 
 class LazyPart:

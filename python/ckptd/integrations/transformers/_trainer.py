@@ -9,10 +9,9 @@ import transformers
 from transformers.utils import CONFIG_NAME, is_sagemaker_mp_enabled
 
 from ckptd._core.errors import Error
+from ckptd.integrations._kit import fsdp
 from ckptd.integrations.transformers import _compat
 from ckptd.integrations.transformers._training import Training
-
-_compat.check_version()
 
 
 class _ResumeAgainError(Exception):
@@ -23,10 +22,14 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     """`transformers.Trainer`, whose saves return once the state is in shared memory."""
 
     ckptd_options: Mapping[str, Any] = {}
-    """`config` (a dict), `run_id`, `settings` and `allow_pickle`, as `Checkpointer` takes them."""
+    """`config` (a dict), `run_id`, `settings` and `allow_pickle`, as `Checkpointer` takes them.
+
+    With `stock_saves`, it resumes from ckptd and then saves as the stock Trainer does.
+    """
 
     _ckptd: Training | None = None
     _ckptd_is_saving = False
+    _ckptd_prepared: Any = None  # of a loop that has to begin again
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         """As the stock Trainer's. When it returns, every save is durable."""
@@ -35,24 +38,38 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         with ExitStack() as cleanup:
             training = self._ckptd = Training(self, cleanup)
             cleanup.callback(setattr, self, "_ckptd", None)
-            output = super().train(training.start(resume_from_checkpoint), *args, **kwargs)
+            folder = training.start(resume_from_checkpoint)
+            if training.resumption and self.is_deepspeed_enabled:
+                cleanup.enter_context(_compat.without_deepspeed_load())
+            output = super().train(folder, *args, **kwargs)
             training.finish()
         return output
 
     def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
-        while True:
-            if self._ckptd:
-                self._ckptd.begin_loop()
-            try:
-                return super()._inner_training_loop(*args, **kwargs)
-            except _ResumeAgainError:
-                continue
+        with ExitStack() as cleanup:
+            cleanup.callback(setattr, self, "_ckptd_prepared", None)
+            while True:
+                if self._ckptd:
+                    self._ckptd.begin_loop()
+                try:
+                    return super()._inner_training_loop(*args, **kwargs)
+                except _ResumeAgainError:
+                    cleanup.enter_context(_compat.keeping_prepared(self))
 
-    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
-        prepared = super()._prepare_for_training(*args, **kwargs)
+    def _prepare_for_training(
+        self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any
+    ) -> Any:
+        if self._ckptd_prepared:
+            self._load_optimizer_and_scheduler(resume_from_checkpoint)
+        else:
+            self._ckptd_prepared = super()._prepare_for_training(
+                max_steps, train_dataloader, resume_from_checkpoint
+            )
+        if self._ckptd and self._ckptd.has_fallen_back:
+            raise _ResumeAgainError
         if self._ckptd:
             self._ckptd.reserve()
-        return prepared
+        return self._ckptd_prepared
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
         if self._ckptd:
@@ -69,7 +86,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             self._ckptd.end_step(tr_loss, epoch)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        if not self._ckptd:
+        if not self._ckptd or self._ckptd.makes_stock_saves:
             super()._save_checkpoint(model, trial)
             return
         self.store_flos()
@@ -92,12 +109,14 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         """As the stock Trainer's: an ordinary folder for `from_pretrained`."""
         if not (self._ckptd and self._ckptd_is_saving):
             super().save_model(output_dir, _internal_call)
-        elif self.args.should_save and _compat.uploads_saves(self):
-            before = set(os.listdir(output_dir))
+        elif self._ckptd.uploads_saves:  # all ranks take part, since the weights may have to be gathered
+            before = set(os.listdir(output_dir)) if self.args.should_save else None
             super().save_model(output_dir, _internal_call)
-            self._ckptd.own_files |= set(os.listdir(output_dir)) - before
-        elif self.args.should_save and isinstance(self.model, transformers.PreTrainedModel):
-            self.model.config.to_json_file(os.path.join(output_dir, CONFIG_NAME))  # for `ckpt export`
+            self._ckptd.own_files |= set() if before is None else set(os.listdir(output_dir)) - before
+        elif self.args.should_save:
+            model = getattr(self.model, "module", self.model) if fsdp.is_fsdp1(self.model) else self.model
+            if isinstance(model, transformers.PreTrainedModel):
+                model.config.to_json_file(os.path.join(output_dir, CONFIG_NAME))  # for `ckpt export`
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         if not self._ckptd_is_saving:
@@ -119,8 +138,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if not (self._ckptd and self._ckptd.resumption):
             super()._load_optimizer_and_scheduler(checkpoint)
-        elif not self._ckptd.restore():
-            raise _ResumeAgainError
+        else:
+            self._ckptd.restore()
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         if self._ckptd and self._ckptd.resumption:
@@ -136,13 +155,13 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 def _not_covered(trainer: Trainer) -> str | None:
     args = trainer.args
     parallelism = getattr(trainer.accelerator, "parallelism_config", None)
-    is_split = trainer.is_distributed_loading_by_transformers or is_sagemaker_mp_enabled()
+    is_split = is_sagemaker_mp_enabled() or any(
+        getattr(trainer, name, False) for name in ("is_distributed_loading_by_transformers", "is_tp_enabled")
+    )
     cases = {
-        "DeepSpeed": trainer.is_deepspeed_enabled,
-        "FSDP": trainer.is_fsdp_enabled or trainer.is_fsdp_xla_enabled,
-        "a model that is split over processes": is_split or (parallelism and parallelism.tp_enabled),
+        "FSDP on XLA": trainer.is_fsdp_xla_enabled,
+        "tensor parallelism": is_split or (parallelism and parallelism.tp_enabled),
         f"{args.device.type} devices": args.device.type not in ("cpu", "cuda"),
-        "save_on_each_node, since all nodes must share output_dir": args.save_on_each_node,
         "hyperparameter_search": trainer.hp_search_backend is not None,
         "a hub_strategy that pushes checkpoints": args.push_to_hub
         and args.hub_strategy in ("checkpoint", "all_checkpoints"),

@@ -5,17 +5,18 @@ import os
 import tempfile
 import uuid
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers.utils import logging
 
 from ckptd._checkpointer import Checkpointer
 from ckptd._core.errors import Error
 from ckptd._core.shards import PerRank
-from ckptd.integrations._kit import checkpointers
+from ckptd.integrations._kit import checkpointers, options
 from ckptd.integrations._kit.files import RUN
 from ckptd.integrations.transformers import _compat, _resume, _state
 from ckptd.integrations.transformers._folders import (
@@ -26,24 +27,10 @@ from ckptd.integrations.transformers._folders import (
     history_through,
     write_state,
 )
-from ckptd.integrations.transformers._ranks import on_first_rank
+from ckptd.integrations.transformers._ranks import is_shared, on_first_rank
 from ckptd.integrations.transformers._resume import Resumption, Source
 
-_OPTIONS = ("config", "run_id", "settings", "allow_pickle")
-_SET_BY_TRAINER = {"policy": ("every", "schedule"), "retention": ("keep_last", "keep_best")}
 _logger = logging.get_logger("transformers.trainer")
-
-
-def _checked_options(options: Any) -> dict[str, Any]:
-    if not isinstance(options, Mapping) or not options.keys() <= set(_OPTIONS):
-        raise Error(f"ckptd_options must be a dict with some of {', '.join(_OPTIONS)}, not {options!r}")
-    config = options.get("config") or {}
-    if not isinstance(config, Mapping) or not all(isinstance(table, Mapping) for table in config.values()):
-        raise Error(f"the config in ckptd_options must be a dict of tables, not {config!r}")
-    for table, keys in _SET_BY_TRAINER.items():
-        for key in config.get(table, {}).keys() & keys:
-            raise Error(f"ckptd_options cannot set {table}.{key}. The TrainingArguments decide that")
-    return {**options, "config": config}
 
 
 class Training:
@@ -55,16 +42,42 @@ class Training:
 
     def __init__(self, trainer: Any, cleanup: ExitStack) -> None:
         self._trainer, self._args, self._cleanup = trainer, trainer.args, cleanup
-        self._options = _checked_options(trainer.ckptd_options)
+        self._options = options.checked(trainer.ckptd_options, "The TrainingArguments", own=("stock_saves",))
+        self.makes_stock_saves = bool(self._options.pop("stock_saves", False))
         self._own_directory = Path(self._args.output_dir).resolve()
         self._directory, self._call = on_first_rank(lambda: (self._own_directory, uuid.uuid4().hex[:16]))
-        self._folders = Folders(self._directory, self._call) if self._args.process_index == 0 else None
-        self._takes_snapshots = self._args.save_strategy != "no"
+        self._is_on_each_node = self._choose_disks()
+        self._local = self._own_directory if self._is_on_each_node else self._directory
+        keeps_folders = self._args.should_save if self._is_on_each_node else self._args.process_index == 0
+        self._folders = Folders(self._local, self._call) if keeps_folders else None
+        self._takes_snapshots = self._args.save_strategy != "no" and not self.makes_stock_saves
         self._checkpointer: Checkpointer | None = None
         self.resumption: Resumption | None = None
         self.own_files: set[str] = set()
         """The files in the last save's folder that are the adapter's, and no subclass's or callback's."""
         self.begin_loop()
+
+    def _choose_disks(self) -> bool:
+        """With `save_on_each_node`, nodes that do not share output_dir keep the run on their own disks."""
+        if not self._args.save_on_each_node or self._args.world_size == 1:
+            return False
+        if is_shared(self._own_directory, self._call):
+            return False
+        config = self._options["config"]
+        own: dict[str, Any] = {"storage": {"shared": False}, "peers": {"copies": 1}}
+        self._options["config"] = {**config, **{name: own[name] | dict(config.get(name, {})) for name in own}}
+        return True
+
+    def _with_folders(self, action: Callable[[Folders], bool | None]) -> bool:
+        """Runs it wherever there are folders, and returns whether it was true on the first rank."""
+        if self._folders and self._args.process_index != 0:
+            action(self._folders)
+        return bool(on_first_rank(lambda: self._folders and action(self._folders)))
+
+    @functools.cached_property
+    def uploads_saves(self) -> bool:
+        """A tracker may be set up on the first rank alone."""
+        return on_first_rank(lambda: _compat.uploads_saves(self._trainer))
 
     def begin_loop(self) -> None:
         """Before each start of the training loop, which may start again within one call."""
@@ -72,7 +85,9 @@ class Training:
         self._unlogged = _state.LazyPart()
         self._metrics: dict[str, Any] = {}
         self._loss_before: Any = 0  # the Trainer's running sum of losses after the last step
+        self._loss_sum: Any = None  # that sum itself
         self._seen_step = self._captured_step = -1
+        self._has_waited = self.has_fallen_back = False
         self._last_is_saved = False
 
     def start(self, asked: object) -> str | None:
@@ -95,7 +110,7 @@ class Training:
             has_state, history = bool(checkpointers.saves_of(self._open())), self._open().history
             # This comes first, since `get_last_checkpoint` has seen none of the folders that are missing.
             is_last = on_first_rank(lambda: _resume.means_newest(asked, self._directory))
-            on_first_rank(lambda: self._folders.make_missing(history()) if self._folders else None)
+            self._with_folders(lambda folders: folders.make_missing(history()))
             if is_last and has_state:
                 return _resume.newest_in(self._directory)
         latest = self._open().latest if self._options.get("run_id") else lambda: None
@@ -106,42 +121,40 @@ class Training:
 
     def _open(self) -> Checkpointer:
         if self._checkpointer is None:
-            config = dict(self._options["config"])
-            config["policy"] = {**config.get("policy", {}), "every": "off"}
-            config["retention"] = {"max_size": "off", **config.get("retention", {}), **self._retention()}
-            if "remote" in config and (limit := self._args.save_total_limit or 0) > 0:
-                config["remote"] = {"keep_last": limit, **config["remote"]}
-            options: dict[str, Any] = {**self._options, "config": config}
+            limit = max(self._args.save_total_limit or 0, 0) or options.KEEP_ALL
+            config = options.with_retention(self._options["config"], limit, **self._best())
+            given: dict[str, Any] = {**self._options, "config": config}
             if self._args.world_size == 1:  # whatever a launcher's variables say
-                options.update(rank=0, world_size=1)
+                given.update(rank=0, world_size=1)
             # Not resuming is the user's choice, as with the stock Trainer.
-            is_shared = config.get("storage", {}).get("shared", True)
-            directory = self._directory if is_shared else self._own_directory
-            opened = Checkpointer(directory / RUN, fresh=True, **options)
+            directory = (
+                self._directory if config.get("storage", {}).get("shared", True) else self._own_directory
+            )
+            opened = Checkpointer(directory / RUN, fresh=True, **given)
             self._checkpointer = self._cleanup.enter_context(opened)
         return self._checkpointer
 
-    def _retention(self) -> dict[str, Any]:
-        """Keeps all, since `_rotate` removes saves with their folders. `keep_best` is for `--step best`."""
-        retention: dict[str, Any] = {"keep_last": 2**62}
-        if metric := self._args.metric_for_best_model:
-            mode = "max" if self._args.greater_is_better else "min"
-            retention["keep_best"] = {"metric": f"eval_{metric.removeprefix('eval_')}", "mode": mode}
-        return retention
+    def _best(self) -> dict[str, Any]:
+        """For `--step best`. Retention removes nothing, since `_rotate` removes saves with their folders."""
+        if not (metric := self._args.metric_for_best_model):
+            return {}
+        mode = "max" if self._args.greater_is_better else "min"
+        return {"keep_best": {"metric": f"eval_{metric.removeprefix('eval_')}", "mode": mode}}
 
     def _rotate(self) -> None:
         best = self._trainer.state.best_model_checkpoint
         if not (self._folders and self._checkpointer):
             return
-        if names := self._folders.rotate(self._checkpointer, self._args.save_total_limit, best):
+        names = self._folders.rotate(self._checkpointer, self._args.save_total_limit, best)
+        if names and self._args.process_index == 0:
             checkpointers.remove_checkpoints(self._checkpointer, names)
 
     def _parts(self, adapters: list[str] | None, trainer_part: Any, unlogged: Any) -> dict[str, Any]:
         trainer = self._trainer
         parts = {
             "trainer": trainer_part,
-            "model": _state.model_part(trainer.model, adapters),
-            "optimizer": _state.optimizer_part(trainer.optimizer),
+            "model": _state.model_part(trainer, adapters),
+            "optimizer": _state.optimizer_part(trainer),
             "scheduler": trainer.lr_scheduler,
             "scaler": getattr(trainer.accelerator, "scaler", None),
             "rng": self._rng,
@@ -158,15 +171,16 @@ class Training:
         if self._takes_snapshots:
             self._open().reserve(self._saved_parts({}, {}))
 
-    def restore(self) -> bool:
-        """Loads all but the generators. False if damage has led to an older state: then begin again."""
+    def restore(self) -> None:
+        """Loads all but the generators. If damage leads to an older state, it sets `has_fallen_back`."""
         resumption = self.resumption
         assert resumption is not None
         restored = resumption.restore(
             lambda: self._parts(resumption.adapters, _state.LazyPart(), self._unlogged)
         )
         if restored is None:
-            return False
+            self.has_fallen_back = _compat.HAS_STAGES
+            return None if self.has_fallen_back else self.restore()
         if "optimizer" not in resumption.parts:
             warnings.warn(
                 f"step {restored.step} was saved with save_only_model, so the optimizer starts anew",
@@ -174,19 +188,24 @@ class Training:
             )
         self._seen_step = self._captured_step = restored.step
         _logger.info(f"Resumed step {restored.step} from {restored.source}")
-        return True
 
     def before_first_step(self) -> None:
         """After a resume, once the Trainer has skipped the batches that it had seen."""
         self._rng.apply()
-        if self._unlogged.loaded:
-            self._loss_before = _compat.restore_unlogged_progress(self._trainer, self._unlogged.loaded)
+        self._add_unlogged(_compat.running_loss(self._trainer))
+
+    def _add_unlogged(self, loss_sum: Any) -> None:
+        if self._unlogged.loaded and loss_sum is not None:
+            progress, self._unlogged.loaded = self._unlogged.loaded, {}
+            self._loss_before = _compat.restore_unlogged_progress(self._trainer, progress, loss_sum)
 
     def note_step(self, loss_sum: Any, grad_norm: Any) -> None:
         """Takes the step's metrics before the Trainer logs, which clears `loss_sum`."""
+        self._add_unlogged(loss_sum)
+        self._loss_sum = loss_sum
         if self._trainer.state.global_step != self._seen_step:
             # A scaler finds its range by overflowing, which is no cause for alarm.
-            scaled = getattr(self._trainer.accelerator, "scaler", None) is not None
+            scaled = self._args.fp16 or getattr(self._trainer.accelerator, "scaler", None) is not None
             self._metrics = {"loss": loss_sum - self._loss_before, "grad_norm": None if scaled else grad_norm}
 
     def end_step(self, loss_sum: Any, epoch: float) -> None:
@@ -210,20 +229,19 @@ class Training:
         state = self._trainer.state
         self._open()
 
-        def prepare() -> bool:
-            assert self._folders is not None
-            self._folders.begin_save(state.global_step)
-            best = self._folders.path(state.best_global_step or -1)
+        def prepare(folders: Folders) -> bool:
+            folders.begin_save(state.global_step)
+            best = folders.path(state.best_global_step or -1)
             return best.is_dir() and Folder.read(best).kind is not Kind.NEWEST
 
-        if on_first_rank(prepare):
+        if self._with_folders(prepare):
             state.best_model_checkpoint = self._folder(state.best_global_step)
         return self._folder(state.global_step)
 
     def _folder(self, step: int) -> str:
         """As the stock Trainer spells it, unless the working directory has changed."""
         given = self._args.output_dir
-        directory = given if Path(given).resolve() == self._directory else self._directory
+        directory = given if Path(given).resolve() == self._local else self._local
         return os.path.join(directory, f"checkpoint-{step}")
 
     def save(self, folder: str) -> None:
@@ -251,9 +269,12 @@ class Training:
             if self._folders:
                 text = _state.trainer_state_text(trainer)
                 write_state(folder or self._folders.mark_newest(step), text)
-            return {"state": text, "adapters": self._adapters}
+            return {"state": text if self._args.process_index == 0 else "", "adapters": self._adapters}
 
-        parts = self._saved_parts(_state.LazyPart(trainer_part), _compat.unlogged_progress(trainer))
+        # A callback may save in the middle of a step, as for a signal.
+        sums = (_compat.running_loss(trainer), self._loss_sum, torch.zeros(()))
+        unlogged = _compat.unlogged_progress(trainer, next(each for each in sums if each is not None))
+        parts = self._saved_parts(_state.LazyPart(trainer_part), unlogged)
         self._last_is_saved = folder is not None
         metadata = {"call": self._call, "saved": self._last_is_saved, "parts": list(parts)}
         self._open().save(step, parts, metrics=metrics, metadata=metadata, persist=self._last_is_saved)
@@ -264,22 +285,22 @@ class Training:
 
     def wait_for_saves(self) -> None:
         """After the last step: waits for the saves, and leaves the folders that the stock Trainer would."""
-        if self._checkpointer:
-            self._checkpointer.flush()
+        if self._has_waited:
+            return
+        self._has_waited = True
+        if opened := self._checkpointer:
+            opened.flush()
 
-        def clean_up() -> None:
-            assert self._folders is not None
+        def clean_up(folders: Folders) -> None:
             self._rotate()
             if self._is_complete():
-                opened = self._checkpointer
-                self._folders.end_training(
-                    history_through(opened) if opened else history_of(self._directory / RUN)
-                )
+                folders.end_training(history_through(opened) if opened else history_of(self._directory / RUN))
 
-        on_first_rank(clean_up)
+        self._with_folders(clean_up)
 
     def load_best(self) -> bool:
         """Loads the best model's weights. False, with nothing done, if the stock Trainer saved them."""
+        self.wait_for_saves()
         folder = on_first_rank(lambda: Folder.read(Path(self._trainer.state.best_model_checkpoint).resolve()))
         if folder.kind is Kind.STOCK:
             return False
@@ -291,12 +312,13 @@ class Training:
                 f"cannot load the best model: the checkpoint of {folder.path} has been removed. "
                 f"`ckpt ls {source.run}` shows those that are there"
             )
-        model = _state.model_part(self._trainer.model, trainer_only.state["trainer"]["adapters"])
+        model = _state.model_part(self._trainer, trainer_only.state["trainer"]["adapters"])
         source.read({"model": model}, info, ["model"])
         if source.checkpointer:  # scripts pass `best_model_checkpoint` to `from_pretrained`
-            self._trainer.save_model(str(folder.path), _internal_call=True)
+            self._trainer.save_model(str(self._local / folder.path.name), _internal_call=True)
         return True
 
     def finish(self) -> None:
+        self.wait_for_saves()
         if self._checkpointer and self._last_is_saved and self._is_complete():
             self._checkpointer.finish()

@@ -1,0 +1,163 @@
+"""The Accelerator's methods that ckptd overrides."""
+
+import logging
+import os
+import re
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import accelerate
+from accelerate import DistributedType
+
+from ckptd._core.errors import Error
+from ckptd._handlers import zero
+from ckptd.integrations._kit import folders, named_saves, options, ranks, resuming
+from ckptd.integrations.accelerate import _compat, _state
+
+_STOCK_FILES = re.compile(
+    r"(model|pytorch_model|optimizer|scheduler|sampler|scaler|random_states|custom_checkpoint|dl_state_dict)"
+    r"(_fsdp)?(_\d+)?(_rank\d+)?(\.(safetensors|bin|pt|pkl))?|latest|zero_to_\w+\.py"
+)
+_AUTOMATIC = "checkpoints"  # the directory of the folders that Accelerate names itself
+_logger = logging.getLogger("accelerate.accelerator")
+
+
+def _number(folder: Path) -> int | None:
+    found = re.search(r"(?<![\d.])\d{1,18}$", folder.name)
+    return int(found[0]) if found else None
+
+
+def _numbered_folders(directory: Path) -> list[Path]:
+    found = [path for path in directory.glob("*") if path.is_dir() and _number(path) is not None]
+    return sorted(found, key=lambda path: _number(path) or 0)
+
+
+class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
+    """`accelerate.Accelerator`, whose `save_state` returns once the state is in shared memory."""
+
+    ckptd_options: Mapping[str, Any] = {}
+    """`config` (a dict), `run_id`, `settings` and `allow_pickle`, as `Checkpointer` takes them."""
+
+    def prepare(self, *args: Any, **kwargs: Any) -> Any:
+        prepared = super().prepare(*args, **kwargs)
+        self._checked_options()
+        return prepared
+
+    def _checked_options(self) -> dict[str, Any]:
+        engines = filter(zero.is_engine, _compat.prepared_by(self).models)
+        cases = {
+            "Megatron-LM": self.distributed_type == DistributedType.MEGATRON_LM,
+            f"{self.device.type} devices": self.device.type not in ("cpu", "cuda"),
+            **{f"DeepSpeed with {what}": True for what in map(zero.not_covered, engines) if what},
+        }
+        if what := next((what for what, applies in cases.items() if applies), None):
+            raise Error(f"ckptd's Accelerator does not cover {what}. Use the stock one for this job")
+        given = options.checked(self.ckptd_options, "The calls of save_state")
+        if self.project_configuration.save_on_each_node and "shared" not in given["config"].get(
+            "storage", {}
+        ):
+            raise Error(
+                "with save_on_each_node, say whether the nodes share the directory: "
+                "set storage.shared in the config of ckptd_options"
+            )
+        return given
+
+    def save_state(self, output_dir: Any = None, safe_serialization: bool = True, **kwargs: Any) -> Path:
+        """As the stock one. The save becomes durable in the background, and at the latest by the exit."""
+        project, given = self.project_configuration, self._checked_options()
+        without_frozen = bool(kwargs.pop("exclude_frozen_parameters", False))
+        if kwargs:
+            raise Error(f"save_state cannot pass on {', '.join(kwargs)}. Use register_for_checkpointing")
+        if project.automatic_checkpoint_naming:
+            root = Path(self.project_dir).resolve()
+            output_dir = os.path.join(self.project_dir, _AUTOMATIC, f"checkpoint_{self.save_iteration}")
+            folder = Path(output_dir).resolve()
+            if ranks.on_first_rank(folder.exists):
+                raise ValueError(f"{folder} exists already. Resume, or set project_configuration.iteration")
+        else:
+            folder = Path(output_dir).resolve()
+            root = folder.parent
+
+        def state() -> dict[str, Any]:
+            if _compat.prepared_by(self).save_hooks:
+                folder.mkdir(parents=True, exist_ok=True)
+            return _state.parts(self, _state.call_save_hooks(self, os.fspath(output_dir)), without_frozen)
+
+        run = named_saves.open_run(root, given)
+        run.save(folder, _number(folder), state, _STOCK_FILES, without_frozen=without_frozen)
+
+        def rotate() -> None:
+            if project.automatic_checkpoint_naming and project.total_limit is not None:
+                others = [other for other in _numbered_folders(folder.parent) if other != folder]
+                for old in others[: max(len(others) + 1 - project.total_limit, 0)]:
+                    if os.listdir(old) != [folders.MARKER]:
+                        run.wait()  # the run cannot bring its files back
+                    named_saves.remove(old)
+
+        ranks.on_first_rank(rotate)
+        project.iteration += 1
+        return Path(output_dir)
+
+    def load_state(self, input_dir: Any = None, load_kwargs: Any = None, **kwargs: Any) -> None:
+        """As the stock one, whose folders it loads too. Without a folder, it falls back from a lost save."""
+        given, trains = self._checked_options(), bool(_compat.prepared_by(self).optimizers)
+
+        def load_stock(folder: Any) -> None:
+            extra = {} if load_kwargs is None else {"load_kwargs": load_kwargs}
+            accelerate.Accelerator.load_state(self, folder, **extra, **kwargs)
+
+        def read(source: resuming.Source) -> None:
+            self._read(source, strict=kwargs.get("strict", kwargs.get("load_module_strict", True)))
+
+        if input_dir is None and self.project_configuration.automatic_checkpoint_naming:
+            saves = resuming.Saves(Path(self.project_dir).resolve(), given, trains)
+            if stock := self._prepare_automatic_resume(saves):
+                return load_stock(stock)
+            return saves.load(saves.all, read, None)
+        folder = None if input_dir is None else Path(input_dir).expanduser().resolve()
+        if folder is None or ranks.on_first_rank(lambda: named_saves.is_stock(folder, _STOCK_FILES)):
+            return load_stock(input_dir)
+        saves = resuming.Saves(resuming.root_of(folder), given, trains)
+        if own := saves.find(folder):
+            return saves.load(own, read, folder)
+        if ranks.on_first_rank(
+            lambda: folders.Marker.read(folder) is None or (folder / "random_states_0.pkl").exists()
+        ):
+            return load_stock(input_dir)  # it was never ckptd's, or the save that was to replace it is lost
+        raise Error(saves.give_up(folder))
+
+    def _prepare_automatic_resume(self, saves: resuming.Saves) -> Path | None:
+        """Clears away the folders of lost saves. Returns the newest if it is the stock Accelerator's."""
+        directory = Path(self.project_dir).resolve() / _AUTOMATIC
+        newest = _number(saves.folder_of(saves.all[-1])) if saves.all else None
+
+        def later_folders() -> list[tuple[Path, bool]]:
+            found = _numbered_folders(directory)
+            later = [path for path in found if newest is None or (_number(path) or 0) > newest]
+            return [(path, (path / "random_states_0.pkl").exists()) for path in later]
+
+        stock = None
+        for folder, is_stock in reversed(ranks.on_first_rank(later_folders)):
+            if is_stock:
+                stock, newest = folder, _number(folder)
+                break
+            if not saves.find(folder):
+                warnings.warn(saves.give_up(folder), stacklevel=3)
+        if newest is None:
+            raise ValueError(f"{directory} holds no state to load")
+        self.project_configuration.iteration = max(self.project_configuration.iteration, newest + 1)
+        return stock
+
+    def _read(self, source: resuming.Source, strict: bool) -> None:
+        saved = source.info.metadata
+        into = _state.parts(self, _state.call_load_hooks(self, str(source.folder)), saved["without_frozen"])
+        counts = [sum(name.startswith("registered") for name in names) for names in (saved["parts"], into)]
+        if counts[0] != counts[1]:
+            raise Error(
+                f'"{source.folder}" holds {counts[0]} registered objects, and this job has {counts[1]}'
+            )
+        keys = list(into) if into.keys() < set(saved["parts"]) else None
+        restored = source.read(into, keys, strict)
+        _logger.info("Resumed step %d from %s", restored.step, restored.source)

@@ -1,0 +1,30 @@
+"""What the adapter needs of Accelerate beyond its public hooks.
+
+A hook can keep `save_state` from writing the weights, but not the rest, and nothing public lists what has
+been prepared or registered. tests/python/integrations/test_accelerate.py fails when these attributes move.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+
+class Prepared(NamedTuple):
+    models: list[Any]
+    optimizers: list[Any]
+    schedulers: list[Any]
+    loaders: list[Any]
+    registered: list[Any]
+    save_hooks: list[Callable[[list[Any], list[Any], str], None]]
+    load_hooks: list[Callable[[list[Any], str], None]]
+
+
+def prepared_by(accelerator: Any) -> Prepared:
+    return Prepared(
+        accelerator._models,
+        accelerator._optimizers,
+        accelerator._schedulers,
+        accelerator._dataloaders,
+        accelerator._custom_objects,
+        list(accelerator._save_model_state_pre_hook.values()),
+        list(accelerator._load_model_state_pre_hook.values()),
+    )
