@@ -1,9 +1,11 @@
 """A small model under Accelerate, stock or ours. Its functions run in `adapter_jobs.Jobs`."""
 
 import argparse
+import datetime
 import gc
 import os
 import runpy
+import shutil
 import sys
 from pathlib import Path
 
@@ -17,6 +19,7 @@ import torchdata.stateful_dataloader  # noqa: F401
 from accelerate.utils import DataLoaderConfiguration, DeepSpeedPlugin, ProjectConfiguration
 from adapter_jobs import die, digest, on_rank, tell
 from ckptd.integrations import accelerate as ours
+from ckptd.integrations._kit import open_runs
 from programs import ROOT
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -125,6 +128,8 @@ def resume(folder, layout, last=STEPS):
 
 @on_rank
 def move_over_and_back(folder, layout):
+    # Older stock releases store a position that is too early.
+    accelerate.data_loader.DataLoaderShard.adjust_state_dict_for_prefetch = lambda _: None
     unbroken = Job(folder, layout, stock=True).train(4).weights()
     Job(folder, layout, stock=True, automatic=False).train(1).accelerator.save_state(f"{folder}/same")
     for last in (2, 3):
@@ -143,7 +148,8 @@ def use_hooks_and_objects(folder):
     """As scripts that save only their adapters do, the hooks take the model over."""
 
     def save_model(models, weights, output_dir):
-        torch.save(weights.pop(), f"{output_dir}/model.bin")
+        if torch.distributed.get_rank() == 0:
+            torch.save(weights.pop(), f"{output_dir}/model.bin")
 
     def load_model(models, input_dir):
         models.pop().load_state_dict(torch.load(f"{input_dir}/model.bin"))
@@ -154,11 +160,11 @@ def use_hooks_and_objects(folder):
         job.accelerator.register_load_state_pre_hook(load_model if hooks else lambda *_: None)
         return job
 
+    unbroken = Job(folder, "ddp", stock=True).train(4).weights()
     for hooks in (False, True):
         job = make_job(hooks).train(2)
         job.progress.notes = argparse.Namespace(lr=1)
         job.accelerator.save_state(f"{folder}/step_2")
-        unbroken = job.train(4).weights()
         other = make_job(hooks)
         with pytest.raises(ckptd.Error, match='"allow_pickle": True'):
             other.accelerator.load_state(f"{folder}/step_2")
@@ -173,6 +179,40 @@ def use_hooks_and_objects(folder):
     other.accelerator.project_configuration.save_on_each_node = True
     with pytest.raises(ckptd.Error, match="set storage.shared"):
         other.accelerator.prepare(nn.Linear(1, 1))
+
+
+@on_rank
+def save_in_other_ways(folder):
+    job = Job(folder, "ddp", automatic=False)
+    for step in range(1, 5):
+        job.train(step).accelerator.save_state(f"{folder}/each/{step}/state")
+        job.accelerator.save_state(f"{folder}/moved/new")
+        shutil.rmtree(f"{folder}/moved/last", ignore_errors=True)
+        os.rename(f"{folder}/moved/new", f"{folder}/moved/last")
+    assert len(open_runs.find_all()) == 2
+    accelerate.Accelerator.save_state(job.train(5).accelerator, f"{folder}/each/4/state")
+    job.train(6).accelerator.load_state(f"{folder}/each/4/state")
+    assert job.progress.step == 5
+
+
+@on_rank
+def save_on_main_process(folder):
+    ours._roll_call.TIMEOUT = datetime.timedelta(seconds=0.1)
+    accelerator = ours.Accelerator(cpu=True)
+    if accelerator.is_main_process:
+        with pytest.raises(ckptd.Error, match="only the main process has called"):
+            accelerator.save_state(f"{folder}/1")
+
+
+@on_rank
+def load_only_the_engines_weights(folder):
+    saved = Job(folder, "zero2").train(2)
+    saved.accelerator.save_state()
+    job = Job(folder, "zero2")
+    with pytest.raises(ckptd.Error, match="cannot pass on custom_load_fn"):
+        job.accelerator.load_state(custom_load_fn=print)
+    job.accelerator.load_state(load_module_only=True)
+    assert (job.weights(), job.model.global_steps) == (saved.weights(), 0)
 
 
 @on_rank

@@ -1,6 +1,7 @@
 """A tiny GPT-2 under Hugging Face's Trainer, stock or ours. Its functions run in `forks.Forks`."""
 
 import abc
+import contextlib
 import gc
 import hashlib
 import json
@@ -27,8 +28,11 @@ from transformers import GPT2Config, GPT2LMHeadModel, TrainerCallback, TrainingA
 from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import get_last_checkpoint
 
+# Transformers loads its own checkpoints only with PyTorch 2.6 or later, for fear of others' files.
+transformers.trainer.check_torch_load_is_safe = lambda: None
 gc.freeze()
 
+UNDONE_AT_EXIT = contextlib.ExitStack()
 VOCABULARY = 32
 STEADY = {"interval": "off", "health": False}
 
@@ -124,7 +128,7 @@ class Annealing(transformers.Trainer):
 
     def _load_optimizer_and_scheduler(self, checkpoint):
         super()._load_optimizer_and_scheduler(checkpoint)
-        self.weight = float(Path(checkpoint, "weight").read_text())
+        self.weight = float(Path(checkpoint, "weight").read_text()) if checkpoint else self.weight
 
 
 def make_trainer(
@@ -160,6 +164,8 @@ def make_trainer(
         model=make_model(adapters, width), args=make_arguments(str(output_dir), **arguments), **parts
     )
     trainer.ckptd_options = {"config": {"policy": policy or STEADY}}
+    if stock:  # so that its own resumes are exact in older releases too
+        UNDONE_AT_EXIT.enter_context(ours._compat.skipping_within_epoch())
     if scaler:  # the Trainer makes one only for a GPU
         trainer.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=3.0, growth_interval=4)
     return trainer

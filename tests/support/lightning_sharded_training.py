@@ -26,9 +26,9 @@ gc.freeze()
 
 
 def strategy_for(layout, package):
-    if layout == "fsdp1":  # Lightning refuses just the stock class without a GPU
+    if layout.startswith("fsdp1"):  # Lightning refuses just the stock class without a GPU
         return type("FSDPStrategy", (package.FSDPStrategy,), {})(
-            state_dict_type="sharded", process_group_backend="gloo"
+            state_dict_type="full" if "full" in layout else "sharded", process_group_backend="gloo"
         )
     return package.ModelParallelStrategy(get_world_size(), 1) if layout == "fsdp2" else layout
 
@@ -125,7 +125,7 @@ def make_fabric(layout, stock):
 
 
 @on_rank
-def fabric_train(folder, layout, stock=False, end_after=None, steps=6):
+def fabric_train(folder, layout, stock=False, end_after=None, steps=6, back=None):
     """It keeps the last two files, and deletes the others itself."""
     fabric = make_fabric(layout, stock)
     model = fabric.setup_module(Module().layers)
@@ -151,6 +151,14 @@ def fabric_train(folder, layout, stock=False, end_after=None, steps=6):
         if fabric.is_global_zero and (old := Path(folder, f"{state['step'] - 2}.ckpt")).is_file():
             old.unlink()
     tell(weights=weights_of(model._forward_module))
+    if back:
+        unwrapped = {
+            **state,
+            "model": model._forward_module,
+            "optimizer": optimizer.optimizer,
+            "note": "not in the state",
+        }
+        fabric.strategy.save_checkpoint(Path(back, "back.ckpt"), unwrapped)
 
 
 @on_rank

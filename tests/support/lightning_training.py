@@ -8,8 +8,8 @@ from ckptd.integrations.lightning import CheckpointIO
 from lightning.fabric.utilities import cloud_io
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from torch import nn
-from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed._composable.fsdp import fully_shard  # where PyTorch 2.4 has these too
+from torch.distributed._tensor import DTensor
 from torch.utils.data import DataLoader, TensorDataset
 
 # Lightning would spend seconds in each process on importing whichever cloud libraries are installed.

@@ -195,7 +195,7 @@ def move_over_and_back(folder, stage):
     for last in (make_engine(stage), attach(make_engine(stage))):
         assert last.load_checkpoint(folder)[1]["global_samples"] == 4 * 8
         train(last, STEPS)
-        assert outcome(last) == outcome(unbroken)
+        assert outcome(last) == outcome(unbroken), (outcome(last), outcome(unbroken))
 
 
 @on_rank

@@ -1,5 +1,6 @@
 """ckptd's Accelerator beside the stock one. accelerate_training.py has the jobs."""
 
+import json
 import os
 import shutil
 
@@ -42,8 +43,35 @@ def test_a_project_moves_over_from_accelerates_checkpoints_and_back(jobs, run, l
 
 
 def test_hooks_and_registered_objects_work_and_bad_input_is_refused(jobs, run):
-    jobs.run("use_hooks_and_objects", ranks=1, folder=run)
+    jobs.run("use_hooks_and_objects", folder=run)
     assert "model" not in history(run / "_ckptd")[-1].metadata["parts"]
+
+
+def test_a_directory_for_each_save_a_renamed_folder_and_a_stock_save_over_ours_all_work(jobs, run):
+    jobs.run("save_in_other_ways", ranks=1, folder=run)
+    assert len(history(run / "moved/_ckptd")) == 1
+
+
+def test_a_save_on_the_main_process_alone_raises(jobs, run):
+    jobs.run("save_on_main_process", folder=run)
+
+
+def test_deepspeeds_flags_hold(jobs, run):
+    jobs.run("load_only_the_engines_weights", ranks=1, folder=run)
+
+
+def test_removing_the_newest_folder_goes_back_to_the_one_before(jobs, run):
+    jobs.killed("train_stock_then_die", ranks=1, folder=run, layout="ddp")
+    shutil.rmtree(run / "checkpoints/checkpoint_2")
+    assert jobs.run("resume", ranks=1, folder=run, layout="ddp", last=3)["began_at"] == 2
+
+
+def test_a_hooks_files_are_never_mixed_with_the_save_that_they_have_replaced(jobs, run):
+    jobs.run("use_hooks_and_objects", ranks=1, folder=run / "checkpoints")
+    ckpt("stop")
+    marker = run / "checkpoints/step_2/ckptd.json"
+    marker.write_text(json.dumps({**json.loads(marker.read_text()), "call": "of a save that was lost"}))
+    assert "never reached the disk" in jobs.run("load_by_name", ranks=1, folder=run, name="step_2")["error"]
 
 
 def lose_last_save(jobs, run):

@@ -474,7 +474,7 @@ def test_a_strategy_that_goes_past_the_plug_in_is_pointed_out(folder):
     [
         ({"config": "ckptd.toml"}, "must be a dict"),
         ({"config": {"retention": {"keep_last": 1}}}, "ModelCheckpoint decides"),
-        ({"config": {"remote": {"url": "/mirror"}}}, "would lack the .ckpt files"),
+        ({"config": {"remote": {"url": "/mirror"}}}, "Give it to ckptd's ModelCheckpoint"),
         ({"directory": "memory://checkpoints"}, "mounted file system"),
     ],
 )

@@ -45,6 +45,11 @@ def test_a_killed_fit_resumes_from_a_snapshot_and_ends_as_the_stock_one(jobs, ru
     ]
 
 
+def test_fsdp1_resumes_with_full_state_dicts_too(jobs, run):
+    jobs.killed("fit", folder=run, layout="fsdp1, full", end_after=2)
+    assert jobs.run("fit", folder=run, layout="fsdp1, full", steps=3)["began_at"] == 2
+
+
 def test_a_snapshot_that_was_lost_with_its_node_does_not_keep_the_job_from_starting(jobs, run):
     jobs.killed("fit", ranks=1, folder=run, layout="auto", end_after=2)
     ckpt("stop")
@@ -79,16 +84,19 @@ def test_a_killed_fabric_job_resumes_and_ends_as_the_stock_one(jobs, run, layout
     stock = jobs.run("fabric_train", folder=run.with_name("stock"), layout=layout, stock=True)
     jobs.killed("fabric_train", folder=run, layout=layout, stock=True, end_after=1)
     jobs.killed("fabric_train", folder=run, layout=layout, end_after=3)
-    resumed = jobs.run("fabric_train", folder=run, layout=layout, steps=6)
+    resumed = jobs.run("fabric_train", folder=run, layout=layout, back=run.with_name("back"))
     assert (resumed["began_at"], resumed["weights"]) == (3, stock["weights"])
     assert steps_in(run / "_ckptd") in ([5, 6], [4, 5, 6])  # step 4 is deleted while the last save is written
     if layout != "ddp":
         assert resumed["sources"] == ["memory"]
         assert_sharded(run / "_ckptd", "model/0.weight")
+    back = jobs.run("fabric_train", folder=run.with_name("back"), layout=layout, stock=True)
+    assert (back["began_at"], back["weights"]) == (6, stock["weights"])
+    assert not (run.with_name("back") / "_ckptd").exists()
     assert jobs.run("fabric_train", ranks=3, folder=run, layout=layout)["weights"] == stock["weights"]
 
 
-def test_the_fabric_example_resumes(jobs, run):
+def test_the_fabric_example_resumes_under_fsdp2(jobs, run):
     jobs.run("run_example", folder=run, steps=10)
     resumed = jobs.run("run_example", folder=run, steps=20)
     assert resumed["sources"] and (resumed["step"], steps_in(run / "_ckptd")) == (20, [20])

@@ -80,6 +80,14 @@ class Progress:
         names = {id(parameter): plain.of_key(name) for name, parameter in module.named_parameters()}
         return ZeroState(self.engine.optimizer, names)
 
+    def keys(self, optimizer: bool, scheduler: bool) -> list[str]:
+        """Those to restore, with or without these two. The master weights count as the model's."""
+        own = ["counters", *zero.helpers_of(self.engine)]
+        own += ["masters", "moments", "groups", "loss_scale"] * zero.is_partitioning(self.engine.optimizer)
+        of_optimizer = ("optimizer", "moments", "groups", "loss_scale", "scaler")
+        left_out = of_optimizer * (not optimizer) + ("lr_scheduler",) * (not scheduler)
+        return [key for key in own if key not in left_out]
+
     def pack(self, packer: Packing) -> Node:
         counters = {name: getattr(self.engine, name) for name in zero.COUNTERS}
         partitions = state.pack(packer) if (state := self._zero_state()) else {}

@@ -37,6 +37,11 @@ def mark(folder: Path, run: Path, call: str, step: int) -> None:
     partial.replace(folder / MARKER)
 
 
+def has_extras(folder: Path) -> bool:
+    """Whether a hook or the script has put files beside the marker."""
+    return any(not name.startswith(MARKER) for name in os.listdir(folder))
+
+
 def is_named(info: CheckpointInfo) -> bool:
     """Whether it was saved for a folder."""
     return isinstance(info.metadata, dict) and info.metadata.keys() >= {"call", "file"}

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ckptd._core.frameworks import imported
+from ckptd.integrations._kit import ranks
 
 
 def is_fsdp1(model: Any) -> bool:
@@ -15,19 +16,41 @@ def is_fsdp1(model: Any) -> bool:
     return fsdp is not None and any(isinstance(m, fsdp.FullyShardedDataParallel) for m in model.modules())
 
 
+def _sharded(model: Any) -> Any:
+    """In PyTorch 2.4, `get_model_state_dict` fails on a rank that has no part of a tensor."""
+    fsdp = imported("torch.distributed.fsdp")
+    return fsdp.FullyShardedDataParallel.state_dict_type(model, fsdp.StateDictType.SHARDED_STATE_DICT)
+
+
+def model_state(model: Any) -> dict[str, Any]:
+    """With this rank's shards. All ranks call this together."""
+    from torch.distributed.checkpoint.state_dict import get_model_state_dict
+
+    if not is_fsdp1(model):
+        return get_model_state_dict(model)
+    with _sharded(model):
+        return dict(model.state_dict())
+
+
+def load_model_state(model: Any, state: dict[str, Any], strict: bool = True) -> None:
+    from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
+
+    if not is_fsdp1(model):
+        set_model_state_dict(model, state, options=StateDictOptions(strict=strict))
+        return
+    with _sharded(model):
+        model.load_state_dict(state, strict=strict)
+
+
 @dataclass
 class _Model:
     model: Any
 
     def state_dict(self) -> dict[str, Any]:
-        from torch.distributed.checkpoint.state_dict import get_model_state_dict
-
-        return get_model_state_dict(self.model)
+        return model_state(self.model)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        from torch.distributed.checkpoint.state_dict import set_model_state_dict
-
-        set_model_state_dict(self.model, state)
+        load_model_state(self.model, state)
 
 
 @dataclass
@@ -38,11 +61,11 @@ class _Optimizer:
     def state_dict(self) -> Any:
         from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
-        has_stepped = bool(self.optimizer.state)
+        has_own_state = bool(self.optimizer.state)  # a rank may hold only frozen elements
         state = get_optimizer_state_dict(self.model, self.optimizer)
-        if not has_stepped:  # PyTorch has just made it step once, which would change the training
+        if not has_own_state:  # PyTorch has just made it step once, which would change the training
             self.optimizer.state.clear()
-        return {**state, "has_stepped": has_stepped}
+        return {**state, "has_stepped": ranks.on_any(has_own_state)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         from torch.distributed.checkpoint.state_dict import set_optimizer_state_dict

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -72,6 +73,19 @@ def add(run: OpenRun) -> None:
 def close(directory: Path) -> None:
     if run := _own_runs().pop(directory, None):
         run.close()
+
+
+def close_idle(run: OpenRun, is_alike: Callable[[OpenRun], bool]) -> None:
+    """After a save into `run`. A script with a new directory for each save must not keep all their rings.
+
+    One other stays, as for a second model, unless it only gave the state to start from.
+    """
+    _own_runs()[run.directory] = _own_runs().pop(run.directory)
+    others = [other for other in find_all() if other is not run and is_alike(other)]
+    kept = [other for other in others if other.last_save is not None][-1:]
+    for other in others:
+        if other not in kept:
+            close(other.directory)
 
 
 def leave_other_ranks(directory: Path) -> None:

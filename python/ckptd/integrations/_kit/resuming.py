@@ -58,11 +58,23 @@ class Saves:
             found = ranks.on_first_rank(RunHistory(self._directory).history) if exists else []
         self.all = [info for info in found if folders.is_named(info)]
         """Oldest first."""
-        self.had_no_folder = bool(self._run and self._run.is_elsewhere) and ranks.on_first_rank(self._renew)
+        self.had_no_folder = False
         """Whether the newest save had no folder here, so that the files which name it are old or missing."""
+        if self._run and self._run.is_elsewhere:
+            was_renewed = self._run.keeps_folders and self._renew()
+            self.had_no_folder = ranks.on_first_rank(lambda: was_renewed)
+
+    def _calls_in_use(self) -> set[str]:
+        return {marker.call for marker in folders.markers_near(self._directory, self.all).values()}
+
+    def up_to_last_folder(self) -> list[CheckpointInfo]:
+        """Without the newest saves whose folders the user has removed, unless none is left."""
+        in_use = ranks.on_first_rank(self._calls_in_use)
+        ends = [end for end, info in enumerate(self.all, 1) if info.metadata["call"] in in_use]
+        return self.all[: ends[-1]] if ends else self.all
 
     def _renew(self) -> bool:
-        in_use = {marker.call for marker in folders.markers_near(self._directory, self.all).values()}
+        in_use = self._calls_in_use()
         if not self.all or self.all[-1].metadata["call"] in in_use:
             return False
         for info in self.all:
@@ -79,17 +91,19 @@ class Saves:
     def find(self, folder: Path) -> list[CheckpointInfo]:
         """The folder's save, after those that it has replaced. If it was lost, it warns and gives those."""
         marker = ranks.on_first_rank(lambda: self._checked_marker(folder))
-        same_name = [info for info in self.all if self.folder_of(info) == folder]
+        # Other files there are those of the last save, and must not be mixed with an earlier one.
+        is_bare = marker is not None and not ranks.on_first_rank(lambda: folders.has_extras(folder))
+        same_name = [info for info in self.all if is_bare and self.folder_of(info) == folder]
         own = [info for info in self.all if marker and info.metadata["call"] == marker.call]
         if own:
             return [info for info in self.all[: self.all.index(own[0])] if info in same_name] + own
-        if marker and same_name:
+        if same_name:
             warnings.warn(
                 f'the last save into "{folder}" never reached the disk, '
                 f"so step {same_name[-1].step} is loaded",
                 stacklevel=3,
             )
-        return same_name if marker else []
+        return same_name
 
     def _checked_marker(self, folder: Path) -> folders.Marker | None:
         marker = folders.Marker.read(folder)
@@ -110,9 +124,10 @@ class Saves:
             named_saves.remove(aside)
             aside.parent.mkdir(exist_ok=True)
             folder.rename(aside)
-            if self.all and not self.folder_of(self.all[-1]).exists():
-                self._mark(self.all[-1])
-            cure = f'Resume from "{self.folder_of(self.all[-1])}"' if self.all else "The run holds no other"
+            others = [info for info in self.all if self.folder_of(info) != folder]
+            if others and not self.folder_of(others[-1]).exists():
+                self._mark(others[-1])
+            cure = f'Resume from "{self.folder_of(others[-1])}"' if others else "No other folder is left"
             return f'{lost}, so the folder is now in "{aside.parent}". {cure}'
 
         return ranks.on_first_rank(repair)

@@ -12,14 +12,23 @@ import accelerate
 from accelerate import DistributedType
 
 from ckptd._core.errors import Error
+from ckptd._core.history import CheckpointInfo
 from ckptd._handlers import zero
 from ckptd.integrations._kit import folders, named_saves, options, ranks, resuming
 from ckptd.integrations.accelerate import _compat, _state
+from ckptd.integrations.accelerate._roll_call import RollCall
 
-_STOCK_FILES = re.compile(
-    r"(model|pytorch_model|optimizer|scheduler|sampler|scaler|random_states|custom_checkpoint|dl_state_dict)"
-    r"(_fsdp)?(_\d+)?(_rank\d+)?(\.(safetensors|bin|pt|pkl))?|latest|zero_to_\w+\.py"
+_NAMES = ("model", "pytorch_model", "optimizer", "scheduler", "sampler", "scaler", "dl_state_dict")
+_STOCK_FILES = named_saves.StockFiles(
+    "random_states_*.pkl",
+    (
+        *(name + end for name in _NAMES for end in ("", ".*", "_[0-9]*", "_fsdp*")),
+        "custom_checkpoint_*.pkl",
+        "latest",
+        "zero_to_*.py",
+    ),
 )
+_LOAD_FLAGS = {"strict", "map_location", "load_module_strict", *_state.ENGINE_FLAGS}
 _AUTOMATIC = "checkpoints"  # the directory of the folders that Accelerate names itself
 _logger = logging.getLogger("accelerate.accelerator")
 
@@ -40,9 +49,14 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     ckptd_options: Mapping[str, Any] = {}
     """`config` (a dict), `run_id`, `settings` and `allow_pickle`, as `Checkpointer` takes them."""
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._ckptd_roll_call = RollCall()
+
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
         prepared = super().prepare(*args, **kwargs)
         self._checked_options()
+        _compat.mend_positions(_compat.prepared_by(self).loaders)
         return prepared
 
     def _checked_options(self) -> dict[str, Any]:
@@ -65,8 +79,9 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         return given
 
     def save_state(self, output_dir: Any = None, safe_serialization: bool = True, **kwargs: Any) -> Path:
-        """As the stock one. The save becomes durable in the background, and at the latest by the exit."""
+        """As the stock one, but all processes must call it. The save becomes durable in the background."""
         project, given = self.project_configuration, self._checked_options()
+        self._ckptd_roll_call.take()
         without_frozen = bool(kwargs.pop("exclude_frozen_parameters", False))
         if kwargs:
             raise Error(f"save_state cannot pass on {', '.join(kwargs)}. Use register_for_checkpointing")
@@ -88,15 +103,13 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         run = named_saves.open_run(root, given)
         run.save(folder, _number(folder), state, _STOCK_FILES, without_frozen=without_frozen)
 
-        def rotate() -> None:
-            if project.automatic_checkpoint_naming and project.total_limit is not None:
-                others = [other for other in _numbered_folders(folder.parent) if other != folder]
-                for old in others[: max(len(others) + 1 - project.total_limit, 0)]:
-                    if os.listdir(old) != [folders.MARKER]:
-                        run.wait()  # the run cannot bring its files back
-                    named_saves.remove(old)
-
-        ranks.on_first_rank(rotate)
+        if run.keeps_folders and project.automatic_checkpoint_naming and project.total_limit is not None:
+            others = [other for other in _numbered_folders(folder.parent) if other != folder]
+            for old in others[: max(len(others) + 1 - project.total_limit, 0)]:
+                if folders.has_extras(old):
+                    run.wait()  # the run cannot bring those files back
+                named_saves.remove(old)
+        ranks.on_first_rank(lambda: None)  # scripts count on every rank seeing the folder afterwards
         project.iteration += 1
         return Path(output_dir)
 
@@ -109,34 +122,37 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             accelerate.Accelerator.load_state(self, folder, **extra, **kwargs)
 
         def read(source: resuming.Source) -> None:
-            self._read(source, strict=kwargs.get("strict", kwargs.get("load_module_strict", True)))
+            if unknown := kwargs.keys() - _LOAD_FLAGS:
+                raise Error(f"load_state cannot pass on {', '.join(unknown)} for a save through ckptd")
+            self._read(source, kwargs)
 
         if input_dir is None and self.project_configuration.automatic_checkpoint_naming:
             saves = resuming.Saves(Path(self.project_dir).resolve(), given, trains)
-            if stock := self._prepare_automatic_resume(saves):
+            candidates = saves.up_to_last_folder()
+            if stock := self._prepare_automatic_resume(saves, candidates):
                 return load_stock(stock)
-            return saves.load(saves.all, read, None)
+            return saves.load(candidates, read, None)
         folder = None if input_dir is None else Path(input_dir).expanduser().resolve()
-        if folder is None or ranks.on_first_rank(lambda: named_saves.is_stock(folder, _STOCK_FILES)):
+        if folder is None or ranks.on_first_rank(lambda: _STOCK_FILES.are_in(folder)):
             return load_stock(input_dir)
         saves = resuming.Saves(resuming.root_of(folder), given, trains)
         if own := saves.find(folder):
             return saves.load(own, read, folder)
-        if ranks.on_first_rank(
-            lambda: folders.Marker.read(folder) is None or (folder / "random_states_0.pkl").exists()
-        ):
-            return load_stock(input_dir)  # it was never ckptd's, or the save that was to replace it is lost
+        if ranks.on_first_rank(lambda: folders.Marker.read(folder) is None):
+            return load_stock(input_dir)  # which says what it lacks
         raise Error(saves.give_up(folder))
 
-    def _prepare_automatic_resume(self, saves: resuming.Saves) -> Path | None:
+    def _prepare_automatic_resume(
+        self, saves: resuming.Saves, candidates: list[CheckpointInfo]
+    ) -> Path | None:
         """Clears away the folders of lost saves. Returns the newest if it is the stock Accelerator's."""
         directory = Path(self.project_dir).resolve() / _AUTOMATIC
-        newest = _number(saves.folder_of(saves.all[-1])) if saves.all else None
+        newest = _number(saves.folder_of(candidates[-1])) if candidates else None
 
         def later_folders() -> list[tuple[Path, bool]]:
             found = _numbered_folders(directory)
             later = [path for path in found if newest is None or (_number(path) or 0) > newest]
-            return [(path, (path / "random_states_0.pkl").exists()) for path in later]
+            return [(path, _STOCK_FILES.are_in(path)) for path in later]
 
         stock = None
         for folder, is_stock in reversed(ranks.on_first_rank(later_folders)):
@@ -150,7 +166,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         self.project_configuration.iteration = max(self.project_configuration.iteration, newest + 1)
         return stock
 
-    def _read(self, source: resuming.Source, strict: bool) -> None:
+    def _read(self, source: resuming.Source, flags: Mapping[str, Any]) -> None:
         saved = source.info.metadata
         into = _state.parts(self, _state.call_load_hooks(self, str(source.folder)), saved["without_frozen"])
         counts = [sum(name.startswith("registered") for name in names) for names in (saved["parts"], into)]
@@ -158,6 +174,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             raise Error(
                 f'"{source.folder}" holds {counts[0]} registered objects, and this job has {counts[1]}'
             )
-        keys = list(into) if into.keys() < set(saved["parts"]) else None
-        restored = source.read(into, keys, strict)
+        keys = _state.select(into, flags)
+        is_whole = set(keys) >= set(saved["parts"])
+        strict = flags.get("strict", flags.get("load_module_strict", True))
+        restored = source.read(into, None if is_whole else keys, strict)
         _logger.info("Resumed step %d from %s", restored.step, restored.source)

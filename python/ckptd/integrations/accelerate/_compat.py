@@ -7,6 +7,9 @@ been prepared or registered. tests/python/integrations/test_accelerate.py fails 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch.distributed as dist
+from accelerate.data_loader import DataLoaderShard
+
 
 class Prepared(NamedTuple):
     models: list[Any]
@@ -28,3 +31,19 @@ def prepared_by(accelerator: Any) -> Prepared:
         list(accelerator._save_model_state_pre_hook.values()),
         list(accelerator._load_model_state_pre_hook.values()),
     )
+
+
+def job_store() -> Any:
+    return dist.distributed_c10d._get_default_store()
+
+
+def _keep_position() -> None:
+    pass
+
+
+def mend_positions(loaders: list[Any]) -> None:
+    """Older releases, 1.10 among them, set a sharded loader's state back by a batch for each other process."""
+    if "adjust_state_dict_for_prefetch" not in vars(DataLoaderShard):
+        for loader in loaders:
+            if type(loader) is DataLoaderShard:
+                loader.adjust_state_dict_for_prefetch = _keep_position

@@ -1,6 +1,6 @@
 """The parts of an Accelerator that a checkpoint holds."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,8 @@ from ckptd._handlers.kinds.engines import Progress, Weights
 from ckptd._handlers.kinds.global_rng import Rng
 from ckptd.integrations._kit import fsdp, objects
 from ckptd.integrations.accelerate import _compat
+
+ENGINE_FLAGS = ("load_module_only", "load_optimizer_states", "load_lr_scheduler_states")
 
 
 @dataclass
@@ -52,6 +54,8 @@ def call_save_hooks(accelerator: Any, folder: str) -> list[Any]:
         hook(prepared.models, weights, folder)
     if is_sharded(accelerator):
         return list(prepared.models)
+    if not accelerator.is_main_process:  # hooks often take the weights over only where they would be written
+        return []
     return [_plain(model, state) for model, state in zip(models, weights, strict=False)]
 
 
@@ -122,3 +126,17 @@ def parts(accelerator: Any, models: list[Any], without_frozen: bool) -> dict[str
         "accumulation": _Attributes(accelerator, ("step",)),
         "rng": Rng(),  # last, since a loader may draw from the generators as it is restored
     }
+
+
+def select(into: dict[str, Any], flags: Mapping[str, Any]) -> list[str]:
+    """The `keys` that DeepSpeed's flags leave to be restored. It takes what they rule out from `into`."""
+    module_only, optimizer, scheduler = map(flags.get, ENGINE_FLAGS, (False, True, True))
+    keys = []
+    for name, part in list(into.items()):
+        if not isinstance(part, Progress) or (optimizer and scheduler and not module_only):
+            keys.append(name)
+        elif module_only:
+            del into[name]
+        else:
+            keys += [f"{name}/{key}" for key in part.keys(bool(optimizer), bool(scheduler))]
+    return keys

@@ -20,8 +20,7 @@ _Engine = TypeVar("_Engine")
 _Loaded = tuple[str, dict[str, Any]] | tuple[None, None]
 
 _LATEST = "latest"  # DeepSpeed's file with the tag of the last save
-_STOCK_FILES = re.compile(r".*_(model|optim)_states\.pt|zero")
-_OF_OPTIMIZER = ("optimizer", "moments", "groups", "loss_scale", "scaler")
+_STOCK_FILES = named_saves.StockFiles("*_model_states.pt", ("*_optim_states.pt",))
 
 
 def attach(engine: _Engine, **ckptd_options: Any) -> _Engine:
@@ -49,7 +48,7 @@ def _latest_tag(root: Path) -> str | None:
 
 
 def _newest_stock_tag(root: Path) -> str | None:
-    tags = [path.name for path in root.iterdir() if named_saves.is_stock(path, _STOCK_FILES)]
+    tags = [path.name for path in root.iterdir() if _STOCK_FILES.are_in(path)]
     return max(tags, key=lambda tag: [int(number) for number in re.findall(r"\d+", tag)], default=None)
 
 
@@ -80,12 +79,10 @@ class _Methods:
         run = named_saves.open_run(root, self._options)
         run.save(root / tag, engine.global_steps, lambda: state, _STOCK_FILES, **notes)
 
-        def write_latest() -> None:
-            if save_latest:
-                (root / _LATEST).unlink(missing_ok=True)  # ext4 flushes a file that is replaced otherwise
-                (root / _LATEST).write_text(tag)
-
-        ranks.on_first_rank(write_latest)  # scripts count on every rank seeing the folder afterwards
+        if save_latest and run.keeps_folders:
+            (root / _LATEST).unlink(missing_ok=True)  # ext4 flushes a file that is replaced otherwise
+            (root / _LATEST).write_text(tag)
+        ranks.on_first_rank(lambda: None)  # scripts count on every rank seeing the folder afterwards
         return True
 
     def load_checkpoint(
@@ -112,9 +109,7 @@ class _Methods:
             return self._read(source, *flags)
 
         name = ranks.on_first_rank(lambda: _latest_tag(root)) if tag is None else str(tag)
-        is_stock = bool(name) and ranks.on_first_rank(
-            lambda: named_saves.is_stock(root / str(name), _STOCK_FILES)
-        )
+        is_stock = bool(name) and ranks.on_first_rank(lambda: _STOCK_FILES.are_in(root / str(name)))
         if (is_stock and tag is not None) or self._engine.load_universal_checkpoint():
             return load_stock(tag)
         saves = resuming.Saves(root, self._options, trains=load_optimizer_states and not load_module_only)
@@ -145,18 +140,15 @@ class _Methods:
     def _read(
         self, source: resuming.Source, strict: bool, optimizer: bool, scheduler: bool, module_only: bool
     ) -> _Loaded:
-        engine = self._engine
-        into = {"model": _weights(engine, source.info.metadata["without_frozen"]), "client_state": None}
-        keys = None
-        if module_only:
-            keys = list(into)
-        else:
-            into["optimizer"] = Progress(engine)  # type: ignore[assignment]
-            if not (optimizer and scheduler):
-                own = ["counters", *zero.helpers_of(engine)]
-                own += ["masters", *_OF_OPTIMIZER[1:4]] * zero.is_partitioning(engine.optimizer)
-                left_out = _OF_OPTIMIZER * (not optimizer) + ("lr_scheduler",) * (not scheduler)
-                keys = ["model", "client_state", *(f"optimizer/{key}" for key in own if key not in left_out)]
+        weights, progress = (
+            _weights(self._engine, source.info.metadata["without_frozen"]),
+            Progress(self._engine),
+        )
+        into: dict[str, Any] = {"model": weights, "client_state": None}
+        keys = list(into) if module_only or not (optimizer and scheduler) else None
+        if not module_only:
+            into["optimizer"] = progress
+            keys = keys and keys + [f"optimizer/{key}" for key in progress.keys(optimizer, scheduler)]
         state = source.read(into, keys, strict).state
         weights_only = not self._options.get("allow_pickle")
         return str(source.folder), objects.decode(

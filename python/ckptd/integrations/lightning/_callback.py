@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -111,7 +112,7 @@ class ModelCheckpoint(callbacks.ModelCheckpoint):
     def _choose(self, trainer: Any, root: Path, asked: Any) -> Any:
         """The `ckpt_path` to resume. A new node lacks the files, and a snapshot may not outlive its node."""
         path = None if asked is None else local_path(asked)
-        is_last = path is not None and path.parent == root and path.name.startswith("last")
+        is_last = path is not None and path.parent == root and re.fullmatch(r"last(-v\d+)?\.ckpt", path.name)
         has_no_file = asked is None and not any(root.glob("last*.ckpt"))
         wants_newest = path == root / SNAPSHOT or (self._remote and (is_last or has_no_file))
         if not trainer.strategy.broadcast(bool(wants_newest)):

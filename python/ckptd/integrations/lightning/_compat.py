@@ -27,10 +27,20 @@ def current_torch_load() -> LoadCall:
     file it is in.
     """
     arguments = locals_of_caller("torch.serialization", "load")
-    file = arguments.get("f")
+    # Lightning reads FSDP's full checkpoints with an unpickler of its own.
+    file = arguments.get("f") or locals_of_caller("lightning.fabric.utilities.load", "_lazy_load").get(
+        "filename"
+    )
     name = file if isinstance(file, str | os.PathLike) else getattr(file, "name", None)
     path = Path(name) if isinstance(name, str | os.PathLike) else None
     return LoadCall(path, arguments.get("map_location"), bool(arguments.get("weights_only")))
+
+
+def is_fabric_saving() -> bool:
+    """Whether `Fabric.save` is on this thread's stack. Fabric and the Trainer call a plug-in alike."""
+    return any(
+        locals_of_caller(f"{name}.fabric", "save") for name in ("lightning.fabric", "lightning_fabric")
+    )
 
 
 def saves_shards(strategy: Any) -> bool:

@@ -15,11 +15,6 @@ REST = "trainer"  # all other keys of the checkpoint, under one so that they can
 _VERSIONS = "ckptd.module_versions"  # within REST, in format version 1: the `_metadata` of the weights
 
 
-def is_fabrics(checkpoint: dict[str, Any]) -> bool:
-    """Whether it is a dict of the user's, and none that a Trainer has made."""
-    return "pytorch-lightning_version" not in checkpoint
-
-
 def step_of(checkpoint: dict[str, Any], name: str) -> int | None:
     """Fabric knows no step, so it is a usual key's value, or else the last number in the file's name."""
     counts = (checkpoint.get(key) for key in ("global_step", "step", "step_count", "iter_num", "iteration"))
@@ -28,9 +23,7 @@ def step_of(checkpoint: dict[str, Any], name: str) -> int | None:
 
 
 def to_state(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """It shares the checkpoint's tensors. Fabric's keys stay on top, so `ckpt export` finds "model"."""
-    if is_fabrics(checkpoint):
-        return dict(objects.encode(checkpoint))
+    """It shares the checkpoint's tensors."""
     rest = dict(checkpoint)
     state = {key: rest.pop(key) for key in (WEIGHTS, OPTIMIZERS) if key in rest}
     encoded: dict[str, Any] = objects.encode({**state, REST: rest})

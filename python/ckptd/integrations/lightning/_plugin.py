@@ -10,7 +10,8 @@ from lightning.fabric import plugins
 
 from ckptd._core.errors import Error
 from ckptd._core.history import PathLike
-from ckptd.integrations._kit import checkpointers, open_runs
+from ckptd._handlers.kinds import optimizers
+from ckptd.integrations._kit import checkpointers, objects, open_runs
 from ckptd.integrations.lightning import _compat, _folders, _layout, _pointers
 
 
@@ -79,10 +80,11 @@ class CheckpointIO(plugins.CheckpointIO):
 
     def _root_of(self, checkpoint: dict[str, Any], path: Path) -> Path | None:
         """The folder whose run is to hold this file's checkpoint. None for a file that stays ordinary."""
-        if _layout.is_fabrics(checkpoint):
-            root = self._directory or path.parent
+        if _compat.is_fabric_saving():
+            has_optimizer = any(map(optimizers.is_state_dict, checkpoint.values()))
+            root = self._directory or (path.parent if has_optimizer else None)
             return root if root in path.parents else None
-        if _compat.is_for_requeue(path):
+        if "global_step" not in checkpoint or _compat.is_for_requeue(path):
             return None
         states = [state for state in checkpoint.get("callbacks", {}).values() if isinstance(state, dict)]
         named = [self._directory] if self._directory else [state.get("dirpath") for state in states]
@@ -112,11 +114,15 @@ class CheckpointIO(plugins.CheckpointIO):
             return False
         if sharded and folder.has_own_disks and not self._asks_for_own_disks:
             raise Error("the daemon has storage.shared = false. Put that into CheckpointIO's config too")
-        state, step = _layout.to_state(checkpoint), _layout.step_of(checkpoint, path.name)
+        step = _layout.step_of(checkpoint, path.name)
         step = folder.last_step + 1 if step is None else step
-        if _layout.is_fabrics(checkpoint):
-            folder.save(path, step, state, {"resumable": False, "fabric": True, **notes}, writes_file)
-        elif path == root / _pointers.SNAPSHOT:
+        if _compat.is_fabric_saving():  # its keys stay on top, so that `ckpt export` finds "model"
+            notes = {"resumable": False, "fabric": True, **notes}
+            folder.save(path, step, objects.encode(checkpoint), notes, writes_file)
+            open_runs.close_idle(folder, lambda other: other.directory in self._runs)
+            return True
+        state = _layout.to_state(checkpoint)
+        if path == root / _pointers.SNAPSHOT:
             folder.snapshot(step, state, self._snapshot_metrics, writes_file)
         else:
             folder.save(path, step, state, {"resumable": _layout.OPTIMIZERS in state}, writes_file)

@@ -116,6 +116,11 @@ def locate(path: Path) -> CheckpointInfo | None:
     if others:
         warnings.warn(f"{lost}. Using step {others[-1].step} instead", stacklevel=2)
         return others[-1]
+    if of_fabric := [info for info in checkpoints.values() if info.metadata.get("fabric")]:
+        older = of_fabric[-1]
+        own = run.parent / older.metadata["file"]
+        place = own if own.exists() else older.path
+        raise Error(f'{lost}. Delete the file, and load step {older.step} from "{place}"')
     if not resumable:
         raise Error(f"{lost}, and its run has nothing to resume from. Delete the file to start over")
     raise Error(f'{lost}. To resume from step {resumable[-1].step}, pass ckpt_path="{resumable[-1].path}"')

@@ -11,6 +11,7 @@ from lightning.pytorch.core.optimizer import LightningOptimizer
 from lightning.pytorch.trainer.states import TrainerFn
 
 from ckptd._core.history import CheckpointInfo
+from ckptd.integrations._kit import fsdp
 from ckptd.integrations.lightning import _compat, _folders, _layout, _pointers, _sharded
 from ckptd.integrations.lightning._plugin import CheckpointIO, local_path
 
@@ -86,12 +87,10 @@ class Sharding(_Base):
 
     # The stock strategy first copies each shard to the host, which the capture would then copy again.
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        from torch.distributed.checkpoint.state_dict import get_model_state_dict
-
         if not _compat.saves_shards(self):
             return super().lightning_module_state_dict()
         assert self.model is not None
-        return get_model_state_dict(self.model)
+        return fsdp.model_state(self.model)
 
     def optimizer_state(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
         from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
@@ -128,14 +127,13 @@ class Sharding(_Base):
         assert model is not None and module is not None
         resumes = found.info.metadata["resumable"] and module.trainer.state.fn == TrainerFn.FITTING
         optimizers = self.optimizers if resumes else []
-        into: dict[str, Any] = {_layout.WEIGHTS: states.get_model_state_dict(model), _layout.REST: None}
+        into: dict[str, Any] = {_layout.WEIGHTS: fsdp.model_state(model), _layout.REST: None}
         if optimizers:
             into[_layout.OPTIMIZERS] = [states.get_optimizer_state_dict(model, each) for each in optimizers]
         state = _layout.to_checkpoint(
             found.read(into, list(into), module.strict_loading), "cpu", weights_only
         )
-        options = states.StateDictOptions(strict=module.strict_loading)
-        states.set_model_state_dict(model, state.pop(_layout.WEIGHTS), options=options)
+        fsdp.load_model_state(model, state.pop(_layout.WEIGHTS), module.strict_loading)
         for optimizer, saved in zip(optimizers, state.pop(_layout.OPTIMIZERS, ()), strict=True):
             states.set_optimizer_state_dict(model, optimizer, saved)
         return state

@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from lightning.fabric.strategies import fsdp, model_parallel
+from lightning.fabric.strategies import model_parallel
+from lightning.fabric.strategies.fsdp import FSDPStrategy as StockFSDPStrategy
 from torch.nn import Module
 from torch.optim import Optimizer
 
 from ckptd._core.errors import Error
-from ckptd.integrations._kit import checkpointers
+from ckptd._core.history import PathLike
+from ckptd.integrations._kit import checkpointers, fsdp
 from ckptd.integrations.lightning import _compat, _layout, _sharded
 from ckptd.integrations.lightning._plugin import CheckpointIO, local_path
 
@@ -37,7 +39,7 @@ def _state_dicts(state: Mapping[str, Any]) -> dict[str, Any]:
 
     def convert(value: Any) -> Any:
         if isinstance(value, Module):
-            return states.get_model_state_dict(value)
+            return fsdp.model_state(value)
         if isinstance(value, Optimizer):
             return states.get_optimizer_state_dict(_module_of(value, state), value)
         return value.state_dict() if _is_stateful(value) else value
@@ -46,11 +48,17 @@ def _state_dicts(state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class _Sharding(_Base):
-    """Goes before one of Fabric's strategies. `config` is as for `CheckpointIO`."""
+    """Goes before one of Fabric's strategies. `directory` and `config` are as for `CheckpointIO`."""
 
-    def __init__(self, *args: Any, config: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        *args: Any,
+        directory: PathLike | None = None,
+        config: Mapping[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(*args, **kwargs)
-        self._io = CheckpointIO(config=config)
+        self._io = CheckpointIO(directory, config=config)
         if self._io._asks_for_own_disks:
             raise Error("Fabric loads a file by its path, so storage.shared = false is not covered")
 
@@ -96,7 +104,7 @@ class _Sharding(_Base):
         for key in [key for key in state if key in loaded]:
             target, value = state[key], loaded.pop(key)
             if isinstance(target, Module):
-                states.set_model_state_dict(target, value, options=states.StateDictOptions(strict=strict))
+                fsdp.load_model_state(target, value, strict)
             elif isinstance(target, Optimizer):
                 states.set_optimizer_state_dict(_module_of(target, state), target, value)
             elif _is_stateful(target):
@@ -110,5 +118,5 @@ class ModelParallelStrategy(_Sharding, model_parallel.ModelParallelStrategy):
     """Fabric's, with each rank's shards captured by ckptd."""
 
 
-class FSDPStrategy(_Sharding, fsdp.FSDPStrategy):
+class FSDPStrategy(_Sharding, StockFSDPStrategy):
     """Fabric's. With `state_dict_type="sharded"`, its default, each rank's shards are captured by ckptd."""

@@ -18,13 +18,30 @@ HAS_STAGES = hasattr(transformers.Trainer, STAGES_OF_LOOP[0])
 
 
 @contextlib.contextmanager
-def _doing_nothing(owner: Any, name: str) -> Iterator[None]:
+def _replaced(owner: Any, name: str, replacement: Any) -> Iterator[None]:
     original = getattr(owner, name)
-    setattr(owner, name, lambda *_args, **_kwargs: None)
+    setattr(owner, name, replacement)
     try:
         yield
     finally:
         setattr(owner, name, original)
+
+
+def _doing_nothing(owner: Any, name: str) -> contextlib.AbstractContextManager[None]:
+    return _replaced(owner, name, lambda *_args, **_kwargs: None)
+
+
+def skipping_within_epoch() -> contextlib.AbstractContextManager[None]:
+    """In older releases of Accelerate, a loader that skips batches is shuffled as in the first epoch."""
+    skip = transformers.trainer.skip_first_batches
+
+    def skip_first_batches(loader: Any, *args: Any, **kwargs: Any) -> Any:
+        rest = skip(loader, *args, **kwargs)
+        if hasattr(loader, "iteration"):
+            rest.iteration = loader.iteration
+        return rest
+
+    return _replaced(transformers.trainer, "skip_first_batches", skip_first_batches)
 
 
 def without_deepspeed_load() -> contextlib.AbstractContextManager[None]:

@@ -2,9 +2,8 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import torch.distributed as dist
 from accelerate import PartialState
 
 from ckptd.integrations._kit import ranks
@@ -25,7 +24,6 @@ def is_shared(directory: Path, call: str) -> bool:
         probe.touch()
 
     on_first_rank(make)
-    seen: list[Any] = [None] * ranks.job_size()
-    dist.all_gather_object(seen, probe.exists())
+    is_missing = ranks.on_any(not probe.exists())
     on_first_rank(probe.unlink)
-    return all(seen)
+    return not is_missing

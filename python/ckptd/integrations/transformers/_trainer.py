@@ -39,6 +39,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             training = self._ckptd = Training(self, cleanup)
             cleanup.callback(setattr, self, "_ckptd", None)
             folder = training.start(resume_from_checkpoint)
+            cleanup.enter_context(_compat.skipping_within_epoch())
             if training.resumption and self.is_deepspeed_enabled:
                 cleanup.enter_context(_compat.without_deepspeed_load())
             output = super().train(folder, *args, **kwargs)
