@@ -207,6 +207,10 @@ void Durability::recover(const Poll& all) {
                                            : std::vector<LackingCopy>();
   stage_ = lacking.empty() ? Stage::steady : Stage::rebuilding;
   tidy();
+  for (const auto& [id, why] : std::exchange(not_rebuilt_, {})) {
+    if (history_.find_whole(id) != nullptr)  // or else retention removed it while it was being fetched
+      context_.warn(cat("step ", id.step, " did not get its lost copy back: ", why));
+  }
   std::erase_if(lacking, [this](const LackingCopy& copy) {
     return copy.node != context_.topology.own_node() || history_.find_whole(copy.share.id) == nullptr;
   });
@@ -217,8 +221,7 @@ void Durability::recover(const Poll& all) {
     PartClient client(context_, conversation, Tag::rebuild, &rebuilder_);
     for (const LackingCopy& copy : lacking) {
       if (const auto failure = failure_in([&] { rebuild_copy(context_, client, rebuilder_, copy); }))
-        context_.warn(
-            cat("step ", copy.share.id.step, " did not get its lost copy back: ", failure->message));
+        not_rebuilt_.emplace_back(copy.share.id, failure->message);
     }
   });
 }

@@ -80,6 +80,7 @@ class Durability {
   Stage stage_ = Stage::draining;
   double drain_until_s_;
   Uploads uploads_;
+  std::vector<std::pair<CheckpointId, std::string>> not_rebuilt_;  // the rebuilder's while that runs
   Task rebuilder_;
 };
 

@@ -26,7 +26,7 @@ Archive::Access lock_archive(Archive& archive, const Task& task) {
 }
 
 void fetch_share(const PeerContext& context, PartClient& client, const Task& task, const LackingCopy& copy,
-                 std::uint32_t server) {
+                 std::uint32_t server, bool reuses_packs) {
   const CheckpointId& id = copy.share.id;
   const auto folder = folder_of(context.disk, paths::copies_of(copy.share.rank));
   StagedDisk staged(*folder, kIncomingCopy);
@@ -52,7 +52,7 @@ void fetch_share(const PeerContext& context, PartClient& client, const Task& tas
     fail(ErrorCode::corrupt, "rank ", server, " has sent another checkpoint");
   for (const std::string& path : record->manifest_paths()) fetch_small(path);
   for (const auto& [name, size_bytes] : record->packs) {
-    if (folder->size_of(paths::pack(name)) == size_bytes) continue;
+    if (reuses_packs && folder->size_of(paths::pack(name)) == size_bytes) continue;
     const auto file = create(paths::pack(name));
     client.copy_file(server, copy.share, paths::pack(name), size_bytes, *file);
     file->close();
@@ -62,7 +62,8 @@ void fetch_share(const PeerContext& context, PartClient& client, const Task& tas
     task.check();
   };
   if (const auto damage = find_damage(staged, *record, {.on_progress = on_progress}); !damage.empty())
-    throw CorruptCheckpoint(cat("the copy on the node of rank ", server, " is damaged"));
+    throw CorruptCheckpoint(
+        cat("the copy on the node of rank ", server, " is damaged: ", damage.begin()->second));
   Archive archive(folder, true);
   const auto access = lock_archive(archive, task);
   if (!access.history().entries.contains(id))
@@ -93,9 +94,13 @@ std::vector<LackingCopy> plan_rebuild(const Inventory& inventory, const Topology
 void rebuild_copy(const PeerContext& context, PartClient& client, const Task& task, const LackingCopy& copy) {
   std::optional<protocol::Failure> failure;
   for (const std::uint32_t node : copy.holders) {
-    failure =
-        failure_in([&] { fetch_share(context, client, task, copy, context.topology.ranks_of(node)[0]); });
-    if (!failure) return;
+    const std::uint32_t server = context.topology.ranks_of(node)[0];
+    // Retention may remove a pack that is here already, and one that a crash has left may be torn.
+    for (const bool reuses_packs : {true, false}) {
+      failure = failure_in([&] { fetch_share(context, client, task, copy, server, reuses_packs); });
+      if (!failure) return;
+      if (failure->code != ErrorCode::corrupt && failure->code != ErrorCode::not_found) break;
+    }
   }
   if (failure) throw_error(failure->code, failure->message);
 }

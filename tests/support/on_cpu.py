@@ -5,6 +5,11 @@ import types
 
 import torch
 
+# FSDP2 needs these, which the streams of CPUs lack in older releases.
+if not hasattr(torch.cpu.Stream, "record_event"):
+    torch.cpu.Stream.record_event = lambda _: torch.cpu.Event()
+    torch.cpu.Stream.wait_event = lambda *_: None
+
 
 def deepspeed_without_compiler():
     """Its collectives then use gloo, and not a library that takes over a minute to compile."""
@@ -17,6 +22,15 @@ def deepspeed_without_compiler():
     for name in deepspeed.ops.__compatible_ops__:
         deepspeed.ops.__compatible_ops__[name] = False
     get_accelerator().is_fp16_supported = lambda: True
+    gather = torch.distributed.all_gather_into_tensor
+
+    def in_order(*args, **kwargs):
+        """Older releases wait only for the last of several, which is enough on NCCL."""
+        if work := gather(*args, **kwargs):
+            work.wait()
+        return work
+
+    torch.distributed.all_gather_into_tensor = in_order
 
 
 def fsdp1():

@@ -17,6 +17,7 @@ from ckptd.integrations.ray import Checkpointer
 def work(config):
     """The example's function, after an unbroken loop without ckptd. Rank 1 dies once, in step 7."""
     import ckptd
+    import on_cpu  # noqa: F401
     import torch.distributed as dist
 
     storage, rank = Path(config["storage"]), dist.get_rank()

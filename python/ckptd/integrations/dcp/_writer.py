@@ -173,7 +173,8 @@ class StorageWriter(storage.StorageWriter, AsyncStager):
 
     def _state_of(self, plan: SavePlan, planner: Any, of_other_ranks: dict[str, Entry]) -> dict[Any, Any]:
         own = self._plan
-        if not own.usable:  # a caching planner leaves out a plan that is the same as last time
+        # From PyTorch 2.7 on, a caching planner leaves out a plan that is the same as last time.
+        if not getattr(own, "usable", True):
             own = create_default_local_save_plan(planner.state_dict, planner.is_coordinator)
         paths = own.planner_data or plan.planner_data
         transforms = _hooks.overrides(planner, DefaultSavePlanner, "resolve_data", "transform_object")
