@@ -140,7 +140,7 @@ bool Peers::wait(const Test& is_over, std::string_view what, Timeout timeout, st
   if (rounds_->read(is_over)) return true;
   const auto hurry = rounds_->hurry();
   const auto explain = [this] {
-    const std::string missing = group_.name_missing_rank ? group_.name_missing_rank() : "";
+    std::string missing = group_.name_missing_rank ? group_.name_missing_rank() : "";
     if (!missing.empty()) return missing;
     return cat("This rank last waited for rank ",
                rounds_->read([](const Rounds::State& state) { return state.awaited_rank; }),

@@ -5,10 +5,26 @@ import types
 
 import torch
 
-# FSDP2 needs these, which the streams of CPUs lack in older releases.
-if not hasattr(torch.cpu.Stream, "record_event"):
+
+def _fsdp2_of_older_releases():
+    """Their streams of CPUs lack two methods, and gathering a parameter counts as changing it."""
+    from torch.distributed.fsdp._fully_shard import _fsdp_param_group
+
     torch.cpu.Stream.record_event = lambda _: torch.cpu.Event()
     torch.cpu.Stream.wait_event = lambda *_: None
+    copy_out = _fsdp_param_group.foreach_all_gather_copy_out
+
+    def unnoticed(result, parameters, group):
+        with contextlib.ExitStack() as stack:
+            for output in (output for parameter in parameters for output in parameter.all_gather_outputs):
+                stack.enter_context(torch.autograd._unsafe_preserve_version_counter(output))
+            copy_out(result, parameters, group)
+
+    _fsdp_param_group.foreach_all_gather_copy_out = unnoticed
+
+
+if torch.__version__.startswith("2.6."):
+    _fsdp2_of_older_releases()
 
 
 def deepspeed_without_compiler():

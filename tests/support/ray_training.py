@@ -31,7 +31,7 @@ def work(config):
     def note(**values):
         if rank == 0:
             with (storage / "notes").open("a") as file:
-                print(json.dumps(values), file=file)
+                file.write(json.dumps(values) + "\n")
 
     def dying_step(state, step):
         if step == 7 and not (storage / "died").exists():

@@ -429,7 +429,7 @@ def test_a_writer_still_captures_after_an_async_save_that_failed_before_its_plan
             super().reset(checkpoint_id)
 
     writer = Fussy(run)
-    with pytest.raises(ckptd.Error, match="not that one"):
+    with pytest.raises((ckptd.Error, ValueError), match="not that one"):  # the latter in PyTorch 2.6
         dcp.async_save({"n": 1}, storage_writer=writer, checkpoint_id="step-1")
     dcp.save({"n": 2}, storage_writer=writer, checkpoint_id="step-2")
     assert load({"n": 0}, run) == {"n": 2}

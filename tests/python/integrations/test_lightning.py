@@ -1,6 +1,7 @@
 """The plug-in and the strategy, against Lightning itself."""
 
 import argparse
+import contextlib
 import io
 import os
 import pickle
@@ -576,3 +577,12 @@ def test_without_a_shared_disk_the_first_node_is_replaced_and_last_still_resumes
     assert first["outcome"] == first["unbroken"]
     assert first["names"] == ["epoch=2-step=6.ckpt", "epoch=4-step=10.ckpt", "last.ckpt"]
     assert len(ckpt_json("ls", nodes.directory(1) / "checkpoints/_ckptd")) == 3
+
+
+def test_pickled_objects_resume_by_default_just_where_stock_lightning_resumes_them(folder):
+    def resumes(name, **options):
+        fit(folder / name, 1, module=Module(note=argparse.Namespace(depth=2)), **options)
+        with contextlib.suppress(ckptd.Error, pickle.UnpicklingError):
+            return fit(folder / name, 2, "last", **options).global_step
+
+    assert resumes("ours") == resumes("stock", plugin=None)

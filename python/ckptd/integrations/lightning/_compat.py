@@ -9,6 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from lightning.fabric.plugins import TorchCheckpointIO
+
 from ckptd._core.frameworks import imported
 from ckptd.integrations._kit.compat import locals_of_caller
 
@@ -53,6 +55,11 @@ def saves_shards(strategy: Any) -> bool:
 def weights_only_for(load: Callable[..., Any], weights_only: bool | None) -> dict[str, Any]:
     """The argument for one of Lightning's loaders, which take it from 2.6 on."""
     return {"weights_only": weights_only} if "weights_only" in inspect.signature(load).parameters else {}
+
+
+def weights_only_by_default() -> bool | None:
+    """Before 2.6, Lightning unpickles anything. Since then it leaves that to torch.load."""
+    return None if weights_only_for(TorchCheckpointIO.load_checkpoint, None) else False
 
 
 def intercept_ckpt_path(trainer: Any, choose: Callable[[Any], Any]) -> None:

@@ -9,6 +9,7 @@ import torch
 from ckptd._core.group import Place
 from ckptd._core.history import CheckpointInfo
 from ckptd.integrations._kit import checkpointers, objects
+from ckptd.integrations.lightning import _compat
 
 WEIGHTS, OPTIMIZERS = "state_dict", "optimizer_states"
 REST = "trainer"  # all other keys of the checkpoint, under one so that they can be read alone
@@ -31,6 +32,7 @@ def to_state(checkpoint: dict[str, Any]) -> dict[str, Any]:
 
 
 def decode(state: Any, map_location: Any, weights_only: bool | None) -> Any:
+    weights_only = _compat.weights_only_by_default() if weights_only is None else weights_only
     return objects.decode(state, weights_only, "pass weights_only=False", map_location)
 
 
