@@ -6,7 +6,7 @@ import pytest
 from elastic import FAULTS, JobOnOwnDisks, train_through
 from programs import ROOT, wait_until
 
-SHORT = {("moosefs", "a killed worker"), ("moosefs", "a lost node, replaced by a new rank 0")}
+SHORT = {("moosefs", "a lost node, replaced by a new rank 0")}
 CASES = [
     pytest.param(file_system, fault, marks=() if (file_system, fault) in SHORT else pytest.mark.soak)
     for file_system in ("moosefs", "glusterfs")

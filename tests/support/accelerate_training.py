@@ -26,6 +26,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 on_cpu.deepspeed_without_compiler()
 on_cpu.accelerate_fsdp()
+on_cpu.preload("datasets", "torch.distributed.checkpoint.state_dict", "torchao", "transformers")
 gc.freeze()
 
 STEPS = 8

@@ -11,6 +11,7 @@ import warnings
 from pathlib import Path
 
 import ckptd
+import pytest
 from ckptd.integrations._kit import open_runs
 from forks import Forks
 
@@ -21,6 +22,11 @@ ON_CPU = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_OFFLINE": "1",
 }
+
+
+def long(*values):
+    """A case of a test that only scripts/soak and scripts/test-oldest run."""
+    return pytest.param(*values, marks=pytest.mark.soak)
 
 
 def serve(module, folder):

@@ -12,6 +12,7 @@ from transformers.trainer_utils import get_last_checkpoint
 
 on_cpu.deepspeed_without_compiler()
 on_cpu.accelerate_fsdp()
+on_cpu.preload("datasets", "trl.trainer.sft_trainer")
 gc.freeze()
 
 

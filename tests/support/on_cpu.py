@@ -1,6 +1,7 @@
 """Lifts the frameworks' checks for a GPU, so that their real sharding runs on CPUs."""
 
 import contextlib
+import importlib
 import types
 
 import torch
@@ -27,14 +28,19 @@ if torch.__version__.startswith("2.6."):
     _fsdp2_of_older_releases()
 
 
+def preload(*modules):
+    """Each forked child would otherwise spend seconds on importing them. Older releases lack some."""
+    for module in modules:
+        with contextlib.suppress(ImportError):
+            importlib.import_module(module)
+
+
 def deepspeed_without_compiler():
     """Its collectives then use gloo, and not a library that takes over a minute to compile."""
     import deepspeed
     from deepspeed.accelerator import get_accelerator
 
-    # Each child would spend seconds on the imports that this makes.
-    with contextlib.suppress(AssertionError):
-        deepspeed.runtime.zero.utils.is_zero_supported_optimizer(torch.optim.Adam([torch.zeros(1)]))
+    preload("deepspeed.runtime.zero.muon.muon_optimizer")
     for name in deepspeed.ops.__compatible_ops__:
         deepspeed.ops.__compatible_ops__[name] = False
     get_accelerator().is_fp16_supported = lambda: True

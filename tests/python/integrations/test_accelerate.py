@@ -6,7 +6,7 @@ import shutil
 
 import ckptd
 import pytest
-from adapter_jobs import Jobs, assert_sharded, serve
+from adapter_jobs import Jobs, assert_sharded, long, serve
 from programs import ckpt
 from trainers import history, steps_in
 
@@ -25,7 +25,7 @@ def folders(run):
     return sorted(os.listdir(run / "checkpoints"))
 
 
-@pytest.mark.parametrize("layout", ["ddp", "fsdp1", "fsdp2", "zero3"])
+@pytest.mark.parametrize("layout", ["ddp", long("fsdp1"), "fsdp2", "zero3"])
 def test_a_killed_job_resumes_from_memory_ends_as_the_stock_one_and_changes_its_size(jobs, run, layout):
     unbroken = jobs.killed("train_stock_then_die", folder=run, layout=layout)["weights"]
     resumed = jobs.run("resume", folder=run, layout=layout)
@@ -37,7 +37,7 @@ def test_a_killed_job_resumes_from_memory_ends_as_the_stock_one_and_changes_its_
     assert (resized["began_at"], resized["weights"]) == (8, unbroken)
 
 
-@pytest.mark.parametrize("layout", ["ddp", "fsdp2", "zero2"])
+@pytest.mark.parametrize("layout", ["ddp", long("fsdp2"), "zero2"])
 def test_a_project_moves_over_from_accelerates_checkpoints_and_back(jobs, run, layout):
     jobs.run("move_over_and_back", folder=run, layout=layout)
 

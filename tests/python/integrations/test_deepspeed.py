@@ -8,7 +8,7 @@ import safetensors.torch
 from adapter_jobs import Jobs, assert_sharded, digest, serve
 from damage import flip
 from programs import ckpt
-from trainers import history, packs_of, steps_in
+from trainers import FIXTURES, history, packs_of, steps_in
 
 
 @pytest.fixture(scope="module")
@@ -120,3 +120,11 @@ def test_the_example_resumes(jobs, run):
     jobs.run("run_example", folder=run, steps=10)
     assert jobs.run("run_example", folder=run, steps=20)["sources"]
     assert ckptd.RunHistory(run / "_ckptd").latest().step == 20
+
+
+def test_what_format_2_stored_is_resumed(jobs, run):
+    """The fixture is of ZeRO-3 on two ranks, after three steps."""
+    shutil.copytree(FIXTURES / "deepspeed-2", run)
+    resumed = jobs.run("save_or_load", ranks=1, folder=run)
+    assert (resumed["began_at"], resumed["weights"]) == (3, (run / "weights.sha256").read_text().strip())
+    assert jobs.run("save_or_load", ranks=1, folder=run, last=4)["weights"] != resumed["weights"]

@@ -3,7 +3,7 @@
 import shutil
 
 import pytest
-from adapter_jobs import Jobs, assert_sharded, serve
+from adapter_jobs import Jobs, assert_sharded, long, serve
 from programs import ckpt
 from trainers import history, steps_in
 
@@ -22,7 +22,7 @@ def names_in(folder):
     return sorted(path.name for path in folder.glob("*.ckpt"))
 
 
-@pytest.mark.parametrize("layout", ["ddp", "fsdp1", "fsdp2"])
+@pytest.mark.parametrize("layout", ["ddp", "fsdp1", long("fsdp2")])
 def test_a_killed_fit_resumes_from_a_snapshot_and_ends_as_the_stock_one(jobs, run, layout):
     """It begins from the stock Trainer's save, and hands back to it."""
     stock = jobs.run("fit", folder=run.with_name("stock"), layout=layout, stock=True)
@@ -59,7 +59,7 @@ def test_a_snapshot_that_was_lost_with_its_node_does_not_keep_the_job_from_start
     assert resumed["began_at"] == 0 and "none reached the disk" in resumed["warnings"]
 
 
-@pytest.mark.parametrize("layout", ["ddp", "fsdp2"])
+@pytest.mark.parametrize("layout", ["ddp", long("fsdp2")])
 def test_a_new_node_resumes_from_the_remote(jobs, run, tmp_path, layout):
     (tmp_path / "remote").mkdir()
     options = {"folder": run, "layout": layout, "remote": {"url": str(tmp_path / "remote")}, "run_id": "job"}
@@ -78,7 +78,7 @@ def test_what_is_not_covered_is_refused_before_the_first_step(jobs, run):
     jobs.run("assert_refusals", ranks=1, folder=run)
 
 
-@pytest.mark.parametrize("layout", ["ddp", "fsdp1", "fsdp2"])
+@pytest.mark.parametrize("layout", ["ddp", long("fsdp1"), "fsdp2"])
 def test_a_killed_fabric_job_resumes_and_ends_as_the_stock_one(jobs, run, layout):
     """It begins from stock Fabric's save."""
     stock = jobs.run("fabric_train", folder=run.with_name("stock"), layout=layout, stock=True)

@@ -1,7 +1,7 @@
 """ckptd's Trainer beside the stock one, under FSDP and DeepSpeed. hf_sharded_training.py has the job."""
 
 import pytest
-from adapter_jobs import Jobs, assert_sharded, serve
+from adapter_jobs import Jobs, assert_sharded, long, serve
 from damage import flip
 from programs import ckpt
 from trainers import history, packs_of
@@ -28,10 +28,10 @@ def unbroken(jobs, run, **options):
 @pytest.mark.parametrize(
     ("layout", "options"),
     [
-        ("fsdp1", {}),
+        long("fsdp1", {}),
         ("fsdp2", {}),
-        ("fsdp2", {"adapters": "lora"}),
-        ("zero2", {"adapters": "lora"}),
+        long("fsdp2", {"adapters": "lora"}),
+        long("zero2", {"adapters": "lora"}),
         ("zero3", {}),
         ("zero3", {"adapters": "lora", "kind": "sft"}),
     ],
@@ -52,7 +52,7 @@ def test_a_killed_job_resumes_from_memory_and_ends_as_the_stock_one(jobs, run, l
         jobs.run("assert_loads", ranks=1, folder=run / "exported", weights=resumed["outcome"][0])
 
 
-@pytest.mark.parametrize("layout", ["fsdp2", "zero3"])
+@pytest.mark.parametrize("layout", [long("fsdp2"), "zero3"])
 def test_a_project_moves_over_falls_back_from_damage_and_moves_back(jobs, run, layout):
     options = {"folder": run, "layout": layout, "save_steps": 1, "logging_steps": 1}
     jobs.killed("train", stock=True, end_after=1, **options)
@@ -67,7 +67,7 @@ def test_a_project_moves_over_falls_back_from_damage_and_moves_back(jobs, run, l
     )
 
 
-@pytest.mark.parametrize("layout", ["fsdp2", "zero2"])
+@pytest.mark.parametrize("layout", [long("fsdp2"), long("zero2")])
 def test_the_best_model_is_loaded_at_the_end(jobs, run, layout):
     options = {
         "layout": layout,
