@@ -7,8 +7,7 @@ import sys
 
 import lightning
 import torch
-from ckptd.integrations.lightning import CheckpointIO
-from lightning.pytorch.callbacks import ModelCheckpoint
+from ckptd.integrations.lightning import ModelCheckpoint  # the only line that differs from a stock script
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -37,12 +36,7 @@ def samples(count: int) -> DataLoader[tuple[Tensor, ...]]:
 def train(directory: str, epochs: int) -> None:
     torch.manual_seed(0)
     keeper = ModelCheckpoint(directory, monitor="val_loss", save_top_k=2, save_last=True)
-    trainer = lightning.Trainer(
-        max_epochs=epochs,
-        logger=False,
-        callbacks=[keeper],
-        plugins=[CheckpointIO()],  # the only change
-    )
+    trainer = lightning.Trainer(max_epochs=epochs, logger=False, callbacks=[keeper])
     trainer.fit(Regressor(256), samples(2048), samples(256), ckpt_path="last")
     best = Regressor.load_from_checkpoint(keeper.best_model_path)
     print(f"{keeper.best_model_path} is the best, with a width of {best.hparams['width']}")

@@ -162,7 +162,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             if not saves.find(folder):
                 warnings.warn(saves.give_up(folder), stacklevel=3)
         if newest is None:
-            raise ValueError(f"{directory} holds no state to load")
+            raise FileNotFoundError(f"{directory} holds no state to load")
         self.project_configuration.iteration = max(self.project_configuration.iteration, newest + 1)
         return stock
 

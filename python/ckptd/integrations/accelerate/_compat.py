@@ -42,7 +42,7 @@ def _keep_position() -> None:
 
 
 def mend_positions(loaders: list[Any]) -> None:
-    """Older releases, 1.10 among them, set a sharded loader's state back by a batch for each other process."""
+    """Older releases, such as 1.10, set a loader's state back by a batch for each other process."""
     if "adjust_state_dict_for_prefetch" not in vars(DataLoaderShard):
         for loader in loaders:
             if type(loader) is DataLoaderShard:

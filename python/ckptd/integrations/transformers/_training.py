@@ -53,6 +53,8 @@ class Training:
         self._takes_snapshots = self._args.save_strategy != "no" and not self.makes_stock_saves
         self._checkpointer: Checkpointer | None = None
         self.resumption: Resumption | None = None
+        self.uploads_saves = False
+        """As of the last save, on the first rank, which alone may have a tracker."""
         self.own_files: set[str] = set()
         """The files in the last save's folder that are the adapter's, and no subclass's or callback's."""
         self.begin_loop()
@@ -74,11 +76,6 @@ class Training:
             action(self._folders)
         return bool(on_first_rank(lambda: self._folders and action(self._folders)))
 
-    @functools.cached_property
-    def uploads_saves(self) -> bool:
-        """A tracker may be set up on the first rank alone."""
-        return on_first_rank(lambda: _compat.uploads_saves(self._trainer))
-
     def begin_loop(self) -> None:
         """Before each start of the training loop, which may start again within one call."""
         self._rng = _state.DeferredRng()
@@ -87,7 +84,7 @@ class Training:
         self._loss_before: Any = 0  # the Trainer's running sum of losses after the last step
         self._loss_sum: Any = None  # that sum itself
         self._seen_step = self._captured_step = -1
-        self._has_waited = self.has_fallen_back = False
+        self.has_fallen_back = False
         self._last_is_saved = False
 
     def start(self, asked: object) -> str | None:
@@ -228,6 +225,7 @@ class Training:
         """Returns the save's folder."""
         state = self._trainer.state
         self._open()
+        self.uploads_saves = on_first_rank(lambda: _compat.uploads_saves(self._trainer))
 
         def prepare(folders: Folders) -> bool:
             folders.begin_save(state.global_step)
@@ -285,9 +283,6 @@ class Training:
 
     def wait_for_saves(self) -> None:
         """After the last step: waits for the saves, and leaves the folders that the stock Trainer would."""
-        if self._has_waited:
-            return
-        self._has_waited = True
         if opened := self._checkpointer:
             opened.flush()
 
@@ -300,7 +295,8 @@ class Training:
 
     def load_best(self) -> bool:
         """Loads the best model's weights. False, with nothing done, if the stock Trainer saved them."""
-        self.wait_for_saves()
+        if not _compat.HAS_STAGES:  # no hook comes at the end of the loop
+            self.wait_for_saves()
         folder = on_first_rank(lambda: Folder.read(Path(self._trainer.state.best_model_checkpoint).resolve()))
         if folder.kind is Kind.STOCK:
             return False
@@ -319,6 +315,7 @@ class Training:
         return True
 
     def finish(self) -> None:
-        self.wait_for_saves()
+        if not _compat.HAS_STAGES:  # no hook comes at the end of the loop
+            self.wait_for_saves()
         if self._checkpointer and self._last_is_saved and self._is_complete():
             self._checkpointer.finish()
