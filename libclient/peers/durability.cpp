@@ -212,7 +212,9 @@ void Durability::recover(const Poll& all) {
       context_.warn(cat("step ", id.step, " did not get its lost copy back: ", why));
   }
   std::erase_if(lacking, [this](const LackingCopy& copy) {
-    return copy.node != context_.topology.own_node() || history_.find_whole(copy.share.id) == nullptr;
+    // A daemon that is still at a step might clear it away. Its turn comes when that has ended.
+    return copy.node != context_.topology.own_node() || late_.contains(copy.share.id) ||
+           history_.find_whole(copy.share.id) == nullptr;
   });
   if (lacking.empty() || !context_.topology.leads_node()) return;
   rebuilder_.start([this, lacking] {

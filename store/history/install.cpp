@@ -4,6 +4,7 @@
 
 #include "common/os/mutex.hpp"
 #include "store/chunks/chunk_reader.hpp"
+#include "store/commit/joint.hpp"
 #include "store/commit/part.hpp"
 #include "store/format/files.hpp"
 
@@ -69,6 +70,12 @@ void install_checkpoint(Disk& disk, StagedDisk& staged, const Entry& entry,
       fail(ErrorCode::not_found, "retention removed ", disk.label(paths::pack(name)), " during the fetch");
   }
   if (disk.exists(paths::tombstone(id))) clear_checkpoint(disk, id, paths::tombstone(id));
+  // This directory may have given the step up while another node committed it. The mark would have the
+  // checkpoint cleared away.
+  if (give_up(disk, id)) {
+    disk.remove(paths::given_up(id));
+    disk.sync_directory(paths::attempt(id.attempt));
+  }
   if (marks.regular) set_mark(disk, id, kRegularMark, true);
   if (marks.protect) set_mark(disk, id, kProtectMark, true);
   note_recent(disk, id);

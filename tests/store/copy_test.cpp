@@ -3,7 +3,9 @@
 #include "store/history/copy.hpp"
 
 #include "ckptd/checkpointer.hpp"
+#include "store/commit/joint.hpp"
 #include "store/format/files.hpp"
+#include "store/history/install.hpp"
 #include "store/history/verify.hpp"
 #include "tests/simulation/volume.hpp"
 #include "tests/support/support.hpp"
@@ -67,6 +69,29 @@ TEST_CASE_METHOD(RunToCopy, "A power cut during a copy leaves no record without 
     CHECK(cut_at > 20);
     break;
   }
+}
+
+TEST_CASE_METHOD(RunToCopy, "A checkpoint from elsewhere stays in a directory that had given its step up",
+                 "[copy]") {
+  const CheckpointId id = *ids.begin();
+  const Record record = read_record(*source, id).value();
+  std::filesystem::create_directories(run / "other" / paths::checkpoint(id));
+  const auto to = open_disk(run / "other");
+  REQUIRE(give_up(*to, id));
+
+  StagedDisk staged(*to, "incoming");
+  std::vector<std::string> files = record.manifest_paths();
+  files.push_back(paths::record(id));
+  for (const auto& [name, size_bytes] : record.packs) files.push_back(paths::pack(name));
+  for (const std::string& path : files) {
+    std::filesystem::create_directories((run / "other/incoming" / path).parent_path());
+    std::filesystem::copy_file(run / path, run / "other/incoming" / path);
+    staged.add(path);
+  }
+  install_checkpoint(*to, staged, {record, {}}, [] {});
+
+  CHECK_FALSE(give_up(*to, id));  // as a late rank or the deleter would try
+  CHECK(find_damage(*to, record, {}).empty());
 }
 
 }  // namespace ckptd::test
