@@ -12,7 +12,7 @@ import time
 import traceback
 
 _DEADLINE_S = 600
-_GRACE_S = 3
+_GRACE_S = 60
 
 
 class Forks:

@@ -32,6 +32,7 @@ def test_restarted_workers_resume_from_memory_and_ray_keeps_its_checkpoints(run)
     paths = os.pathsep.join(str(ROOT / path) for path in ("tests/support", "examples/ray"))
     quick = {
         "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_worker_niceness": "0",  # or the other tests starve its workers
         "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.1",
         "OMP_NUM_THREADS": "1",
     }
