@@ -126,9 +126,9 @@ def test_a_shared_chunk_that_is_overwritten_in_the_ring_is_not_stored_and_is_cop
         for link in Path(f"/proc/{ckpt_json('status')['pid']}/fd").iterdir():
             if "ckptd-slot-data" in str(link.resolve()):
                 np.memmap(link, np.uint8, "r+")[4096:] = 0
-        saved = checkpointer.save(6, state, persist=True)
-        wait_until(lambda: not waits_late or run_status(run)["error"])
         with pytest.raises(ckptd.Error, match='"frozen" was overwritten in shared memory'):
+            saved = checkpointer.save(6, state, persist=True)  # a quick daemon makes this raise already
+            wait_until(lambda: not waits_late or run_status(run)["error"])
             saved.wait()
         with pytest.raises(ckptd.CorruptCheckpoint, match="no whole checkpoint"):
             checkpointer.restore()
