@@ -75,6 +75,7 @@ def assert_loads_on_fewer_ranks(start_job, expected, **options):
         assert [report["position"] for report in reports] == [1000 * rank for rank in range(size)]
 
 
+@pytest.mark.soak
 def test_fsdp_is_killed_resumes_from_memory_and_loads_on_fewer_ranks(train, unbroken, start_job, run):
     train(kill_at=7, launcher="torchrun")
     resumed = train()

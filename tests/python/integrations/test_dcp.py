@@ -499,6 +499,7 @@ def test_a_failed_write_fails_every_rank(start_job, script):
     assert "cannot persist step 2" in job.log.read_text()
 
 
+@pytest.mark.soak
 def test_a_failed_write_at_exit_sets_the_status_after_the_other_exit_hooks(run):
     prelude = "import atexit, pathlib, sys, torch\nrun, rank = pathlib.Path(sys.argv[1]), 0\n"
     script = prelude + "atexit.register(print, 'the other hook')" + IMPORTS + FAILING_DISK + "save(2)"
