@@ -32,15 +32,20 @@ std::string small_file(Disk& disk, const fs::path& name) {
   }
 }
 
-bool is_folder_of(Disk& disk, const fs::path& name, const Record& record) {
+// None unless it is the folder of a save of that call.
+Value marker_of(Disk& disk, const fs::path& name, const std::string& call) {
   try {
-    const Value marker = from_json(small_file(disk, name / kTrainerMarker));
-    return text_in(marker, "kind") == "saved" &&
-           text_in(marker, "call") == text_in(record.metadata, "call") &&
-           marker.at("step").as_int() == record.id.step;
+    Value marker = from_json(small_file(disk, name / kTrainerMarker));
+    return text_in(marker, "kind") == "saved" && text_in(marker, "call") == call ? marker : Value();
   } catch (const Error&) {
-    return false;
+    return {};
   }
+}
+
+bool is_folder_of(Disk& disk, const fs::path& name, const Record& record) {
+  const Value marker = marker_of(disk, name, text_in(record.metadata, "call"));
+  const Value* step = marker.find("step");
+  return step != nullptr && step->is(Value::Kind::integer) && step->as_int() == record.id.step;
 }
 
 bool is_pointer_to(Disk& disk, const fs::path& name, const Record& record) {
@@ -95,6 +100,22 @@ std::vector<std::string> copy_adapter_files(const fs::path& from, const Record& 
     copied.push_back(name);
   }
   return copied;
+}
+
+std::string find_trainer_config(const fs::path& run, const Record& record) {
+  const std::string call = text_in(record.metadata, "call");
+  if (call.empty() || run.filename() != kAdapterRun) return {};
+  // A snapshot between saves has no folder of its own, but one call of `train` has one model.
+  const auto folder = open_disk(run.parent_path());
+  std::string found;
+  for (const fs::path name : folder->list(".")) {
+    const fs::path config = run.parent_path() / name / "config.json";
+    std::error_code error;
+    if (marker_of(*folder, name, call).is(Value::Kind::none) || !fs::is_regular_file(config, error)) continue;
+    if (is_folder_of(*folder, name, record)) return config;
+    found = config;
+  }
+  return found;
 }
 
 }  // namespace ckptd::cli

@@ -12,4 +12,7 @@ namespace ckptd::cli {
 std::vector<std::string> copy_adapter_files(const std::filesystem::path& from, const Record& record,
                                             const std::filesystem::path& to);
 
+// The config.json that the Trainer which made this checkpoint wrote beside the run. Empty if there is none.
+std::string find_trainer_config(const std::filesystem::path& run, const Record& record);
+
 }  // namespace ckptd::cli

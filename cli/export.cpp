@@ -1,29 +1,45 @@
 #include "exchange/export.hpp"
 
+#include "cli/adapter_files.hpp"
 #include "cli/cli.hpp"
 #include "cli/transfer.hpp"
+#include "exchange/lineage.hpp"
 #include "store/format/files.hpp"
 
 namespace ckptd::cli {
 namespace {
 
-exchange::Exported write_files(Disk& disk, const Record& record, const exchange::ExportOptions& options) {
-  Progress progress(cat("exporting step ", record.id.step));
+std::string name_steps(std::span<const Record> records) {
+  std::vector<std::string> steps;
+  for (const Record& record : records) steps.push_back(cat(record.id.step));
+  return cat(records.size() > 1 ? "the mean of steps " : "step ", join(steps, ", "));
+}
+
+exchange::Exported write_files(Disk& disk, std::span<const Record> records, exchange::ExportOptions options) {
+  options.found_config_file = find_trainer_config(disk.root(), records.back());
+  Progress progress(cat("exporting step ", records.back().id.step));
   try {
-    return exchange::export_checkpoint(disk, record, options, watch_transfer(progress));
+    return exchange::export_checkpoints(disk, records, options, watch_transfer(progress));
   } catch (const CorruptCheckpoint&) {
-    if (disk.exists(paths::record(record.id))) throw;
-    fail(ErrorCode::not_found, "checkpoint ", record.id.name(),
-         " was removed while it was being exported. Pin one first, with `ckpt pin`");
+    for (const Record& record : records) {
+      if (disk.exists(paths::record(record.id))) continue;
+      fail(ErrorCode::not_found, "checkpoint ", record.id.name(),
+           " was removed while it was being exported. Pin one first, with `ckpt pin`");
+    }
+    throw;
   }
 }
 
-Value report(const Record& record, const exchange::Exported& exported) {
+Value describe_export(std::span<const Record> records, const exchange::Exported& exported) {
+  const Record& record = records.back();
+  List checkpoints;
+  for (const Record& each : records) checkpoints.emplace_back(each.id.name());
   List left_out;
   for (const auto& [path, what] : exported.left_out)
     left_out.emplace_back(Dict{{"path", path}, {"what", what}});
   return Dict{{"checkpoint", record.id.name()},
               {"step", record.id.step},
+              {"checkpoints", std::move(checkpoints)},
               {"format", exported.format},
               {"folder", exported.folder.native()},
               {"files", List(exported.files.begin(), exported.files.end())},
@@ -39,19 +55,24 @@ Value report(const Record& record, const exchange::Exported& exported) {
 int export_files(const Arguments& arguments) {
   const auto disk = open_run(arguments.directory);
   const std::string name = arguments.checkpoints.empty() ? "latest" : arguments.checkpoints[0];
-  const Record record = record_of(*disk, find_checkpoint(*disk, name));
-  exchange::Exported exported = write_files(*disk, record, arguments.exporting);
+  const CheckpointId id = find_checkpoint(*disk, name);
+  const auto& average = arguments.exporting.average;
+  const auto [records, notes] =
+      average ? exchange::lineage_of(*disk, id, *average) : exchange::Lineage{{record_of(*disk, id)}};
+  const Record& record = records.back();
+  exchange::Exported exported = write_files(*disk, records, arguments.exporting);
+  exported.notes.insert(exported.notes.end(), notes.begin(), notes.end());
   if (!record.healthy) {
     exported.notes.push_back(
         cat("step ", record.id.step,
             " is unhealthy: its loss or its tensors are not finite. See --step healthy"));
   }
   if (arguments.json) {
-    print_json(report(record, exported));
+    print_json(describe_export(records, exported));
     return 0;
   }
   const auto& files = exported.files;
-  print_line(cat("exported step ", record.id.step, ", ", exported.tensors, " tensors of ",
+  print_line(cat("exported ", name_steps(records), ", ", exported.tensors, " tensors of ",
                  format_bytes(exported.size_bytes), ", to ",
                  files.size() == 1 ? (exported.folder / files[0]).native()
                                    : cat(files.size(), " files in ", exported.folder.native())));

@@ -176,23 +176,30 @@ class CommandLine {
     CLI::App* command = run_verb(
         {"export",
          "Write a checkpoint's tensors as safetensors files",
-         {"runs/gpt2 gpt2-hf --config config.json", "runs/gpt2 ema.safetensors --step best --keys ema",
-          "runs/gpt2 by-rank --keys model --ranks 8"}},
+         {"runs/gpt2 gpt2-hf --config config.json", "runs/gpt2 gpt2-hf --average 5 --dtype bfloat16",
+          "runs/gpt2 ema.safetensors --step best --keys ema", "runs/gpt2 by-rank --keys model --ranks 8"}},
         export_files);
     command->add_option("OUTPUT", options.output, "A file that ends in .safetensors, or a folder")
         ->required();
     command
         ->add_option_function<std::string>(
             "--step", [this](const std::string& name) { arguments_.checkpoints = {name}; },
-            "Which one (default: latest)")
+            "Which one (default: latest). newest also looks at the snapshots in this node's memory")
         ->type_name("CHECKPOINT");
     command->add_option("--keys", options.keys, "Only this part of the state; may be repeated")
         ->allow_extra_args(false)
         ->type_name("PATH");
-    command->add_option("--format", options.format, "By default, by OUTPUT's name and --ranks")
-        ->check(CLI::IsMember({exchange::kSafetensors, exchange::kHuggingFace, exchange::kFerrotorch}));
-    command->add_option("--config", options.config_file, "Put this beside the weights as config.json")
+    command->add_option("--format", options.format, "By default, by OUTPUT's name, the model and --ranks")
+        ->check(CLI::IsMember(
+            {exchange::kSafetensors, exchange::kHuggingFace, exchange::kPeft, exchange::kFerrotorch}));
+    command->add_option("--config", options.config_file, "The model's config.json, or adapter_config.json")
         ->type_name("FILE");
+    command->add_option("--dtype", options.dtype, "Cast the floats to this")
+        ->check(CLI::IsMember({"bfloat16", "float16", "float32", "float64"}));
+    add_number(command, "--average", options.average, 1, INT32_MAX,
+               "The mean of this many regular checkpoints, up to --step");
+    command->add_option("--adapter", options.adapter, "For peft: which of the model's adapters")
+        ->type_name("NAME");
     const auto set_shard_size = [&options](const std::string& text) {
       const auto bytes = parse_bytes(text);
       if (!bytes || *bytes < 1)

@@ -3,12 +3,6 @@
 #include "ckptd/shards.hpp"
 
 namespace ckptd::exchange {
-namespace {
-
-constexpr std::size_t kAlignment = 16;
-constexpr std::size_t kMostFills = 16384;
-
-}  // namespace
 
 Assembly open_whole(Disk& disk, const Record& record, std::optional<std::uint32_t> rank) {
   const std::uint32_t ranks = record.size_of_job();
@@ -16,10 +10,10 @@ Assembly open_whole(Disk& disk, const Record& record, std::optional<std::uint32_
 }
 
 // Left uninitialised, so that a small checkpoint touches few pages.
-Batch::Batch(const Assembly& assembly) : assembly_(assembly), buffer_(new std::byte[kBytes]) {}
+Batch::Batch(const Assembly& assembly) : assembly_(&assembly), buffer_(new std::byte[kBytes]) {}
 
 bool Batch::has_room(std::uint64_t size_bytes) const {
-  return fills_.size() < kMostFills && used_bytes_ + size_bytes <= kBytes;
+  return fills_.size() < kMostBoxes && used_bytes_ + size_bytes <= kBytes;
 }
 
 std::span<const std::byte> Batch::add(const Tensor& tensor, const Box& box) {
@@ -32,7 +26,7 @@ std::span<const std::byte> Batch::add(const Tensor& tensor, const Box& box) {
 }
 
 void Batch::read(const std::function<void()>& poll) {
-  if (!fills_.empty()) assembly_.read(fills_, poll);
+  if (!fills_.empty()) assembly_->read(fills_, poll);
   fills_.clear();
   used_bytes_ = 0;
 }

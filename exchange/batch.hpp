@@ -18,8 +18,13 @@ Assembly open_whole(Disk& disk, const Record& record, std::optional<std::uint32_
 class Batch {
  public:
   static constexpr std::size_t kBytes = 32 * kMiB;
+  static constexpr std::size_t kMostBoxes = 16384;
+  static constexpr std::size_t kAlignment = 16;
 
   explicit Batch(const Assembly& assembly);
+
+  // For the boxes that are added from now on. The batch must be empty.
+  void use(const Assembly& assembly) { assembly_ = &assembly; }
 
   [[nodiscard]] bool has_room(std::uint64_t size_bytes) const;
   // `tensor` is a node of the merged tree. The box's row-major bytes are there from the next `read` until the
@@ -28,7 +33,7 @@ class Batch {
   void read(const std::function<void()>& poll);
 
  private:
-  const Assembly& assembly_;
+  const Assembly* assembly_;
   std::unique_ptr<std::byte[]> buffer_;
   std::size_t used_bytes_ = 0;
   std::vector<Fill> fills_;

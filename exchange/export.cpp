@@ -5,10 +5,9 @@
 
 #include "ckptd/shards.hpp"
 #include "common/state/tree.hpp"
-#include "exchange/batch.hpp"
-#include "exchange/input.hpp"
-#include "exchange/json_text.hpp"
+#include "exchange/contents.hpp"
 #include "exchange/layouts.hpp"
+#include "exchange/peft.hpp"
 #include "exchange/safetensors.hpp"
 #include "exchange/staging.hpp"
 #include "libclient/session/opening.hpp"
@@ -29,10 +28,12 @@ struct Placement {
 
 struct Item {
   Selected selected;
+  Conversion conversion;
   std::vector<std::string> aliases;
   std::optional<std::size_t> split_dim;  // without one, each of its files gets all of it
   std::vector<Placement> placements;
 
+  [[nodiscard]] std::uint64_t size_bytes() const { return whole().volume() * dtype_size(conversion.dtype); }
   [[nodiscard]] Box whole() const { return box_of(selected.tensor); }
   [[nodiscard]] Box box(const Range& range) const {
     Box out = whole();
@@ -44,55 +45,55 @@ struct Item {
     return selected.tensor.dtype == DType::complex32 || selected.tensor.dtype == DType::complex128;
   }
   [[nodiscard]] StoredTensor stored(Shape shape) const {
-    const DType dtype = selected.tensor.dtype;
+    const DType dtype = conversion.dtype;
     if (!goes_as_pairs()) return {selected.name, dtype, std::move(shape)};
     shape.push_back(2);
-    return {selected.name, dtype == DType::complex32 ? DType::float16 : DType::float64, std::move(shape)};
+    return {selected.name, real_dtype(dtype), std::move(shape)};
   }
 };
 
 std::span<const std::byte> bytes_of(const std::string& text) { return std::as_bytes(std::span(text)); }
 
-// Without a byte-order mark, which Python's JSON reader refuses.
-std::string read_config(const std::string& path) {
-  const std::string text = InputFile(path).read_text();
-  parse_file(path, [&text] { return parse_json_object(text); });
-  return decode_text(text);
-}
-
 class Exporter {
  public:
-  Exporter(const Assembly& assembly, const ExportOptions& options, const OnProgress& on_progress)
-      : assembly_(assembly), options_(options), on_progress_(on_progress), batch_(assembly) {
+  Exporter(std::span<const Assembly> states, const ExportOptions& options, const OnProgress& on_progress)
+      : options_(options), on_progress_(on_progress), converter_(states) {
     out_.format = format_of(options);
     const fs::path output = absolute_path(options.output);
     out_.folder = out_.format == kSafetensors ? output.parent_path() : output;
-    choose_tensors();
+    Contents contents = choose_contents(states, options, out_.format, out_.folder);
+    out_.format = contents.format;
+    config_ = std::move(contents.config);
+    make_items(contents);
     if (out_.format == kFerrotorch) {
-      plan_ranks();
+      plan_ranks(options.ranks.value_or(states.back().parts().size()));
     } else if (out_.format == kHuggingFace) {
       plan_shards(options.max_shard_bytes.value_or(kDefaultShardBytes));
     } else {
       plan_shards(UINT64_MAX);
-      out_.files = {output.filename()};
+      out_.files = {out_.format == kPeft ? kAdapterFile : output.filename()};
     }
   }
 
   Exported run() {
     // What a reader opens first gets its name last.
-    const std::string config = config_to_write();
-    if (!config.empty()) out_.files.insert(out_.files.begin(), kConfigFile);
+    if (!config_.empty())
+      out_.files.insert(out_.files.begin(), out_.format == kPeft ? kAdapterConfigFile : kConfigFile);
     Staging::Plan plan{out_.folder, out_.files, {}, options_.overwrite};
-    if (out_.format != kSafetensors)
-      plan.is_stale = out_.format == kHuggingFace ? is_huggingface_file : is_ferrotorch_file;
+    if (out_.format == kHuggingFace) plan.is_stale = is_huggingface_file;
+    if (out_.format == kFerrotorch) plan.is_stale = is_ferrotorch_file;
     Staging staging(std::move(plan));
-    if (!config.empty()) staging.write(0, 0, bytes_of(config));
+    if (!config_.empty()) staging.write(0, 0, bytes_of(config_));
     if (!index_.empty()) staging.write(out_.files.size() - 1, 0, bytes_of(index_));
     for (std::size_t index = 0; index < contents_.size(); ++index)
-      write_header(staging, index, config.empty() ? index : index + 1);
+      write_header(staging, index, config_.empty() ? index : index + 1);
     for (const Item& item : items_) write_tensor(staging, item);
     flush(staging);
     staging.publish([this] { poll(); });
+    if (const std::uint64_t count = converter_.overflows(); count > 0) {
+      out_.notes.push_back(cat(count, count == 1 ? " number was" : " numbers were", " too large for ",
+                               options_.dtype, ", and became infinite"));
+    }
     return std::move(out_);
   }
 
@@ -103,23 +104,26 @@ class Exporter {
     std::span<const std::byte> bytes;
   };
 
-  void choose_tensors() {
-    Selection selection = select_tensors(assembly_.merged, options_.keys, out_.format == kHuggingFace);
-    out_.left_out = std::move(selection.left_out);
-    out_.notes = std::move(selection.notes);
-    const bool untie = options_.untie || out_.format == kFerrotorch;
-    std::map<std::size_t, std::size_t> first_items;
-    for (Selected& selected : selection.tensors) {
-      const std::size_t whole = placeholder_of(selected.tensor).array;
-      const auto [first, added] = first_items.try_emplace(whole, items_.size());
+  void make_items(Contents& contents) {
+    out_.left_out = std::move(contents.selection.left_out);
+    out_.notes = std::move(contents.selection.notes);
+    const bool untie = options_.untie || out_.format == kFerrotorch || out_.format == kPeft;
+    std::map<std::vector<std::size_t>, std::size_t> first_items;
+    for (std::size_t index = 0; index < contents.conversions.size(); ++index) {
+      Selected& selected = contents.selection.tensors[index];
+      std::vector<std::size_t> wholes;
+      for (const Tensor& version : contents.conversions[index].versions)
+        wholes.push_back(placeholder_of(version).array);
+      const auto [first, added] = first_items.try_emplace(std::move(wholes), items_.size());
       if (!added && !untie && selected.name != "format") {
         items_[first->second].aliases.push_back(selected.name);
         out_.tied[selected.name] = items_[first->second].selected.name;
         continue;
       }
-      check_whole(selected);
-      out_.size_bytes += selected.tensor.size_bytes();
-      if (const Item& item = items_.emplace_back(Item{std::move(selected)}); item.goes_as_pairs()) {
+      const Item& item =
+          items_.emplace_back(Item{std::move(selected), std::move(contents.conversions[index])});
+      out_.size_bytes += item.size_bytes();
+      if (item.goes_as_pairs()) {
         out_.notes.push_back(cat("safetensors has no ", dtype_name(item.selected.tensor.dtype), ", so ",
                                  path_label(item.selected.name), " is stored as pairs of reals"));
       }
@@ -127,19 +131,10 @@ class Exporter {
     out_.tensors = items_.size();
   }
 
-  void check_whole(const Selected& selected) const {
-    try {
-      assembly_.check(placeholder_of(selected.tensor).array, box_of(selected.tensor));
-    } catch (const StateMismatch& mismatch) {
-      fail(ErrorCode::mismatch, "cannot export a whole tensor: ", join(mismatch.differences(), "; "),
-           ". Leave it out with --keys");
-    }
-  }
-
   void plan_shards(std::uint64_t max_bytes) {
     std::uint64_t used_bytes = 0;
     for (std::size_t index = 0; index < items_.size(); ++index) {
-      const std::uint64_t size = items_[index].selected.tensor.size_bytes();
+      const std::uint64_t size = items_[index].size_bytes();
       if (contents_.empty() || (used_bytes > 0 && size > 0 && used_bytes + size > max_bytes)) {
         contents_.emplace_back();
         used_bytes = 0;
@@ -158,14 +153,14 @@ class Exporter {
     index_ = encode_index(weights, out_.size_bytes);
   }
 
-  void plan_ranks() {
-    RankSpecs specs{options_.ranks.value_or(assembly_.parts().size())};
+  void plan_ranks(std::size_t count) {
+    RankSpecs specs{count};
     const auto ranks = static_cast<std::int64_t>(specs.num_ranks);
-    const DType dtype = items_[0].selected.tensor.dtype;
+    const DType dtype = items_[0].conversion.dtype;
     bool loadable = dtype == DType::float32 || dtype == DType::float64;
     for (Item& item : items_) {
       const Shape& shape = item.selected.tensor.shape;
-      loadable = loadable && item.selected.tensor.dtype == dtype;
+      loadable = loadable && item.conversion.dtype == dtype;
       if (shape.empty()) continue;
       const std::size_t dim =
           options_.shard_dim.value_or(0) < shape.size() ? options_.shard_dim.value_or(0) : 0;
@@ -188,20 +183,6 @@ class Exporter {
     for (std::size_t rank = 0; rank < specs.num_ranks; ++rank) out_.files.push_back(rank_file(rank));
     out_.files.emplace_back(kSpecsFile);
     index_ = encode_specs(specs);
-  }
-
-  std::string config_to_write() {
-    std::error_code ignored;
-    const fs::path beside = out_.folder / kConfigFile;
-    const bool has_one = fs::is_regular_file(beside, ignored);
-    if (!options_.config_file.empty()) {
-      std::string text = read_config(options_.config_file);
-      if (!has_one || InputFile(beside).read_text() != text) return text;
-    } else if (!has_one && out_.format == kHuggingFace) {
-      out_.notes.push_back(
-          cat("from_pretrained also needs a ", kConfigFile, " there. Copy one in, or pass --config"));
-    }
-    return {};
   }
 
   void write_header(Staging& staging, std::size_t index, std::size_t file) {
@@ -227,19 +208,19 @@ class Exporter {
     const Tensor& tensor = item.selected.tensor;
     if (tensor.size_bytes() == 0) return;
     std::vector<Placement> next = item.placements;
-    for_each_slab(tensor.dtype, item.whole(), Batch::kBytes / 2, [&](const Box& slab) {
+    for_each_slab(tensor.dtype, item.whole(), Converter::slab_bytes(item.conversion), [&](const Box& slab) {
       for (Placement& placement : next) {
         const auto part = intersect(slab, item.box(placement.range));
         if (!part) continue;
-        if (!batch_.has_room(part->volume() * dtype_size(tensor.dtype))) flush(staging);
-        pending_.push_back({placement.file, placement.at, batch_.add(tensor, *part)});
+        if (!converter_.has_room(item.conversion, *part)) flush(staging);
+        pending_.push_back({placement.file, placement.at, converter_.add(item.conversion, *part)});
         placement.at += pending_.back().bytes.size();
       }
     });
   }
 
   void flush(Staging& staging) {
-    batch_.read([this] { poll(); });
+    converter_.read([this] { poll(); });
     std::stable_sort(pending_.begin(), pending_.end(),
                      [](const Pending& a, const Pending& b) { return a.file < b.file; });
     for (const auto& [file, at, bytes] : std::exchange(pending_, {})) {
@@ -251,14 +232,14 @@ class Exporter {
 
   void poll() const { on_progress_(done_bytes_, out_.size_bytes); }
 
-  const Assembly& assembly_;
   const ExportOptions& options_;
   const OnProgress& on_progress_;
   Exported out_;
   std::vector<Item> items_;
   std::vector<std::vector<std::size_t>> contents_;  // the items of each safetensors file
   std::string index_;                               // the JSON that ties them together, if any
-  Batch batch_;
+  std::string config_;
+  Converter converter_;
   std::vector<Pending> pending_;
   std::uint64_t done_bytes_ = 0;
 };
@@ -268,13 +249,15 @@ class Exporter {
 std::string format_of(const ExportOptions& options) {
   const bool by_rank = options.ranks || options.shard_dim;
   std::string format = options.format;
-  if (format.empty())
-    format = options.output.ends_with(kSuffix) ? kSafetensors : by_rank ? kFerrotorch : kHuggingFace;
+  const char* folder = by_rank ? kFerrotorch : options.adapter.empty() ? kHuggingFace : kPeft;
+  if (format.empty()) format = options.output.ends_with(kSuffix) ? kSafetensors : folder;
   if (by_rank && format != kFerrotorch)
     fail(ErrorCode::invalid_argument, "--ranks and --shard-dim are for a ferrotorch folder, not for ",
          format);
   if (options.max_shard_bytes && format != kHuggingFace)
     fail(ErrorCode::invalid_argument, "--max-shard-size is for a huggingface folder, not for ", format);
+  if (!options.adapter.empty() && format != kPeft)
+    fail(ErrorCode::invalid_argument, "--adapter is for a peft folder, not for ", format);
   const std::string extension = fs::path(options.output).extension();
   for (const char* other :
        {".pt", ".pth", ".bin", ".ckpt", ".npz", ".gguf", ".onnx", ".json", ".safetensor"}) {
@@ -285,13 +268,24 @@ std::string format_of(const ExportOptions& options) {
   return format;
 }
 
-Exported export_checkpoint(Disk& disk, const Record& record, const ExportOptions& options,
-                           const OnProgress& on_progress) {
-  const std::size_t ranks = record.size_of_job();
-  if (options.from_rank && *options.from_rank >= ranks)
-    fail(ErrorCode::invalid_argument, "--from-rank must be below the checkpoint's number of ranks, ", ranks);
-  const Assembly assembly = open_whole(disk, record, options.from_rank);
-  return Exporter(assembly, options, on_progress).run();
+Exported export_states(std::span<const Assembly> states, const ExportOptions& options,
+                       const OnProgress& on_progress) {
+  return Exporter(states, options, on_progress).run();
+}
+
+Exported export_checkpoints(Disk& disk, std::span<const Record> records, const ExportOptions& options,
+                            const OnProgress& on_progress) {
+  std::vector<Assembly> states;
+  states.reserve(records.size());
+  for (const Record& record : records) {
+    const std::size_t ranks = record.size_of_job();
+    if (options.from_rank && *options.from_rank >= ranks)
+      fail(ErrorCode::invalid_argument, "--from-rank must be below the checkpoint's number of ranks, ",
+           ranks);
+    states.push_back(open_whole(disk, record, options.from_rank));
+    on_progress(0, 0);
+  }
+  return export_states(states, options, on_progress);
 }
 
 }  // namespace ckptd::exchange

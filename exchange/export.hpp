@@ -7,6 +7,7 @@
 
 #include "exchange/options.hpp"
 #include "exchange/selection.hpp"
+#include "libclient/restore/assembly.hpp"
 #include "store/format/history.hpp"
 
 namespace ckptd::exchange {
@@ -25,8 +26,10 @@ struct Exported {
 // The format that the options name or imply. Throws when they contradict each other.
 std::string format_of(const ExportOptions& options);
 
-// Writes all of the output, or nothing.
-Exported export_checkpoint(Disk& disk, const Record& record, const ExportOptions& options,
-                           const OnProgress& on_progress);
+// Writes all of the output, or nothing. Of several states, oldest first, it writes the mean.
+Exported export_states(std::span<const Assembly> states, const ExportOptions& options,
+                       const OnProgress& on_progress);
+Exported export_checkpoints(Disk& disk, std::span<const Record> records, const ExportOptions& options,
+                            const OnProgress& on_progress);
 
 }  // namespace ckptd::exchange

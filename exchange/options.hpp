@@ -12,6 +12,7 @@ namespace ckptd::exchange {
 
 inline constexpr const char* kSafetensors = "safetensors";
 inline constexpr const char* kHuggingFace = "huggingface";
+inline constexpr const char* kPeft = "peft";
 inline constexpr const char* kFerrotorch = "ferrotorch";
 
 inline constexpr std::uint32_t kMostRanks = 65536;
@@ -21,6 +22,10 @@ struct ExportOptions {
   std::string format;  // empty: by the output's name and the other options
   std::vector<std::string> keys;
   std::string config_file;
+  std::string found_config_file;  // a model's, for when neither the user nor the output folder has one
+  std::string dtype;              // empty: as saved
+  std::string adapter;
+  std::optional<std::uint32_t> average;
   std::optional<std::uint64_t> max_shard_bytes;
   std::optional<std::uint32_t> ranks;
   std::optional<std::uint32_t> shard_dim;

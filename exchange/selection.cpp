@@ -103,6 +103,7 @@ class Selector {
   void visit_children(const Value& node, const std::string& name, bool above_names, bool inside) {
     const std::size_t tensors = out_.tensors.size();
     const std::size_t left_out = out_.left_out.size();
+    if (above_names) out_.tag = node.tag();
     for_each_child(node, [&](const Value& key, const Value& child) {
       const PathScope scope(path_, key);
       visit(child, above_names ? value_text(key) : cat(name, as_model_ ? '.' : '/', value_text(key)),
@@ -149,6 +150,11 @@ Selection select_tensors(const Merged& merged, std::vector<std::string> keys, bo
   if (as_model && keys.empty()) keys = model_keys(merged.tree);
   Selection selection = Selector(keys, as_model).run(merged);
   if (as_model) unwrap(selection);
+  require_distinct_names(selection);
+  return selection;
+}
+
+void require_distinct_names(const Selection& selection) {
   std::map<std::string_view, std::string_view> paths;
   for (const Selected& tensor : selection.tensors) {
     const auto [other, added] = paths.try_emplace(tensor.name, tensor.path);
@@ -156,7 +162,6 @@ Selection select_tensors(const Merged& merged, std::vector<std::string> keys, bo
     fail(ErrorCode::invalid_argument, path_label(other->second), " and ", path_label(tensor.path),
          " would both be called ", path_label(tensor.name), ". Export them apart, with --keys");
   }
-  return selection;
 }
 
 }  // namespace ckptd::exchange

@@ -10,31 +10,10 @@ import subprocess
 import ckptd
 import pytest
 import torch
-from exchanges import assert_same_tensors, contents, every_dtype, header_of, noise
+from exchanges import assert_same_tensors, contents, every_dtype, header_of, logits, noise, tiny_gpt2
 from programs import BIN, ckpt, ckpt_json, wait_until
 from safetensors.torch import load_file, load_model
 from trees import assert_same, store
-
-
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "exports" / "out"
-
-
-@pytest.fixture
-def file(tmp_path):
-    return tmp_path / "exports" / "out.safetensors"
-
-
-def tiny_gpt2():
-    from transformers import GPT2Config, GPT2LMHeadModel
-
-    sizes = {"n_layer": 2, "n_head": 2, "n_embd": 32, "n_positions": 16, "vocab_size": 101}
-    return GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)).eval()
-
-
-def logits(model):
-    return model(torch.arange(16).reshape(2, 8)).logits
 
 
 @pytest.mark.parametrize("shard_size", [None, "40KB"])

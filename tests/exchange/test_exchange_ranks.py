@@ -46,6 +46,12 @@ def test_boxes_are_exported_shown_and_compared_as_whole_tensors(run, start_job, 
     ckpt("export", run, file, "--keys", "model/buffer", "--keys", "own", "--from-rank", 2, "--overwrite")
     assert_same_tensors(load_file(file), {"model/buffer": torch.tensor([4]), "own/t": torch.tensor([12])})
 
+    ckpt("export", run, file, "--keys", "model", "--average", 2, "--dtype", "float16", "--overwrite")
+    mean = (W + 1.5 * (W == 39)).half()
+    assert_same_tensors(
+        load_file(file), model | {"rows": mean, "columns": mean, "same": torch.ones(2).half()}
+    )
+
     ckpt("export", run, tmp_path / "ranks", "--step", 1, "--keys", "model", "--format", "ferrotorch")
     assert json.loads((tmp_path / "ranks" / "metadata.json").read_text())["num_ranks"] == 3
     assert torch.equal(load_file(tmp_path / "ranks" / "rank_1.safetensors")["columns"], W[4:7])

@@ -11,7 +11,10 @@
 #include "common/state/tree.hpp"
 #include "common/state/tree_codec.hpp"
 #include "daemon/core/base/config.hpp"
+#include "exchange/json_text.hpp"
 #include "exchange/layouts.hpp"
+#include "exchange/model_config.hpp"
+#include "exchange/peft.hpp"
 #include "exchange/safetensors.hpp"
 #include "libclient/peers/inventory.hpp"
 #include "libclient/peers/part_server.hpp"
@@ -155,6 +158,24 @@ void parse_import(std::string_view input) {
   }
 }
 
+// A config on the first line, and then a model's tag and its tensors' names.
+void parse_export(std::string_view input) {
+  const auto next_line = [&input] {
+    const std::string_view line = input.substr(0, input.find('\n'));
+    input.remove_prefix(std::min(line.size() + 1, input.size()));
+    return line;
+  };
+  const std::string config = exchange::decode_text(next_line());
+  exchange::parse_json_object(config);
+  exchange::with_dtype(config, DType::float16);
+  exchange::recorded_adapters(next_line());
+  Tensor tensor;
+  tensor.owner = std::make_shared<Placeholder>();
+  exchange::Selection selection;
+  while (!input.empty()) selection.tensors.push_back({std::string(next_line()), "", tensor});
+  exchange::select_adapter(selection, "a", config);
+}
+
 // What a run learns from its remote, and keeps of it. The first byte says which kind follows.
 void parse_remote(std::string_view input) {
   const char kind = Decoder(input).take(1)[0];
@@ -260,6 +281,12 @@ std::map<std::string, Target> targets() {
                    {cat('s', exchange::encode_header(header), std::string(32, 'x')),
                     cat('i', exchange::encode_index({{"w", "a.safetensors"}}, 32)),
                     cat('f', exchange::encode_specs({3, {{"w", {10, 4}, 0, {4, 3, 3}}}}))}};
+  all["export"] = {parse_export,
+                   {R"({"peft_type": "LORA", "bias": "all", "dtype": null, "text": {"dtype": "float32"}})"
+                    "\n"
+                    R"(OrderedDict:["",["ckptd.peft_configs",{"a":"{}"}]])"
+                    "\nbase_model.model.q.lora_A.a.weight\nbase_model.model.q.base_layer.bias"
+                    "\nbase_model.model.h.modules_to_save.a.weight\nbase_model.e.trainable_tokens_delta.a"}};
   const Catalog catalog{.whole = {{id, {Record::parse(record, "record")}}},
                         .damaged = {{{2, 3}, "fault"}},
                         .record_bytes = {{id, record.size()}}};

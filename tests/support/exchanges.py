@@ -29,6 +29,17 @@ def assert_same_tensors(got, want):
     assert_same(dict(sorted(got.items())), dict(sorted(want.items())))
 
 
+def tiny_gpt2(**options):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    sizes = {"n_layer": 2, "n_head": 2, "n_embd": 32, "n_positions": 16, "vocab_size": 101}
+    return GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, **options)).eval()
+
+
+def logits(model):
+    return model(torch.arange(16).reshape(2, 8)).logits
+
+
 def contents(folder):
     return {path.relative_to(folder): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 

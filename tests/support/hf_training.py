@@ -279,6 +279,17 @@ def assert_holds_what_stock_saved(run, stock_folder, step, adapters):
     assert digest(peft.get_peft_model_state_dict(model)) == digest(saved)
 
 
+def assert_same_adapter(folder, stock_folder):
+    def saved(place):
+        return digest(safetensors.torch.load_file(f"{place}/adapter_model.safetensors"))
+
+    def logits(place):
+        return peft.PeftModel.from_pretrained(make_model(), place)(torch.arange(6)[None]).logits
+
+    assert saved(folder) == saved(stock_folder)
+    assert torch.equal(logits(folder), logits(stock_folder))
+
+
 def run_example(output_dir, stock=False, end_after=None):
     if stock:
         ours.Trainer = transformers.Trainer

@@ -22,6 +22,7 @@ from ckptd._core.programs import daemon_program
 from ckptd._exchange import dcp, torch_save
 from ckptd._exchange.description import Description
 from ckptd._exchange.files import Files, reading
+from ckptd._handlers import peft_configs
 
 _TORCH_WEIGHTS = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 
@@ -68,8 +69,11 @@ def export_checkpoint(
     *,
     step: Step = None,
     keys: Iterable[str] | None = None,
-    format: Literal["safetensors", "huggingface", "ferrotorch"] | None = None,
+    format: Literal["safetensors", "huggingface", "peft", "ferrotorch"] | None = None,
     config: Any = None,
+    dtype: Any = None,
+    average: int | None = None,
+    adapter: str | None = None,
     max_shard_size: int | str | None = None,
     ranks: int | None = None,
     shard_dim: int | None = None,
@@ -79,7 +83,11 @@ def export_checkpoint(
 ) -> list[Path]:
     """`ckpt export`: writes a checkpoint's tensors, returns the files, and warns of what it left out.
 
-    `config` becomes config.json. It is a file, a dict, or a Hugging Face model's `config`.
+    - `config` becomes config.json, or adapter_config.json. It is a file, a dict, a Hugging Face model's
+      `config`, or a `PeftConfig`.
+    - `dtype` is the float type to cast to: a name such as "bfloat16", or a dtype of PyTorch, NumPy or JAX.
+    - `average` takes the mean of that many regular checkpoints, up to `step`.
+    - `adapter` names one of a PEFT model's adapters.
     """
     if isinstance(step, CheckpointInfo) and step.path is None:
         raise Error(f"step {step.step} is not durable yet. Wait for its `Save` first")
@@ -97,6 +105,9 @@ def export_checkpoint(
             keys=[key or "/" for key in chosen],
             format=format,
             config=config,
+            dtype=None if dtype is None else _dtype_name(dtype),
+            average=None if average is None else whole_number(average, "average"),
+            adapter=adapter,
             max_shard_size=max_shard_size,
             ranks=ranks,
             shard_dim=shard_dim,
@@ -110,7 +121,13 @@ def export_checkpoint(
     return [folder / name for name in report["files"]]
 
 
+def _dtype_name(dtype: Any) -> str:
+    return str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
+
+
 def _config_text(config: Any) -> str:
+    if hasattr(config, "peft_type"):
+        return peft_configs.config_text(config)
     if hasattr(config, "to_json_string"):
         return str(config.to_json_string())
     try:

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 _USUAL = {"version": 1}  # of most submodules, which are listed by their path alone
+PEFT_CONFIGS = "ckptd.peft_configs"  # an entry for `ckpt export`, which no loader gets to see
 
 
 def _leave_out(value: Any) -> None:
@@ -29,7 +30,9 @@ def encode(state: Any) -> str:
 
 def decode(text: str) -> dict[str, Any]:
     entries = json.loads(text or "[]")
-    return OrderedDict((each, dict(_USUAL)) if isinstance(each, str) else each for each in entries)
+    versions = OrderedDict((each, dict(_USUAL)) if isinstance(each, str) else each for each in entries)
+    versions.pop(PEFT_CONFIGS, None)
+    return versions
 
 
 def attach(state: Any, text: str) -> None:

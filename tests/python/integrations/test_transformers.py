@@ -95,7 +95,7 @@ def test_killed_again_and_again_it_resumes_from_memory_and_ends_as_the_stock_tra
     jobs.call("assert_loads", folder=jobs.out / "final", weights=unbroken["weights"])
     ckpt("verify", jobs.run)
 
-    ckpt("export", jobs.run, jobs.out / "exported", "--config", jobs.out / "checkpoint-12" / "config.json")
+    ckpt("export", jobs.run, jobs.out / "exported")
     jobs.call("assert_loads", folder=jobs.out / "exported", weights=unbroken["weights"])
 
 
@@ -342,6 +342,8 @@ def test_peft_captures_only_the_adapters_and_resumes_exactly(jobs, adapters):
             step=4,
             adapters=adapters,
         )
+        ckpt("export", jobs.run, jobs.out / "exported", "--step", 4)
+        jobs.call("assert_same_adapter", folder=jobs.out / "exported", stock_folder=stock_folder)
 
 
 def test_another_model_is_refused_and_the_checkpoints_stay(jobs):

@@ -3,7 +3,8 @@
 import pytest
 from adapter_jobs import Jobs, assert_sharded, long, serve
 from damage import flip
-from programs import ckpt
+from exchanges import header_of
+from programs import ckpt, ckpt_json
 from trainers import history, packs_of
 
 LORA = "base_model.model.transformer.h.0.attn.c_attn.lora_B.default.weight"
@@ -45,7 +46,11 @@ def test_a_killed_job_resumes_from_memory_and_ends_as_the_stock_one(jobs, run, l
     name = LORA if options else "transformer.wte.weight"
     if layout != "zero2":
         assert_sharded(run / "_ckptd", f"model/{name}")
-    if not options:
+    if options:
+        exported = ckpt_json("export", run / "_ckptd", run / "exported")
+        assert exported["files"] == ["adapter_config.json", "adapter_model.safetensors"]
+        assert LORA.replace(".default", "") in header_of(run / "exported" / "adapter_model.safetensors")
+    else:
         resized = jobs.run("train", ranks=3, folder=run, layout=layout)
         assert (resized["began_at"], resized["outcome"]) == (8, resumed["outcome"])
         ckpt("export", run / "_ckptd", run / "exported", "--config", run / "checkpoint-8/config.json")

@@ -6,7 +6,7 @@ from typing import Any
 
 from ckptd._core.frameworks import is_torch
 from ckptd._core.nodes import EXACT, OPEN, SKIPPED, Node, UnstorableError, has_skipped
-from ckptd._handlers import registry, wrappers, zero
+from ckptd._handlers import peft_configs, registry, wrappers, zero
 from ckptd._handlers.base import ObjectHandler, Packing, Unpacking
 from ckptd._handlers.module_loading import ModuleLoader
 from ckptd._handlers.zero_optimizers import ZeroState
@@ -162,7 +162,10 @@ class EngineHandler(ObjectHandler):
     def pack(self, value: Any, packer: Packing) -> object:
         weights, progress = _halves(value, packer)
         rest = progress.pack(packer) if progress else None
-        return weights.pack() | ({_TAG: rest} if rest else {}) if weights else rest
+        if not weights:
+            return rest
+        entries = weights.pack() | ({_TAG: rest} if rest else {})
+        return peft_configs.added_to(entries, wrappers.unwrapped(weights.engine.module))
 
     def describe(self, target: Any, packer: Packing) -> object:
         weights, progress = _halves(target, packer)

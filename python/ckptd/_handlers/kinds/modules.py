@@ -7,7 +7,7 @@ from ckptd._core.errors import Error
 from ckptd._core.frameworks import is_torch
 from ckptd._core.nodes import EXACT, OPEN, Node, callback, has_skipped, hint
 from ckptd._core.shards import Replicated
-from ckptd._handlers import absent, module_trial, registry, wrappers
+from ckptd._handlers import absent, module_trial, peft_configs, registry, wrappers
 from ckptd._handlers.base import Packing, ParameterNames, Unpacking
 from ckptd._handlers.kinds import tensors
 from ckptd._handlers.kinds.stateful import StatefulHandler
@@ -93,6 +93,9 @@ class ModuleHandler(StatefulHandler):
         state = wrappers.PlainNames(module).of_state(module.state_dict()) if is_whole else value.state_dict()
         absent.refuse_hollow_module(module, state)
         return state
+
+    def pack(self, value: Any, packer: Packing) -> object:
+        return peft_configs.added_to(self.state_dict(value), _module_of(value))
 
     def describe_state(self, target: Any, state: Any, packer: Packing) -> object:
         """Every key must match, unless the module's loader says otherwise. Extra state may take any form."""
