@@ -1,5 +1,5 @@
 ckptd_program(ckptd *.cpp)
-target_link_libraries(ckptd PRIVATE ckptd_core Boost::headers PkgConfig::systemd)
+target_link_libraries(ckptd PRIVATE ckptd_core Boost::headers)
 target_compile_definitions(ckptd PRIVATE CKPTD_VERSION="${PROJECT_VERSION}")
 ckptd_optimize_lightly(ckptd)
 ckptd_link_first(ckptd ckptd_common ckptd_store)

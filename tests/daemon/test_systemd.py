@@ -70,6 +70,30 @@ def test_the_first_trainer_activates_the_daemon_and_the_socket_outlives_it(run, 
     assert_holds(ckptd.load(run), 1)
 
 
+def test_a_socket_that_the_daemon_cannot_serve_is_refused(socket):
+    command = ["systemd-socket-activate", "--datagram", "--listen", socket, "--setenv", "CKPTD_CONFIG"]
+    with subprocess.Popen([*command, BIN / "ckptd"], stderr=subprocess.PIPE, text=True) as service:
+        try:
+            assert "Listening" in service.stderr.readline()
+            with sockets.socket(sockets.AF_UNIX, sockets.SOCK_DGRAM) as client:
+                client.sendto(b"wake", str(socket))
+            assert "a socket that the daemon cannot serve" in service.communicate(timeout=60)[1]
+        finally:
+            service.kill()
+    socket.unlink()
+
+
+def test_it_notifies_an_abstract_socket_and_ignores_what_was_meant_for_another_process(start_daemon):
+    with sockets.socket(sockets.AF_UNIX, sockets.SOCK_DGRAM) as notify:
+        notify.bind("")  # the kernel picks an abstract name
+        notify.settimeout(60)
+        inherited = {"LISTEN_PID": "1", "LISTEN_FDS": "9", "WATCHDOG_PID": "1", "WATCHDOG_USEC": "100000"}
+        start_daemon(
+            env={**os.environ, **inherited, "NOTIFY_SOCKET": "@" + notify.getsockname()[1:].decode()}
+        )
+        assert {notify.recv(4096)[:7] for _ in range(2)} == {b"READY=1", b"STATUS="}  # and no WATCHDOG=1
+
+
 def test_a_daemon_started_by_hand_leaves_systemds_socket_alone(manager):
     assert (
         "another daemon" in subprocess.run([BIN / "ckptd"], capture_output=True, text=True, timeout=60).stderr
