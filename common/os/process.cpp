@@ -11,6 +11,8 @@
 namespace ckptd {
 namespace {
 
+constexpr long kPidfdOpen = 434;  // SYS_pidfd_open, since Linux 5.3, which a wheel's headers predate
+
 std::string boot_id() {
   std::string id = read_system_file("/proc/sys/kernel/random/boot_id");
   return id.substr(0, id.find('\n'));
@@ -66,6 +68,6 @@ std::optional<bool> ProcessId::alive() const {
 
 std::string ProcessId::describe() const { return cat("process ", pid, " on ", in_quotes(host)); }
 
-Fd open_own_pidfd() { return Fd(static_cast<int>(::syscall(SYS_pidfd_open, ::getpid(), 0))); }
+Fd open_own_pidfd() { return Fd(static_cast<int>(::syscall(kPidfdOpen, ::getpid(), 0))); }
 
 }  // namespace ckptd

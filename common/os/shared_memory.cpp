@@ -18,7 +18,8 @@ namespace ipc = boost::interprocess;
 constexpr int kSeals = F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL;
 
 constexpr std::uint64_t kHugePageBytes = 2 * kMiB;
-constexpr int kCollapse = 25;  // MADV_COLLAPSE, since Linux 6.1
+constexpr int kPopulateRead = 22;  // MADV_POPULATE_READ, since Linux 5.14
+constexpr int kCollapse = 25;      // MADV_COLLAPSE, since Linux 6.1
 
 struct Mappable {
   int fd;
@@ -110,7 +111,7 @@ void SharedMemory::commit_pages(std::uint64_t offset, std::uint64_t size_bytes) 
 
 void SharedMemory::map_pages(std::uint64_t offset, std::uint64_t size_bytes) const {
   // Shared memory needs no write faults, and read faults map many pages at a time.
-  if (::madvise(bytes().data() + offset, size_bytes, MADV_POPULATE_READ) == 0) return;
+  if (::madvise(bytes().data() + offset, size_bytes, kPopulateRead) == 0) return;
   for (std::uint64_t at = offset; at < offset + size_bytes; at += kBlockBytes) {  // kernels before 5.14
     static_cast<void>(*static_cast<volatile const unsigned char*>(static_cast<void*>(bytes().data() + at)));
   }

@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <bit>
 #include <cstdio>
 
 #include "common/os/fail.hpp"
@@ -21,15 +22,20 @@ namespace ckptd {
 namespace {
 
 // Whether the file system, if it says, takes direct transfers aligned to kBlockBytes.
-bool allows_direct([[maybe_unused]] int fd) {
-#ifdef STATX_DIOALIGN
+bool allows_direct(int fd) {
+  // STATX_DIOALIGN and its two fields came with Linux 6.1, which a wheel's headers predate.
+  constexpr unsigned kDirectAlignment = 0x2000;
+  constexpr std::size_t kMemoryWord = 38, kOffsetWord = 39;
   struct statx info {};
-  if (::statx(fd, "", AT_EMPTY_PATH, STATX_DIOALIGN, &info) == 0 && (info.stx_mask & STATX_DIOALIGN) != 0) {
-    return info.stx_dio_offset_align != 0 && info.stx_dio_offset_align <= kBlockBytes &&
-           info.stx_dio_mem_align <= kBlockBytes;
-  }
+  if (::statx(fd, "", AT_EMPTY_PATH, kDirectAlignment, &info) != 0 || (info.stx_mask & kDirectAlignment) == 0)
+    return true;
+#ifdef STATX_DIOALIGN
+  static_assert(STATX_DIOALIGN == kDirectAlignment &&
+                offsetof(struct statx, stx_dio_mem_align) == 4 * kMemoryWord &&
+                offsetof(struct statx, stx_dio_offset_align) == 4 * kOffsetWord);
 #endif
-  return true;
+  const auto words = std::bit_cast<std::array<std::uint32_t, sizeof info / 4>>(info);
+  return words[kOffsetWord] != 0 && words[kOffsetWord] <= kBlockBytes && words[kMemoryWord] <= kBlockBytes;
 }
 
 bool is_missing() { return errno == ENOENT || errno == ENOTDIR; }
