@@ -3,10 +3,16 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 
 #include "common/state/dtype.hpp"
 
-// Highway compiles this file once for each instruction set.
+// Highway compiles this file once for each instruction set: the compiler's own, AVX2 and AVX-512.
+#ifdef __x86_64__
+#define HWY_DISABLED_TARGETS (HWY_SSSE3 | HWY_SSE4 | (HWY_AVX3 - 1))
+#else
+#define HWY_COMPILE_ONLY_STATIC
+#endif
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "common/state/simd.cpp"
 #include <hwy/foreach_target.h>
@@ -169,19 +175,39 @@ HWY_AFTER_NAMESPACE();
 namespace ckptd::simd {
 namespace {
 
-HWY_EXPORT(stream_copy_impl);
-HWY_EXPORT(any_matches_impl);
-HWY_EXPORT(split_impl);
-HWY_EXPORT(merge_impl);
-HWY_EXPORT(difference_impl);
+// Highway's own dispatch is in its shared library, which needs a newer libgcc than old distributions have.
+#define CKPTD_BEST(name) best_of(HWY_CHOOSE_AVX3(name), HWY_CHOOSE_AVX2(name), &HWY_STATIC_DISPATCH(name))
+
+template <class Kernel>
+Kernel best_of(std::type_identity_t<Kernel> avx512, std::type_identity_t<Kernel> avx2, Kernel baseline) {
+  const Vectors widest = widest_vectors();
+  if (widest >= Vectors::avx512 && avx512 != nullptr) return avx512;
+  return widest >= Vectors::avx2 && avx2 != nullptr ? avx2 : baseline;
+}
 
 const std::uint8_t* raw(const std::byte* bytes) { return reinterpret_cast<const std::uint8_t*>(bytes); }
 std::uint8_t* raw(std::byte* bytes) { return reinterpret_cast<std::uint8_t*>(bytes); }
 
 }  // namespace
 
+Vectors widest_vectors() {
+#ifdef __x86_64__
+  static const Vectors widest = [] {
+    __builtin_cpu_init();
+    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("bmi2") || !__builtin_cpu_supports("fma"))
+      return Vectors::baseline;
+    const bool has_avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512cd") &&
+                            __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+    return has_avx512 ? Vectors::avx512 : Vectors::avx2;
+  }();
+  return widest;
+#else
+  return Vectors::baseline;
+#endif
+}
+
 void stream_copy(std::byte* to, const std::byte* from, std::size_t size) {
-  HWY_DYNAMIC_DISPATCH(stream_copy_impl)(raw(to), raw(from), size);
+  CKPTD_BEST(stream_copy_impl)(raw(to), raw(from), size);
 }
 
 void stream_fence() { hwy::FlushStream(); }
@@ -189,25 +215,25 @@ void stream_fence() { hwy::FlushStream(); }
 bool has_nonfinite(DType dtype, std::span<const std::byte> data) {
   const DTypeTraits& traits = traits_of(dtype);
   return traits.nonfinite_mask != 0 &&
-         HWY_DYNAMIC_DISPATCH(any_matches_impl)(traits.lane_bytes, raw(data.data()), data.size(),
-                                                traits.nonfinite_mask, traits.nonfinite_pattern);
+         CKPTD_BEST(any_matches_impl)(traits.lane_bytes, raw(data.data()), data.size(), traits.nonfinite_mask,
+                                      traits.nonfinite_pattern);
 }
 
 void split_planes(std::size_t width, std::span<const std::byte> data, std::byte* planes) {
-  HWY_DYNAMIC_DISPATCH(split_impl)(width, raw(data.data()), data.size() / width, raw(planes));
+  CKPTD_BEST(split_impl)(width, raw(data.data()), data.size() / width, raw(planes));
 }
 
 void merge_planes(std::size_t width, const std::byte* const* planes, std::span<std::byte> out) {
-  HWY_DYNAMIC_DISPATCH(merge_impl)(width, planes, out.size() / width, raw(out.data()));
+  CKPTD_BEST(merge_impl)(width, planes, out.size() / width, raw(out.data()));
 }
 
 void subtract(std::size_t width, std::span<const std::byte> data, const std::byte* base, std::byte* out) {
-  HWY_DYNAMIC_DISPATCH(difference_impl)(width, false, raw(data.data()), raw(base), data.size(), raw(out));
+  CKPTD_BEST(difference_impl)(width, false, raw(data.data()), raw(base), data.size(), raw(out));
 }
 
 void add(std::size_t width, std::span<std::byte> difference, const std::byte* base) {
   std::uint8_t* lanes = raw(difference.data());
-  HWY_DYNAMIC_DISPATCH(difference_impl)(width, true, lanes, raw(base), difference.size(), lanes);
+  CKPTD_BEST(difference_impl)(width, true, lanes, raw(base), difference.size(), lanes);
 }
 
 }  // namespace ckptd::simd

@@ -1,14 +1,19 @@
 #pragma once
 
-// Vector kernels. Highway picks the instruction set when each is first called.
+// Vector kernels. Each runs with the widest vectors that the processor has.
 // A `width` is a lane's size: 1, 2, 4 or 8 bytes. Sizes are multiples of it; pointers need no alignment.
 
 #include <cstddef>
+#include <cstdint>
 #include <span>
 
 #include "ckptd/tensor.hpp"
 
 namespace ckptd::simd {
+
+// The baseline is what the compiler may assume: SSE2 on x86-64, and NEON on aarch64.
+enum class Vectors : std::uint8_t { baseline, avx2, avx512 };
+Vectors widest_vectors();
 
 // Copies past the caches, which a snapshot would only flood. Call `stream_fence` before another thread reads.
 void stream_copy(std::byte* to, const std::byte* from, std::size_t size);

@@ -1,23 +1,30 @@
 #include "store/format/hash.hpp"
 
+#include <xxhash.h>
+
 #include <bit>
 
 #include "common/state/simd.hpp"
-
-#ifdef CKPTD_XXHASH_DISPATCH
-#include <xxh_x86dispatch.h>
-#else
-#include <xxhash.h>
-#endif
+#include "store/format/hash_kernels.hpp"
 
 namespace ckptd {
+namespace {
+
+XXH128_hash_t xxh3_128(std::span<const std::byte> bytes) {
+#ifdef __x86_64__
+  const auto join = [](HashHalves halves) { return XXH128_hash_t{halves.low, halves.high}; };
+  const simd::Vectors widest = simd::widest_vectors();
+  if (widest == simd::Vectors::avx512) return join(hash_with_avx512(bytes.data(), bytes.size()));
+  if (widest == simd::Vectors::avx2) return join(hash_with_avx2(bytes.data(), bytes.size()));
+#endif
+  return XXH3_128bits(bytes.data(), bytes.size());
+}
+
+}  // namespace
 
 Hash hash_of(std::span<const std::byte> bytes) {
-  // The dispatcher chooses its code in its first call, without a lock.
-  [[maybe_unused]] static const XXH128_hash_t kFirstCall =
-      XXH3_128bits(std::array<char, 1024>{}.data(), 1024);
   XXH128_canonical_t canonical;
-  XXH128_canonicalFromHash(&canonical, XXH3_128bits(bytes.data(), bytes.size()));
+  XXH128_canonicalFromHash(&canonical, xxh3_128(bytes));
   return std::bit_cast<Hash>(canonical);
 }
 

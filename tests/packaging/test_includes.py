@@ -7,11 +7,11 @@ from programs import ROOT
 # Each may include from itself and from those after it.
 FOLDERS = """
     python/native cli exchange
-    libclient/api libclient/capture libclient/restore libclient/peers libclient/ranks
+    libclient/api libclient/follow libclient/capture libclient/restore libclient/peers libclient/ranks
     libclient/session libclient/cuda
     daemon/server daemon/core/node daemon/core/run daemon/core/commit daemon/core/upkeep daemon/core/base
     remote
-    store/history store/commit store/chunks store/format store/disk
+    store/history store/commit store/chunks store/format/avx2 store/format/avx512 store/format store/disk
     common/ipc common/policy common/state common/os
 """.split()  # noqa: SIM905
 
