@@ -1,13 +1,13 @@
 cmake_minimum_required(VERSION 3.25)
-project(ckptd VERSION 0.1.0 LANGUAGES C CXX)
+project(ckptd VERSION 0.1.0 LANGUAGES NONE)  # Dependencies.cmake looks for the compilers
 
 option(CKPTD_TESTS "Build the tests and benchmarks" OFF)
 option(CKPTD_WERROR "Treat warnings as errors" OFF)
 set(CKPTD_SANITIZE "" CACHE STRING "The value for -fsanitize")
 
+include(cmake/Dependencies.cmake)
 include(GNUInstallDirs)
 include(cmake/Toolchain.cmake)
-include(cmake/Dependencies.cmake)
 
 # The slowest to compile come first, so that no core idles at the end.
 add_subdirectory(libclient)

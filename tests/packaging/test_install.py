@@ -31,5 +31,39 @@ def test_pip_installs_from_a_git_url_and_the_readme_example_runs(tmp_path):
     assert "10000" in subprocess.check_output([venv / "bin/ckpt", "ls", "runs/gpt2"], cwd=tmp_path, text=True)
 
 
+def failed_install(tmp_path, cmake_options, **variables):
+    """What pip says when those settings hide a part of this system."""
+    command = [
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--no-build-isolation",
+        "--target",
+        tmp_path / "site",
+        ROOT,
+    ]
+    variables["CMAKE_ARGS"] = cmake_options
+    result = subprocess.run(command, env={**os.environ, **variables}, capture_output=True, text=True)
+    said = result.stdout + result.stderr
+    assert result.returncode == 1 and "Building CXX" not in said, said
+    return said
+
+
+def test_an_install_from_source_names_each_missing_library_and_no_other(tmp_path):
+    said = failed_install(tmp_path, "-DCMAKE_DISABLE_FIND_PACKAGE_CLI11=ON", PKG_CONFIG_LIBDIR=str(tmp_path))
+    assert "apt install libcli11-dev libhwy-dev liburing-dev libxxhash-dev libzstd-dev\n" in said
+    assert "dnf install cli11-devel highway-devel liburing-devel xxhash-devel libzstd-devel\n" in said
+
+
+def test_an_install_from_source_without_a_compiler_still_looks_for_the_rest(tmp_path):
+    assert "apt install g++\n" in failed_install(tmp_path, "", CXX="no-such-compiler")
+    nothing = f"-DCMAKE_FIND_ROOT_PATH={tmp_path} -DCMAKE_FIND_ROOT_PATH_MODE_INCLUDE=ONLY"
+    said = failed_install(tmp_path, nothing, CXX="no-such-compiler", PKG_CONFIG="/no/such/program")
+    named = re.search("apt install (.*)", said)[1].split()
+    needed = re.findall(r"\b(?:lib|nlohmann)\S+-dev\b", (ROOT / "scripts/system-packages").read_text())
+    assert set(named) - {"python3-dev"} == {"g++", "pkg-config", *needed}
+
+
 def test_the_demo_resumes_from_memory():
     assert "memory" in subprocess.check_output([sys.executable, ROOT / "examples/demo/demo.py"], text=True)
