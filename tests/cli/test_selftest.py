@@ -7,12 +7,13 @@ import torch
 from programs import ckpt, ckpt_json
 
 # Every restore from memory gets one bit wrong.
-FLIP_A_BIT = """
+FLIP = 'into["model"][0].weight.detach().view(torch.int32)[0, 0] ^= 1'
+FLIP_A_BIT = f"""
 import ckptd, torch
 restore = ckptd.Checkpointer.restore
 def wrong(self, into):
     resumed = restore(self, into)
-    into["model"][0].weight.detach().view(torch.int32)[0, 0] ^= 1
+    {FLIP}
     return resumed
 ckptd.Checkpointer.restore = wrong
 """
@@ -39,6 +40,18 @@ def test_it_notices_one_wrong_bit(tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(FLIP_A_BIT)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     assert "FAILED  cpu  blocking  the resumed state differs" in ckpt("selftest", tmp_path, status=1).stdout
+
+
+def test_without_pytorch_it_resumes_plain_bytes_and_notices_a_wrong_one(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    hide = "import sys; sys.modules.update(torch=None, numpy=None)\n"
+    (tmp_path / "sitecustomize.py").write_text(hide)
+    passed, note = ckpt("selftest", tmp_path).stdout.splitlines()
+    assert passed.startswith("ok      cpu  blocking  resumed bit for bit") and "no PyTorch" in note
+
+    spoil = FLIP_A_BIT.replace(", torch", "").replace(FLIP, 'into["weights"] += b"!"')
+    (tmp_path / "sitecustomize.py").write_text(hide + spoil)
+    assert "the resumed state differs" in ckpt("selftest", tmp_path, status=1).stdout
 
 
 def test_it_says_what_it_lacks(tmp_path):

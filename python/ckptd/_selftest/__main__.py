@@ -73,14 +73,16 @@ def _run_all(runs: Path, private: Path, show: Callable[[str], object]) -> list[d
     (private / "ckptd.toml").touch()
     os.environ.update(CKPTD_SOCKET=str(private / "socket"), CKPTD_CONFIG=str(private / "ckptd.toml"))
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS is deterministic only with this
-    _PROCESSES.set_forkserver_preload([training.__name__, "torch._dynamo"])
+    _PROCESSES.set_forkserver_preload([training.__name__, "torch._dynamo"])  # as far as they exist
     devices, results = _in_new_process(training.devices), []
     for device in devices:
         expected = _in_new_process(training.train_unbroken, device)
-        for capture in _CAPTURE_MODES[device]:
+        for capture in _CAPTURE_MODES[device] if training.has_torch() else ("blocking",):
             results.append(_run_case(Case(device, capture, runs / f"{device}-{capture}"), expected))
             show(_describe(results[-1]))
-    if "cuda" not in devices:
+    if not training.has_torch():
+        show("This Python has no PyTorch, so the state was plain bytes: tensors and GPUs were not tested.")
+    elif "cuda" not in devices:
         show("PyTorch finds no GPU, so the CUDA paths were not tested.")
     return results
 

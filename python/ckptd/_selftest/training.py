@@ -1,18 +1,16 @@
 """The self-test's trainers. Each function runs in a process of its own."""
 
-import hashlib
+import importlib.util
 import os
 import signal
 import statistics
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-import torch
-from torch import nn
+from typing import Any, Protocol
 
 import ckptd
+from ckptd._selftest.plain_model import PlainModel
 
 STEPS = 12
 KILLED_IN_STEP = 8
@@ -33,61 +31,34 @@ class Case:
         return ckptd.Checkpointer(self.directory / name, config=config, world_size=1)
 
 
-class Training:
-    """It has all that a capture can get wrong: buffers that the forward pass writes, and random numbers."""
+class _Model(Protocol):
+    state: dict[str, Any]
 
-    def __init__(self, device: str, seed: int = 0) -> None:
-        torch.use_deterministic_algorithms(True)
-        torch.set_num_threads(1)  # on a busy machine, threads that spin for each other take minutes
-        torch.manual_seed(seed)
-        self._device = device
-        # On a GPU a copy must take long enough for the next step to overtake it.
-        self._width, self._batch = (4096, 2048) if device == "cuda" else (512, 64)
-        layers = [
-            layer
-            for _ in range(4)
-            for layer in (
-                nn.Linear(self._width, self._width),
-                nn.BatchNorm1d(self._width),
-                nn.GELU(),
-                nn.Dropout(0.1),
-            )
-        ]
-        self._model = nn.Sequential(*layers).to(device)
-        self._optimizer = torch.optim.AdamW(self._model.parameters())
-        self.state = {"model": self._model, "optimizer": self._optimizer, "rng": ckptd.Rng()}
+    def step(self) -> Any: ...
+    def size_bytes(self) -> int: ...
+    def digest(self) -> str: ...
 
-    def step(self) -> torch.Tensor:
-        inputs = torch.randn(self._batch, self._width, device=self._device)
-        loss = nn.functional.mse_loss(self._model(inputs), inputs.roll(1, 1))
-        torch.autograd.backward(loss)
-        self._optimizer.step()
-        self._optimizer.zero_grad()
-        return loss.detach()
 
-    def tensors(self) -> list[torch.Tensor]:
-        moments = (
-            tensor for entry in self._optimizer.state_dict()["state"].values() for tensor in entry.values()
-        )
-        return [*self._model.state_dict().values(), *moments]
+def has_torch() -> bool:
+    return importlib.util.find_spec("torch") is not None
 
-    def digest(self) -> str:
-        digest = hashlib.sha256()
-        for tensor in self.tensors():
-            # PyTorch gives a tensor's bytes only through NumPy, which need not be installed.
-            content = bytearray(tensor.nbytes)
-            torch.frombuffer(content, dtype=tensor.dtype).copy_(tensor.flatten())
-            digest.update(content)
-        return digest.hexdigest()
+
+def _new_model(device: str, seed: int = 0) -> _Model:
+    if not has_torch():
+        return PlainModel(seed)
+    from ckptd._selftest.torch_model import TorchModel
+
+    return TorchModel(device, seed)
 
 
 def devices() -> list[str]:
-    return ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+    has_gpu = has_torch() and importlib.import_module("torch").cuda.is_available()
+    return ["cpu", "cuda"] if has_gpu else ["cpu"]
 
 
 def train_unbroken(device: str) -> dict[int, str]:
     """The state's digest after each step, without ckptd."""
-    training, digests = Training(device), {}
+    training, digests = _new_model(device), {}
     for step in range(1, STEPS + 1):
         training.step()
         digests[step] = training.digest()
@@ -96,7 +67,7 @@ def train_unbroken(device: str) -> dict[int, str]:
 
 def train_until_killed(case: Case) -> None:
     """Nothing here waits for the device, since that would hide a copy that comes too early or too late."""
-    training = Training(case.device)
+    training = _new_model(case.device)
     checkpointer = case.open("killed")
     for step in range(1, KILLED_IN_STEP):
         checkpointer.save(step, training.state, metrics={"loss": training.step()})
@@ -105,7 +76,7 @@ def train_until_killed(case: Case) -> None:
 
 
 def resume(case: Case) -> dict[str, Any]:
-    training = Training(case.device, seed=1)
+    training = _new_model(case.device, seed=1)
     with case.open("killed") as checkpointer:
         resumed = checkpointer.restore(training.state)
         if resumed is None:
@@ -113,14 +84,14 @@ def resume(case: Case) -> dict[str, Any]:
         found = {"step": resumed.step, "source": resumed.source, "resumed": training.digest()}
         for step in range(resumed.step + 1, STEPS + 1):
             checkpointer.save(step, training.state, metrics={"loss": training.step()})
-    from_disk = Training(case.device, seed=2)
+    from_disk = _new_model(case.device, seed=2)
     ckptd.load(case.directory / "killed", from_disk.state)
     return {**found, "trained": training.digest(), "loaded": from_disk.digest()}
 
 
 def measure(case: Case) -> dict[str, float]:
     """Times runs of steps with and without saves, in turn."""
-    training = Training(case.device)
+    training = _new_model(case.device)
     seconds: dict[bool, list[float]] = {False: [], True: []}
     step = 0
     with case.open("timed") as checkpointer:
@@ -131,12 +102,12 @@ def measure(case: Case) -> dict[str, float]:
                 step += 1
                 if saves:
                     checkpointer.save(step, training.state)
-            training.step().item()  # a last step for the last copy to overlap, and a wait for the device
+            float(training.step())  # a last step for the last copy to overlap, and a wait for the device
             checkpointer.fence()
             seconds[saves].append(time.perf_counter() - began)
     plain, saving = (statistics.median(seconds[saves][1:]) for saves in (False, True))
     return {
-        "state_bytes": sum(tensor.nbytes for tensor in training.tensors()),
+        "state_bytes": training.size_bytes(),
         "step_seconds": plain / (_TIMED_STEPS + 1),
         "lost_seconds": (saving - plain) / _TIMED_STEPS,
     }
