@@ -59,7 +59,8 @@ def test_an_install_from_source_names_each_missing_library_and_no_other(tmp_path
 def test_an_install_from_source_without_a_compiler_still_looks_for_the_rest(tmp_path):
     assert "apt install g++\n" in failed_install(tmp_path, "", CXX="no-such-compiler")
     nothing = f"-DCMAKE_FIND_ROOT_PATH={tmp_path} -DCMAKE_FIND_ROOT_PATH_MODE_INCLUDE=ONLY"
-    said = failed_install(tmp_path, nothing, CXX="no-such-compiler", PKG_CONFIG="/no/such/program")
+    nothing += " -DCMAKE_DISABLE_FIND_PACKAGE_PkgConfig=ON"
+    said = failed_install(tmp_path, nothing, CXX="no-such-compiler")
     named = re.search("apt install (.*)", said)[1].split()
     needed = re.findall(r"\b(?:lib|nlohmann)\S+-dev\b", (ROOT / "scripts/system-packages").read_text())
     assert set(named) - {"python3-dev"} == {"g++", "pkg-config", *needed}
