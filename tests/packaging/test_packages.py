@@ -1,4 +1,4 @@
-"""The .deb and the wheel that scripts/package builds."""
+"""The .deb and the wheel that scripts/package-local builds."""
 
 import os
 import re
@@ -27,7 +27,7 @@ def test_the_deb_has_programs_library_units_manual_and_a_config_that_pins_nothin
     assert [path for path in paths.split() if not (unpacked / "usr" / path).is_file()] == []
     assert list(unpacked.glob("usr/lib/**/libckptd.so.0"))
     assert {path.name for path in unpacked.iterdir()} == {"DEBIAN", "etc", "usr"}
-    assert re.search("^Depends: .*libsystemd0", (unpacked / "DEBIAN/control").read_text(), re.MULTILINE)
+    assert re.search("^Depends: .*liburing2", (unpacked / "DEBIAN/control").read_text(), re.MULTILINE)
     (config,) = (unpacked / "DEBIAN/conffiles").read_text().split()
     assert "# memory_budget = " in (unpacked / config[1:]).read_text()
     assert ckpt_json("config", unpacked / config[1:]) == ckpt_json("config")
@@ -86,3 +86,19 @@ def test_the_wheel_needs_no_system_package_and_runs_the_readme_example(tmp_path)
     )
     assert printed.split() == [str(site / "ckptd/__init__.py"), "10000"]
     assert Path(f"/proc/{ckpt_json('status')['pid']}/exe").resolve().is_relative_to(venv)
+
+
+@pytest.mark.parametrize("option", ["--target", "--user"])
+def test_the_wheel_s_commands_work_outside_an_environment_and_without_pytorch(tmp_path, monkeypatch, option):
+    place, python = tmp_path / "my 100% place", tmp_path / "my env/bin/python"
+    # pip allows --user only where the system's packages show.
+    shared = ["--system-site-packages"] * (option == "--user")
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", *shared, python.parents[1]], check=True)
+    monkeypatch.setenv("PYTHONUSERBASE" if option == "--user" else "PYTHONPATH", str(place))
+    where = [option] if option == "--user" else [option, place]
+    install = ["--python", python, "install", "-q", "--no-index", *where, package("*manylinux*.whl")]
+    subprocess.run([sys.executable, "-m", "pip", *install], check=True)
+    monkeypatch.setenv("PATH", "/nowhere")
+    assert "resumed bit for bit" in subprocess.check_output(
+        [place / "bin/ckpt", "selftest", tmp_path], text=True
+    )

@@ -21,5 +21,5 @@ def train_step():
 def package(pattern):
     built = list(ROOT.glob(f"build/dist/{pattern}"))
     if not built:
-        pytest.skip("run `scripts/package build/dist` first")
+        pytest.skip("run `scripts/package-local build/dist` first")
     return max(built, key=os.path.getmtime)
