@@ -9,6 +9,8 @@ import sys
 import tarfile
 import zipfile
 
+import ckptd
+import numpy as np
 import pytest
 from programs import ROOT
 
@@ -110,6 +112,21 @@ def test_a_killed_job_resumes_from_memory_in_a_fresh_environment(on_old_system, 
     )
     assert re.search(r"resumed at step \d+ from memory", printed) and "equal, bit for bit" in printed
     assert re.search("ok +cpu +overlap", printed)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="only there are kernels chosen at run time")
+@pytest.mark.parametrize("processor", ["Nehalem", "Haswell"])  # without AVX2, and without AVX-512
+def test_older_processors_read_and_write_the_same_bits(tmp_path, processor):
+    zipfile.ZipFile(wheel_for(PYTHONS[0])).extractall(tmp_path)
+    program = tmp_path / "ckptd.scripts/ckpt"
+    program.chmod(0o755)
+    weights = np.random.default_rng(0).normal(size=300_001).astype(np.float32)
+    with ckptd.Checkpointer(tmp_path / "here", config={"storage": {"compression": "max"}}) as checkpointer:
+        checkpointer.save(1, {"w": weights})
+    emulated = ["qemu-x86_64", "-cpu", processor, program]
+    subprocess.run([*emulated, "export", tmp_path / "here", tmp_path / "w.safetensors"], check=True)
+    subprocess.run([*emulated, "import", tmp_path / "there", tmp_path / "w.safetensors"], check=True)
+    assert np.array_equal(ckptd.load(tmp_path / "there").state["w"], weights)
 
 
 def test_the_source_distribution_has_all_sources_and_nothing_else():
