@@ -16,7 +16,7 @@ from ckptd._output import RunOutput
 
 @dataclass(frozen=True)
 class Suite:
-    """Trainers, suites or collections whose ids all get `name/` in front."""
+    """A group within a `Collection`. The ids of its `trainers` all get `name` and a `/` in front."""
 
     name: str
     trainers: Iterable[Any]
@@ -50,11 +50,14 @@ def _flatten(item: Any, prefix: str) -> Iterator[tuple[str, Any]]:
 
 
 class Collection:
-    """Trainers under one root directory, by id, in order. Iterating gives the ids.
+    """A sweep: several trainers that run in turn, each with its own run below `root`.
 
-    A trainer has a `run_id` and a `train(use_cache)` method. Its run is in `root / id`, which `train` also
-    gets if it has a `directory` parameter. It may have `settings`, as it passes them to Checkpointer, and
-    `unload_model`.
+    Run the sweep again after an interruption, and it skips those that had finished. Iterating gives the ids.
+
+    A trainer is any object with a `run_id` and a `train(use_cache)` method. Its run is in `root / run_id`,
+    which `train` also gets if it has a `directory` parameter. It may have `settings`, the same that it passes
+    to `Checkpointer`. With `retain_models_in_memory=False`, each trainer's snapshots are freed after its
+    turn, and its `unload_model` method is called if it has one.
     """
 
     def __init__(
@@ -93,17 +96,21 @@ class Collection:
         return results
 
     def get_trainer(self, run_id: str) -> Any:
+        """The trainer with this id. Raises if there is none."""
         if run_id not in self._trainers:
             raise Error(f"the collection has no trainer with the run id {run_id!r}")
         return self._trainers[run_id]
 
     def keys(self) -> list[str]:
+        """The ids, in order."""
         return list(self._trainers)
 
     def values(self) -> list[Any]:
+        """The trainers, in order."""
         return list(self._trainers.values())
 
     def items(self) -> list[tuple[str, Any]]:
+        """Each id with its trainer, in order."""
         return list(self._trainers.items())
 
     def __len__(self) -> int:

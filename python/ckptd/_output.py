@@ -43,7 +43,12 @@ def _all_gather(client: _native.Client | None, shard: Shard, whole: Any) -> None
 
 
 class RunOutput:
-    """The final state, and where it is stored. A state that was not given is loaded when it is first used."""
+    """What `Checkpointer.finish` returns: the final state, and where it is stored.
+
+    - `history`: the run's `RunHistory`.
+    - `checkpoint_path`, `last_save_file_name`: the final checkpoint's folder, and that folder's name.
+    - `mesh`: the ranks' `DeviceMesh`, or None.
+    """
 
     _FIELDS = (
         "state",
@@ -78,6 +83,7 @@ class RunOutput:
 
     @functools.cached_property
     def state(self) -> Any:
+        """The final state. If `finish` was not given one, it is loaded from disk when first used."""
         for info in self.history.history():
             if info.path is not None and info.path.name == self.checkpoint_path.name:
                 return load(self.history.directory, step=info, allow_pickle=self._allow_pickle).state
@@ -85,7 +91,7 @@ class RunOutput:
 
     @functools.cached_property
     def gather_fns(self) -> TensorFunctions:
-        """By each tensor's path, from this rank's part to the whole. All ranks call one together."""
+        """By tensor path, a function from this rank's part to the whole. All ranks call it together."""
         all_gather = functools.partial(_all_gather, self._client)
         return {
             path: functools.partial(handler.gather, array, all_gather=all_gather)
@@ -96,27 +102,30 @@ class RunOutput:
 
     @functools.cached_property
     def shard_fns(self) -> TensorFunctions:
-        """By each tensor's path, from the whole to this rank's part."""
+        """By tensor path, a function from the whole tensor to this rank's part."""
         return {
             path: functools.partial(handler.cut, array) if handler.is_split(array) else _identity
             for path, array, handler in _arrays(self.state, "")
         }
 
     def replace(self, **changes: Any) -> "RunOutput":
+        """A copy in which the named fields have other values."""
         fields = {name: value for name, value in vars(self).items() if name in self._FIELDS}
         output = RunOutput(**{**fields, "allow_pickle": self._allow_pickle, **changes})
         output._client = self._client
         return output
 
     def to_dict(self) -> dict[str, Any]:
+        """The fields by name, the state among them."""
         return {name: getattr(self, name) for name in self._FIELDS}
 
     @classmethod
     def from_dict(cls, fields: Mapping[str, Any]) -> "RunOutput":
+        """The inverse of `to_dict`."""
         return cls(**fields)
 
     def to_json(self) -> str:
-        """Refers to the state by its checkpoint."""
+        """A short text that names the checkpoint, and does not hold the state."""
         return json.dumps(
             {
                 "directory": str(self.history.directory),
@@ -128,6 +137,7 @@ class RunOutput:
 
     @classmethod
     def from_json(cls, text: str | bytes, *, allow_pickle: bool = False) -> "RunOutput":
+        """The inverse of `to_json`. The state is loaded from the checkpoint when it is first used."""
         try:
             fields = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
             mesh = fields["mesh"]

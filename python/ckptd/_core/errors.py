@@ -29,19 +29,25 @@ class ErrorCode(enum.IntEnum):
 
 
 class Error(Exception):
-    """The base of every error that ckptd raises."""
+    """The base of every error that ckptd raises. Its message says what failed and what to do.
+
+    One that comes from a timeout is a `TimeoutError` too.
+    """
 
     _code: ErrorCode | None = None
 
 
 class CorruptCheckpoint(Error):  # noqa: N818
-    """Stored bytes fail their checks."""
+    """Stored data is damaged, and no whole checkpoint could be used in its place."""
 
     _code = ErrorCode.CORRUPT
 
 
 class StateMismatch(Error):  # noqa: N818
-    """The checkpoint does not fit the state. Nothing was changed."""
+    """The checkpoint's keys, shapes or dtypes differ from the state's. Nothing was changed.
+
+    `differences` lists them, with one line for each.
+    """
 
     _code = ErrorCode.MISMATCH
 

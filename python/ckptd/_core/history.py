@@ -13,14 +13,30 @@ PathLike = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class CheckpointInfo:
+    """What is known about one checkpoint. Pass it as `step` to restore exactly that one.
+
+    - `step`: the step at which it was saved.
+    - `attempt`: which start of the job saved it. Going back to an older step begins a new attempt too.
+    - `time`: when it was captured, in seconds since the Unix epoch.
+    - `path`: its folder within the run, or None for a snapshot that is not durable yet.
+    - `reason`: why it was written: "scheduled", "demanded", "closing", "timed", "health" or "emergency".
+    - `detail`: that reason in words.
+    - `metrics`, `metadata`: as they were passed to `save`.
+    - `raw_bytes`, `written_bytes`: the size of the state, and what this checkpoint added on disk.
+    - `is_differential`: whether it uses data that earlier checkpoints wrote.
+    - `bases`: the names of those checkpoints. They can be removed without harm to this one.
+    - `validated`: whether it was read back before it was committed, as `storage.validate` says.
+    - `temporary`: whether it is normally removed once there is a newer one.
+    - `pinned`: whether `ckpt pin` keeps it.
+    - `healthy`: false if its loss is not finite, or a tensor has turned to NaN or infinity.
+    - `checksum`: covers the state's structure and every byte of its tensors.
+    """
+
     step: int
     attempt: int
     time: float
-    """Of the capture, in seconds since the Unix epoch."""
     path: Path | None
-    """None for a snapshot that is not durable yet."""
     reason: str
-    """scheduled, demanded, closing, timed, health or emergency."""
     detail: str
     metrics: dict[str, Any]
     metadata: Any
@@ -28,7 +44,6 @@ class CheckpointInfo:
     written_bytes: int
     is_differential: bool
     bases: list[str]
-    """The names of the checkpoints that wrote the chunks which this one shares."""
     validated: bool
     temporary: bool
     pinned: bool
@@ -51,16 +66,17 @@ def info_from(native: tuple[str, bytes]) -> CheckpointInfo:
 
 
 class RunHistory:
-    """A handle on a run's checkpoints. It reads the directory at each call, and needs no daemon."""
+    """Lists the checkpoints of the run in `directory`. Each call reads the disk, and needs no daemon."""
 
     def __init__(self, directory: PathLike) -> None:
         self.directory = Path(directory).absolute()
 
     def history(self) -> list[CheckpointInfo]:
-        """Oldest first."""
+        """The checkpoints on disk, oldest first."""
         return [info_from(native) for native in _native.history(os.fsencode(self.directory))]
 
     def latest(self) -> CheckpointInfo | None:
+        """The newest checkpoint on disk, or None if there is none."""
         native = _native.latest(os.fsencode(self.directory))
         return info_from(native) if native else None
 

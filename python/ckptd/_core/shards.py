@@ -13,7 +13,11 @@ from ckptd._core.history import PathLike
 
 
 class Shard:
-    """`local`, an array, is the box at `offset` of a tensor whose shape is `global_shape`."""
+    """Marks an array as this rank's slice of a larger tensor, for jobs that shard tensors by hand.
+
+    `local` is the slice, `global_shape` the whole tensor's shape, and `offset` the index at which the slice
+    starts in each dimension. A resume may slice it in another way. DTensors and JAX arrays need no mark.
+    """
 
     def __init__(self, local: Any, global_shape: Sequence[int], offset: Sequence[int]) -> None:
         try:
@@ -37,16 +41,21 @@ class Shard:
 
 @dataclass
 class PerRank:
-    """A value that belongs to this rank alone. A job of another size keeps the `value` that it has."""
+    """Marks a value that belongs to this rank alone, such as its position in the data.
+
+    A restore sets `value` to what this rank saved. If the number of ranks has changed, it warns and leaves
+    `value` as it is.
+    """
 
     value: Any
 
 
 @dataclass
 class Replicated:
-    """A value that all ranks should hold alike, so that a node's ranks may each capture a share of it.
+    """Marks `value` as one that all ranks should hold alike, so that a difference raises an alarm at once.
 
-    It is still compared at each save. Large tensors are dealt that way without this mark.
+    It is compared at each save, however small the state is, and each of a node's ranks copies only a share
+    of it. Large tensors are shared out that way without the mark.
     """
 
     value: Any
@@ -54,6 +63,8 @@ class Replicated:
 
 @dataclass(frozen=True)
 class DeviceMesh:
+    """How a job's ranks were arranged: `axis_names`, such as `("dp", "tp")`, and their `axis_sizes`."""
+
     axis_names: tuple[str, ...]
     axis_sizes: tuple[int, ...]
 
@@ -75,7 +86,13 @@ class TensorLayout:
 
 @dataclass(frozen=True)
 class DistributedCheckpoint:
-    """How one checkpoint is spread over its ranks."""
+    """Says how one checkpoint is spread over its ranks. Get one from `open`.
+
+    - `directory`, `step`: the checkpoint's folder and step.
+    - `num_ranks`, `mesh`: how many ranks saved it, and their `DeviceMesh` if they had one.
+    - `tensors`: by path, each tensor's `dtype`, `full_shape` and `boxes`. A box is the slice that one rank
+      saved, with its `rank`, `offset` and `shape`.
+    """
 
     directory: Path
     step: int
@@ -105,7 +122,10 @@ class DistributedCheckpoint:
 
 
 def even_split(total: int, parts: int, index: int) -> tuple[int, int]:
-    """The offset and size of part `index`. The first `total % parts` get one more."""
+    """Splits `total` elements into `parts`, and returns the offset and the size of part number `index`.
+
+    The first `total % parts` parts get one element more.
+    """
     return _native.even_split(
         whole_number(total, "total"), whole_number(parts, "parts"), whole_number(index, "index")
     )

@@ -81,13 +81,25 @@ def export_checkpoint(
     untie: bool = False,
     overwrite: bool = False,
 ) -> list[Path]:
-    """`ckpt export`: writes a checkpoint's tensors, returns the files, and warns of what it left out.
+    """Writes a checkpoint's tensors as safetensors, as `ckpt export` does, and returns the files.
 
-    - `config` becomes config.json, or adapter_config.json. It is a file, a dict, a Hugging Face model's
+    It needs no daemon, and warns of whatever it leaves out.
+
+    - `directory`: the run.
+    - `output`: one file if the name ends in ".safetensors", and otherwise a folder for `from_pretrained`.
+    - `step`, `keys`: which checkpoint, and which parts of it, as for `restore`. By default a folder gets the
+      state's "model", and a file the whole state.
+    - `format`: the layout, if it is not to be chosen from the output's name, the model and the options.
+    - `config`: becomes config.json, or adapter_config.json. It is a file, a dict, a Hugging Face model's
       `config`, or a `PeftConfig`.
-    - `dtype` is the float type to cast to: a name such as "bfloat16", or a dtype of PyTorch, NumPy or JAX.
-    - `average` takes the mean of that many regular checkpoints, up to `step`.
-    - `adapter` names one of a PEFT model's adapters.
+    - `dtype`: the float type to cast to: a name such as "bfloat16", or a dtype of PyTorch, NumPy or JAX.
+    - `average`: takes the mean of that many regular checkpoints, up to `step`.
+    - `adapter`: names one of a PEFT model's adapters.
+    - `max_shard_size`: the size at which Hugging Face's layout begins another file, such as "5GB".
+    - `ranks`, `shard_dim`: write ferrotorch's layout for that many ranks, split along that dimension.
+    - `from_rank`: whose per-rank values to take.
+    - `untie`: writes a tied tensor under each of its names.
+    - `overwrite`: replaces an older export.
     """
     if isinstance(step, CheckpointInfo) and step.path is None:
         raise Error(f"step {step.step} is not durable yet. Wait for its `Save` first")
@@ -196,9 +208,15 @@ def import_checkpoint(
     under: str | None = None,
     ties: Mapping[str, str] | None = None,
 ) -> CheckpointInfo:
-    """`ckpt import`, and also for `torch.save` files and DCP directories, from which it runs no code.
+    """Makes `source` the newest checkpoint of the run in `directory`, which it creates if need be.
 
-    The source becomes the run's newest checkpoint. `part` is a path within one of PyTorch's files.
+    It reads safetensors files and folders, as `ckpt import` does, and also `torch.save` files and DCP
+    directories. It runs no code from them.
+
+    - `step`: the new checkpoint's step.
+    - `part`: takes only this path of one of PyTorch's files, such as "state_dict".
+    - `under`: its place in the state, or "/" for the root. By default a lone state dict goes under "model".
+    - `ties`: maps each path that the source dropped for being tied to the path that it kept.
     """
     source = Path(source).absolute()
     options = _options(

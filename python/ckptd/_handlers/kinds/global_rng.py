@@ -13,9 +13,13 @@ from ckptd._handlers.kinds.stateful import StatefulHandler
 
 
 class Rng:
-    """The global random generators of Python, NumPy, and PyTorch on the CPU and on each CUDA device."""
+    """Put this into a state to save and restore the global random generators.
+
+    Those are Python's, NumPy's, and PyTorch's on the CPU and on each CUDA device. Each rank has its own.
+    """
 
     def state_dict(self) -> dict[str, Any]:
+        """The present state of those generators, for the libraries that have been imported."""
         found: dict[str, Any] = {"python": random}
         if numpy := imported("numpy"):
             found["numpy"] = numpy.random
@@ -26,6 +30,7 @@ class Rng:
         return {name: generators.record_of(generator) for name, generator in found.items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Sets the generators. It skips those of a library or a device that this machine lacks."""
         for name, record in state.items():
             if (generator := _global_generator(name)) is not None:
                 generators.load(generator, record)

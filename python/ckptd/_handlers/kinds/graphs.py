@@ -10,9 +10,10 @@ from ckptd._handlers.base import ObjectHandler, Packing, Unpacking
 
 
 class Graph:
-    """A `torch.export` program or an FX module. It is serialised once, here.
+    """Put this into a state to store a model's structure: a `torch.export` program or an FX module.
 
-    Restoring into one raises StateMismatch, listing the nodes, when the graph has changed.
+    The graph is serialised once, here. Restoring into it raises `StateMismatch` if the checkpoint's graph
+    differs, and lists the nodes. `format` is "torch.export" or "torch.fx", and `nodes` has a line for each.
     """
 
     format: str
@@ -38,7 +39,10 @@ class Graph:
         return self._bytes
 
     def program(self, *, allow_pickle: bool = False) -> Any:
-        """The exported program, with the checkpoint's weights. `program().module()` needs no source."""
+        """The exported program, with the checkpoint's weights. `program().module()` runs without the source.
+
+        One from a checkpoint needs `allow_pickle=True`, since PyTorch's loader may run code from it.
+        """
         if self._program is not None:
             return self._program
         if self.format != "torch.export":

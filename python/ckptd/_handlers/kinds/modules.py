@@ -17,7 +17,10 @@ _SEARCH_DEPTH = 8  # how many levels of a state are searched for modules
 
 
 class Trainable:
-    """Stands for a module's trainable parameters and its buffers, leaving out the frozen parameters."""
+    """Put this into a state in place of `module`, to save only its trainable parameters and its buffers.
+
+    Use it for LoRA and the like. Your code must load the frozen parameters itself, as at the first start.
+    """
 
     def __init__(self, module: Any) -> None:
         self.module = module
@@ -26,6 +29,7 @@ class Trainable:
         return not is_torch(value, "nn.Parameter") or value.requires_grad
 
     def state_dict(self) -> dict[str, Any]:
+        """The module's state dict, without the frozen parameters."""
         module = wrappers.unwrapped(self.module)
         return {
             name: value.detach() if is_torch(value, "Tensor") and not tensors.is_lazy(value) else value
@@ -34,6 +38,7 @@ class Trainable:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Loads such a state dict, and leaves the frozen parameters as they are."""
         if differences := ModuleLoader(wrappers.unwrapped(self.module)).load(dict(state), is_partial=True):
             raise Error(
                 f"the state was changed, but {differences[0]}. Build the frozen part as it was before"

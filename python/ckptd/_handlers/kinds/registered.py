@@ -49,8 +49,10 @@ HANDLER = RegisteredHandler()
 def register(
     cls: type[_T], encode: Callable[[_T], Any], decode: Callable[[Any], _T], *, name: str | None = None
 ) -> None:
-    """Teaches ckptd a type. `encode` returns any state tree, tensors included, and `decode` gets that back.
+    """Teaches ckptd to store values of the type `cls`. Call it in every program that saves or loads them.
 
-    Checkpoints refer to it by `name`, by default its module and name. Register it wherever they are loaded.
+    - `encode`: turns such a value into anything that a state may hold, tensors included.
+    - `decode`: gets that back, and returns the value.
+    - `name`: what checkpoints call the type. By default it is the class's module and name.
     """
     HANDLER.add(cls, name or class_name(cls), encode, decode)
