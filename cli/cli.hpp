@@ -39,6 +39,7 @@ int diff(const Arguments& arguments);
 int doctor(const Arguments& arguments);
 int export_files(const Arguments& arguments);
 int import_files(const Arguments& arguments);
+int install_units(const Arguments& arguments);
 int ls(const Arguments& arguments);
 int persist(const Arguments& arguments);
 int pin(const Arguments& arguments);

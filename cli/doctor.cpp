@@ -66,8 +66,9 @@ class Doctor {
     }
     if (daemon_ && daemon_->at("descriptor_store").as_bool())
       return {Grade::ok, "systemd holds the rings, so they outlive both trainer and daemon"};
-    return {Grade::warning, "rings outlive the trainer or the daemon, but not both",
-            "For that, have root run `systemctl enable --now ckptd@$USER.socket`."};
+    return {
+        Grade::warning, "rings outlive the trainer or the daemon, but not both",
+        "For that, run `ckpt install-units`, or have root run `systemctl enable --now ckptd@$USER.socket`."};
   }
 
   Finding memory() {

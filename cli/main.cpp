@@ -316,6 +316,11 @@ class CommandLine {
         ->add_option("--python", arguments_.file,
                      "One that has ckptd and PyTorch (default: this program's own)")
         ->type_name("FILE");
+    plain_verb({"install-units",
+                "Install and start the systemd user units, which keep snapshots when the daemon dies",
+                {"", "image/etc/systemd/user"}},
+               install_units)
+        ->add_option("DIRECTORY", arguments_.directory, "Only write them, here");
     const auto print = [](const std::string& text) { return std::cout << text ? 0 : 1; };
     plain_verb({"completion",
                 "Print a shell's completion script",

@@ -15,6 +15,14 @@ configure_file(cmake/ckptd.pc.in ckptd.pc @ONLY)
 install(FILES ${PROJECT_BINARY_DIR}/ckptd.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
 
 install(DIRECTORY systemd/system systemd/user DESTINATION lib/systemd)
+# `ckpt install-units` carries the user units within it.
+foreach(kind service socket)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS systemd/user/ckptd.${kind})
+  file(READ systemd/user/ckptd.${kind} user_${kind})
+endforeach()
+configure_file(cmake/user_units.hpp.in generated/user_units.hpp @ONLY)
+target_include_directories(ckpt PRIVATE ${PROJECT_BINARY_DIR}/generated)
+
 install(FILES config/ckptd.toml README.md TYPE DOC)
 install(DIRECTORY config/examples docs TYPE DOC PATTERN man EXCLUDE)
 

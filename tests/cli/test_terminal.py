@@ -17,7 +17,7 @@ from trainers import MIB, SLOW_DISK, persist_steps, state_at
 
 
 def verbs():
-    return re.findall(r"^  ([a-z]+)  ", ckpt("--help").stdout, re.MULTILINE)
+    return re.findall(r"^  ([a-z][a-z-]*)  ", ckpt("--help").stdout, re.MULTILINE)
 
 
 def on_terminal(*arguments):

@@ -174,6 +174,25 @@ def test_the_user_units_keep_a_ring_too(train):
     assert train("/home/bob/run", RESUME, "bob").next_report() == [3, "memory"]
 
 
+def test_a_user_with_only_the_wheel_installs_units_that_keep_a_ring(train):
+    place = Path("/opt/my 100%h $env")
+    call("cp", "-r", "/opt/python", place)
+    call("useradd", "--create-home", "carol")
+    ckpt = [*as_user("carol"), f"PYTHONPATH={place}", "python3", place / "bin/ckpt"]
+    assert "needs a login session" in call(*ckpt, "install-units", status=1)
+    call("loginctl", "enable-linger", "carol")
+    call("systemctl", "start", f"user@{call('id', '-u', 'carol')}.service")
+    call(*ckpt, "install-units")
+    kill_both(train("/home/carol/run", THREE_STEPS, "carol"), "carol", "/home/carol/run")
+    assert train("/home/carol/run", RESUME, "carol").next_report() == [3, "memory"]
+    before = daemon_status("carol")["pid"]
+    assert Path(f"/proc/{before}/exe").resolve().is_relative_to(place)
+    call(*as_user("carol"), "systemctl", "--user", "reload", "ckptd.service")
+    call(*ckpt, "install-units")
+    assert daemon_status("carol")["pid"] != before
+    assert train("/home/carol/run", RESUME, "carol").next_report() == [3, "memory"]
+
+
 def test_removing_the_package_persists_first(train):
     train("/home/alice/last", THREE_STEPS).next_report()
     call("dpkg", "--purge", "ckptd")
