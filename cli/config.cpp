@@ -11,7 +11,7 @@ namespace {
 std::string toml_string(const std::string& text) {
   std::string out = "\"";
   for (const char byte : text) {
-    if ((byte >= 0 && byte < ' ') || byte == '\x7f') {
+    if (static_cast<unsigned char>(byte) < ' ' || byte == '\x7f') {
       out += "\\u" + format_hex(static_cast<unsigned char>(byte)).substr(12);
     } else {
       out += cat(byte == '"' || byte == '\\' ? "\\" : "", byte);

@@ -67,7 +67,7 @@ def export_checkpoint(
     directory: PathLike,
     output: PathLike,
     *,
-    step: Step = None,
+    step: Step | Literal["newest"] = None,
     keys: Iterable[str] | None = None,
     format: Literal["safetensors", "huggingface", "peft", "ferrotorch"] | None = None,
     config: Any = None,
@@ -88,7 +88,8 @@ def export_checkpoint(
     - `directory`: the run.
     - `output`: one file if the name ends in ".safetensors", and otherwise a folder for `from_pretrained`.
     - `step`, `keys`: which checkpoint, and which parts of it, as for `restore`. By default a folder gets the
-      state's "model", and a file the whole state.
+      state's "model", and a file the whole state. `step="newest"` takes a live run's newest snapshot from
+      memory, if that is newer than its checkpoints.
     - `format`: the layout, if it is not to be chosen from the output's name, the model and the options.
     - `config`: becomes config.json, or adapter_config.json. It is a file, a dict, a Hugging Face model's
       `config`, or a `PeftConfig`.
