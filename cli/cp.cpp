@@ -78,7 +78,11 @@ CheckpointId pick_among_shares(const Origin& origin, const std::string& name,
     if (!missing.empty() || (name == "healthy" && !entries[id].record.healthy)) entries.erase(id);
   }
   auto ids = ranked(entries, origin.file.retention.ranking);
-  if (name != "best" && !entries.empty()) ids = {entries.rbegin()->first};
+  if (name != "best") {
+    ids.clear();
+    for (auto entry = entries.rbegin(); entry != entries.rend(); ++entry) ids.push_back(entry->first);
+    origin.file.troubles.demote(ids, name == "healthy" ? Standing::troubled : Standing::abandoned);
+  }
   if (ids.empty()) {
     fail(ErrorCode::not_found, gap.empty() ? cat("the run has no checkpoint ", in_quotes(name))
                                            : gap + ". Name those of the other nodes too");
@@ -227,6 +231,7 @@ int cp(const Arguments& arguments) {
   read_back(run.disk());
   RunFile file = origin.file.for_copy(path.filename(), wall_seconds());
   if (file.finished_at != copied.records.back().id) file.finished_at.reset();
+  file.troubles.end_before(copied.records.back().id.attempt + 1);
   run.publish(file);
   if (!takes_folder && fs::path(origin.disks[0]->root()).filename() == kAdapterRun)
     copied.notes.emplace_back("to copy the framework's own files too, name the folder that holds the run");

@@ -22,12 +22,17 @@ std::set<CheckpointId> matching(Disk& disk, Catalog remote, const std::string& n
                             RunFile::read(disk).value_or(RunFile{}).retention.ranking);
     if (!ids.empty()) found.insert(ids.front());
   } else if (name == "latest" || name == "healthy") {
+    const Troubles troubles = read_troubles(disk);
+    const Standing demoted = name == "latest" ? Standing::abandoned : Standing::troubled;
     const auto fits = [&name](const Record& record) { return record.healthy || name == "latest"; };
-    if (const auto record = newest_record(disk, fits)) found.insert(record->id);
+    std::set<CheckpointId> ids;
+    if (const auto record = newest_record_above(disk, demoted, fits)) ids.insert(record->id);
     for (const auto& [id, entry] : remote.whole) {
-      if (fits(entry.record)) found.insert(id);
+      if (fits(entry.record)) ids.insert(id);
     }
-    if (!found.empty()) found.erase(found.begin(), std::prev(found.end()));
+    std::vector<CheckpointId> order(ids.rbegin(), ids.rend());
+    troubles.demote(order, demoted);
+    if (!order.empty()) found.insert(order.front());
   } else {
     for (const CheckpointId& id : list_checkpoints(disk)) found.insert(id);
     for (const auto& [id, entry] : remote.whole) found.insert(id);

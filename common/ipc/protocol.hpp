@@ -13,6 +13,7 @@
 #include "common/os/process.hpp"
 #include "common/os/wire.hpp"
 #include "common/policy/triggers.hpp"
+#include "common/policy/troubles.hpp"
 #include "common/state/description.hpp"
 
 namespace ckptd::protocol {
@@ -210,6 +211,12 @@ struct Damaged {
   CKPTD_FIELDS(packs)
 };
 
+// Replaces the list in run.json. Answered with Done.
+struct NoteTroubles {
+  Troubles troubles;
+  CKPTD_FIELDS(troubles)
+};
+
 // Takes checkpoints out of the history, unless they are pinned. Answered at once: a tidy Flush waits for it.
 struct Remove {
   std::vector<CheckpointId> ids;
@@ -373,7 +380,7 @@ struct Goodbye {
 using Body = std::variant<Open, Reserve, Begin, Wake, Flush, Damaged, Remove, Close, Status, Persist, Release,
                           Stop, Done, Failure, Retry, Opened, Begun, Ring, Committed, WriteFailed, Goodbye,
                           Fetch, Upload, Fetched, TakeSeat, Seated, Borrow, Inquire, Introduced, ListHoldings,
-                          Holdings, Forget, Transfer>;
+                          Holdings, Forget, Transfer, NoteTroubles>;
 
 struct Message {
   std::uint64_t request = 0;  // a reply repeats its request's number; events have 0

@@ -23,6 +23,7 @@
 #include <vector>
 
 #include "common/ipc/chunk_table.hpp"
+#include "common/ipc/step_log.hpp"
 #include "common/ipc/window.hpp"
 
 namespace ckptd {
@@ -117,6 +118,12 @@ struct ControlPage {
   std::atomic<std::uint64_t> progress;  // changes while work for this run advances
   std::atomic<std::uint64_t> wants_snapshot;
   std::atomic<std::uint64_t> write_us;  // of all its writes so far
+  // Of the checkpoints that this rank has taken part in. No attempt is 0.
+  std::atomic<std::uint64_t> checkpoints;
+  std::atomic<std::uint64_t> raw_bytes;
+  std::atomic<std::uint64_t> written_bytes;
+  std::atomic<std::uint32_t> durable_attempt;
+  std::atomic<std::int64_t> durable_step;
   // Written by the trainer.
   std::atomic<std::uint64_t> captures;
   std::atomic<std::uint64_t> skips;
@@ -128,6 +135,8 @@ struct ControlPage {
   // The newest snapshot of which other nodes or the remote have all that this node has. No attempt is 0.
   std::atomic<std::uint32_t> safe_attempt;
   std::atomic<std::int64_t> safe_step;
+  std::atomic<std::uint64_t> log_version;  // odd while `log` is being changed
+  StepLog log;
 };
 
 inline ControlPage& control_page(const SharedMemory& memory) {

@@ -72,6 +72,11 @@ std::string join(std::span<const std::string> parts, std::string_view separator)
   return out;
 }
 
+std::string format_roughly(double value) {
+  std::array<char, 32> text{};
+  return {text.data(), std::to_chars(text.begin(), text.end(), value, std::chars_format::general, 3).ptr};
+}
+
 std::string format_bytes(std::uint64_t bytes) {
   if (bytes < 1024) return cat(bytes, " B");
   constexpr std::array kUnits{"KiB", "MiB", "GiB", "TiB", "PiB"};

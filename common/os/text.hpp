@@ -29,6 +29,8 @@ std::string cat(const Parts&... parts) {
 }
 
 std::string join(std::span<const std::string> parts, std::string_view separator);
+// With three significant digits.
+std::string format_roughly(double value);
 std::string format_bytes(std::uint64_t bytes);
 std::string format_seconds(double seconds);
 std::string format_shape(std::span<const std::int64_t> shape);

@@ -5,8 +5,10 @@
 // of it is a pure function of the settings, the given time and the observations.
 
 #include <array>
+#include <bitset>
 #include <cstdint>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "ckptd/info.hpp"
@@ -54,12 +56,27 @@ constexpr bool threatens_weights(Cause cause) {
          cause == Cause::replicas_differ;
 }
 
+using CauseSet = std::bitset<kCauseCount>;
+// Cause::none for an empty set.
+Cause gravest_of(const CauseSet& causes);
+
 class HealthMonitor {
  public:
+  struct Verdict {
+    CauseSet alarms;  // that are not cooling down
+    // Why the loss or the gradients are not as they were, whether that raises an alarm or not.
+    Cause trouble = Cause::none;
+    std::string figures;  // that show it
+  };
+
   explicit HealthMonitor(const HealthConfig& config = {}) : config_(config) {}
 
-  // The gravest alarm that is not cooling down, or Cause::none. A step may be shown more than once.
-  Cause observe(std::int64_t step, const Metrics& metrics, double now_s);
+  // A step may be shown more than once.
+  Verdict observe(std::int64_t step, const Metrics& metrics, double now_s);
+  // Whether the last trouble has yet to pass.
+  [[nodiscard]] bool is_troubled() const { return is_troubled_; }
+  // After a rollback to this step no alarm is cooling down, and the trouble is out of the running means.
+  void rearm_at(std::int64_t step);
 
  private:
   // A running mean and variance that forget the distant past.
@@ -71,10 +88,24 @@ class HealthMonitor {
     // Adds the value, and returns the series as it was, if that is long enough to judge the value by.
     std::optional<Series> add(std::int64_t at_step, std::optional<double> value);
   };
+  struct Means {
+    Series loss, grad_norm;
+  };
+
+  [[nodiscard]] bool is_loss_spike(const Series& past, double loss) const;
+  [[nodiscard]] bool is_gradient_spike(const Series& past, double norm) const;
+  // Judges a step by the means from before the trouble, since the running ones soon get used to it.
+  void follow_trouble(std::int64_t step, const Metrics& metrics, const Means& before, Verdict& verdict);
 
   HealthConfig config_;
-  Series loss_, grad_norm_, throughput_, step_time_;
+  Means means_;
+  Series throughput_, step_time_;
   std::array<std::optional<double>, kCauseCount> fired_at_s_{};
+  // Of the last trouble.
+  bool is_troubled_ = false;
+  Means calm_;
+  std::int64_t first_troubled_step_ = -1;
+  std::int64_t last_troubled_step_ = -1;
 };
 
 // Follows a changing measurement; 0 means that there is none yet.

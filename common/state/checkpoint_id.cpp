@@ -1,5 +1,6 @@
 #include "common/state/checkpoint_id.hpp"
 
+#include <algorithm>
 #include <array>
 #include <charconv>
 
@@ -46,6 +47,11 @@ constexpr std::array<std::pair<std::string_view, std::string_view>, kCauseCount>
     {"health", "replicas that had agreed came to differ"},
 }};
 
+constexpr auto kFirstAlarm = static_cast<std::size_t>(Cause::loss_not_finite);
+constexpr std::array<std::string_view, kCauseCount - kFirstAlarm> kAlarmNames{
+    "loss_not_finite", "loss_spike",      "gradient_spike",    "slowdown",       "gpus_idle",
+    "gpus_uneven",     "memory_pressure", "network_saturated", "replicas_differ"};
+
 const auto& describe(Cause cause) {
   const auto index = static_cast<std::size_t>(cause);
   return kCauses[index < kCauseCount ? index : 0];
@@ -64,6 +70,15 @@ std::optional<CheckpointId> CheckpointId::parse(std::string_view name) {
   if (!take_number(name, id.attempt) || !take_dash(name) || !take_number(name, id.step)) return std::nullopt;
   if (take_dash(name) && !take_number(name, id.repeat)) return std::nullopt;
   return name.empty() ? std::optional(id) : std::nullopt;
+}
+
+std::string_view alarm_name(Cause cause) {
+  return is_alarm(cause) ? kAlarmNames.at(static_cast<std::size_t>(cause) - kFirstAlarm) : "";
+}
+
+Cause alarm_named(std::string_view name) {
+  const auto index = static_cast<std::size_t>(std::ranges::find(kAlarmNames, name) - kAlarmNames.begin());
+  return index < kAlarmNames.size() ? static_cast<Cause>(kFirstAlarm + index) : Cause::none;
 }
 
 std::string_view reason_of(Cause cause) { return describe(cause).first; }

@@ -66,6 +66,13 @@ struct Terms {
   [[nodiscard]] bool replaceable() const { return is_replaceable(cause, protect); }
 };
 
+constexpr bool is_alarm(Cause cause) {
+  return cause > Cause::before_trouble && cause <= Cause::replicas_differ;
+}
+// As in Save::alarms. Empty for a cause that is no alarm, and Cause::none for an unknown name.
+std::string_view alarm_name(Cause cause);
+Cause alarm_named(std::string_view name);
+
 std::string_view reason_of(Cause cause);
 std::string_view detail_of(Cause cause);
 

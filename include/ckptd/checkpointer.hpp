@@ -114,16 +114,20 @@ struct RunOutput {
 class CKPTD_API Save {
  public:
   [[nodiscard]] bool skipped() const { return ticket_ == nullptr; }
+  // The names of the alarms that this save raised, such as "loss_spike", gravest first. They are alike on all
+  // ranks, and with several they come one save late.
+  [[nodiscard]] const std::vector<std::string>& alarms() const { return alarms_; }
   // Makes the snapshot durable. Sure to work after `persist` or before the next save; throws when the
   // snapshot was skipped or has been replaced.
   CheckpointInfo wait(Timeout timeout = {}) const;  // NOLINT(modernize-use-nodiscard)
 
  private:
   friend class Client;
-  Save(std::shared_ptr<Client> client, std::shared_ptr<Ticket> ticket)
-      : client_(std::move(client)), ticket_(std::move(ticket)) {}
+  Save(std::shared_ptr<Client> client, std::shared_ptr<Ticket> ticket, std::vector<std::string> alarms)
+      : client_(std::move(client)), ticket_(std::move(ticket)), alarms_(std::move(alarms)) {}
   std::shared_ptr<Client> client_;
   std::shared_ptr<Ticket> ticket_;
+  std::vector<std::string> alarms_;
 };
 
 // A slot of the ring, lent to be filled in place. Destroying it unpublished hands the slot back.
@@ -170,6 +174,14 @@ class CKPTD_API Checkpointer {
   std::optional<Restored> restore(const RestoreOptions& options = {});
   // The same, but it fills the tensors of `into` in place and replaces its other values.
   std::optional<Restored> restore(Value& into, const RestoreOptions& options = {});
+
+  // Restores the newest state from before the last trouble with the loss, the gradients or replicas, and
+  // arms the alarms again. If the same trouble comes back, it goes further. Throws when no such state is
+  // left.
+  Restored rollback(Value& into);
+
+  // This rank's figures since it opened the run, by name, for a tracker. It waits for nothing.
+  [[nodiscard]] std::map<std::string, double> stats() const;
 
   // Whether a snapshot is worth taking now. Cheap enough for every step.
   bool should_checkpoint(std::int64_t step, const Metrics& metrics = {});

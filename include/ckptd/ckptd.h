@@ -143,6 +143,13 @@ CKPTD_API ckptd_status ckptd_restore(ckptd_run* run, ckptd_state* state, const c
                                      ckptd_restored* restored);
 CKPTD_API ckptd_status ckptd_load(const char* directory, ckptd_state* state,
                                   const ckptd_restore_options* options, ckptd_restored* restored);
+/* The names of the alarms that this thread's last ckptd_save raised, such as "loss_spike", joined by commas.
+ * Empty if there were none. Valid until its next one. */
+CKPTD_API const char* ckptd_last_alarms(void);
+/* Restores the newest state from before the trouble, as Checkpointer::rollback does. */
+CKPTD_API ckptd_status ckptd_rollback(ckptd_run* run, ckptd_state* state, ckptd_restored* restored);
+/* Checkpointer::stats as a JSON object. Release it with free(). */
+CKPTD_API ckptd_status ckptd_stats(const ckptd_run* run, char** json);
 /* What `ckpt ls --json` prints. Release it with free(). */
 CKPTD_API ckptd_status ckptd_history(const char* directory, char** json);
 CKPTD_API ckptd_status ckptd_flush(ckptd_run* run, double timeout_s);

@@ -24,6 +24,7 @@ struct ckptd_snapshot {
 namespace {
 
 thread_local std::string last_error;
+thread_local std::string last_alarms;
 
 ckptd_status failed(ckptd_status status, const char* message) noexcept {
   try {
@@ -156,6 +157,12 @@ ckptd_status set(ckptd_state* state, const char* path, Make make) noexcept {
   });
 }
 
+char* json_for_caller(const Value& value) {
+  char* text = ::strdup(to_json(value).c_str());
+  if (text == nullptr) throw std::bad_alloc();
+  return text;
+}
+
 const Value& get(const ckptd_state* state, const char* path) {
   return value_at(given(state, "state")->root, given(path, "path"));
 }
@@ -284,11 +291,13 @@ ckptd_status ckptd_save(ckptd_run* run, int64_t step, const ckptd_state* state,
                         const ckptd_save_options* options, ckptd_snapshot** snapshot) {
   return guarded([&] {
     if (snapshot != nullptr) *snapshot = nullptr;
+    last_alarms.clear();
     const auto in = read_struct(options);
     SaveOptions how{metrics_of(in.metrics), json_of(in.metadata, "metadata"), in.persist != 0};
     for (std::size_t i = 0; i < in.guarded_count; ++i)
       how.guarded.push_back(get(state, given(in.guarded, "guarded")[i]).as_tensor());
     Save save = given(run, "run")->checkpointer.save(step, given(state, "state")->root, how);
+    last_alarms = join(save.alarms(), ",");
     if (snapshot != nullptr && !save.skipped()) *snapshot = new ckptd_snapshot{std::move(save)};
   });
 }
@@ -315,6 +324,24 @@ ckptd_status ckptd_restore(ckptd_run* run, ckptd_state* state, const ckptd_resto
   });
 }
 
+const char* ckptd_last_alarms() { return last_alarms.c_str(); }
+
+ckptd_status ckptd_rollback(ckptd_run* run, ckptd_state* state, ckptd_restored* restored) {
+  return guarded([&] {
+    report(restored, [&] { return given(run, "run")->checkpointer.rollback(given(state, "state")->root); });
+  });
+}
+
+ckptd_status ckptd_stats(const ckptd_run* run, char** json) {
+  return guarded([&] {
+    given(json, "json");
+    Dict figures;
+    for (const auto& [name, value] : given(run, "run")->checkpointer.stats())
+      figures.emplace_back(name, value);
+    *json = json_for_caller(std::move(figures));
+  });
+}
+
 ckptd_status ckptd_load(const char* directory, ckptd_state* state, const ckptd_restore_options* options,
                         ckptd_restored* restored) {
   return guarded([&] {
@@ -330,8 +357,7 @@ ckptd_status ckptd_history(const char* directory, char** json) {
     List infos;
     for (const CheckpointInfo& info : RunHistory(given(directory, "directory")).history())
       infos.push_back(info_to_value(info));
-    *json = ::strdup(to_json(std::move(infos)).c_str());
-    if (*json == nullptr) throw std::bad_alloc();
+    *json = json_for_caller(std::move(infos));
   });
 }
 

@@ -121,6 +121,14 @@ std::optional<Restored> Checkpointer::restore(Value& into, const RestoreOptions&
   return restored;
 }
 
+Restored Checkpointer::rollback(Value& into) {
+  Restored restored = client().rollback(&into, {});
+  adopt(restored, into);
+  return restored;
+}
+
+std::map<std::string, double> Checkpointer::stats() const { return client().stats(); }
+
 bool Checkpointer::should_checkpoint(std::int64_t step, const Metrics& metrics) {
   return client().should_checkpoint(step, metrics);
 }

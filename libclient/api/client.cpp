@@ -7,6 +7,7 @@
 #include "common/os/system.hpp"
 #include "common/state/json.hpp"
 #include "libclient/ranks/missing_rank.hpp"
+#include "libclient/restore/rollback.hpp"
 #include "libclient/restore/run_history.hpp"
 #include "store/format/files.hpp"
 #include "store/format/locks.hpp"
@@ -39,8 +40,10 @@ Client::Client(std::shared_ptr<Disk> disk, std::unique_ptr<Session> session, Gro
   config.schedule = group_.share(config.schedule);  // the nodes' files may differ
   has_remote_ = group_.share(opened.mirrored);
   peers_ = std::make_unique<Peers>(disk_, *session_, group_, std::move(nodes), has_remote_, on_wait_);
-  saver_ =
-      std::make_unique<Saver>(*session_, group_, *peers_, std::move(config), std::move(options.mesh), warn_);
+  recorder_ = std::make_unique<Recorder>(*session_);
+  reporter_ = std::make_unique<AlarmReporter>(*disk_, *session_, group_, *recorder_, warn_);
+  saver_ = std::make_unique<Saver>(*session_, group_, *peers_, *recorder_, *reporter_, std::move(config),
+                                   std::move(options.mesh), warn_);
   bool is_occupied = false;
   const auto is_state = [this](const KnownStep& step) {
     return step.missing().empty() || peers_->at_opening().is_loss(step);
@@ -102,15 +105,18 @@ void Client::claim_ring() {
 Save Client::save(std::int64_t step, const Value& state, const SaveOptions& options, SaveExtras extras) {
   if (extras.began_at_s == 0) extras.began_at_s = monotonic_seconds();
   const Lock lock(own_mutex());
+  const Recorder::Stall stall(*recorder_, extras.began_at_s);
   const double claiming_at_s = monotonic_seconds();
   claim_ring();
   extras.began_at_s += monotonic_seconds() - claiming_at_s;  // that wait belongs to the last save
   check_may_save(step);
-  return {shared_from_this(), saver_->save(step, state, options, std::move(extras))};
+  auto ticket = saver_->save(step, state, options, std::move(extras));
+  return {shared_from_this(), std::move(ticket), saver_->report_alarms()};
 }
 
 std::unique_ptr<SlotLoan> Client::borrow(std::uint64_t size_bytes, bool wait) {
   const Lock lock(own_mutex());
+  const Recorder::Stall stall(*recorder_, monotonic_seconds());
   claim_ring();
   if (size_bytes > limits::kStateBytes)
     fail(ErrorCode::invalid_argument, "a loan is limited to ", format_bytes(limits::kStateBytes));
@@ -121,14 +127,17 @@ Save Client::publish(std::unique_ptr<SlotLoan> loan, std::int64_t step, const Va
                      const SaveOptions& options) {
   const double began_at_s = monotonic_seconds();
   const Lock lock(own_mutex());
+  const Recorder::Stall stall(*recorder_, began_at_s);
   check_is_open();
   check_may_save(step);
-  return {shared_from_this(), saver_->publish(std::move(loan), step, state, options, began_at_s)};
+  auto ticket = saver_->publish(std::move(loan), step, state, options, began_at_s);
+  return {shared_from_this(), std::move(ticket), saver_->report_alarms()};
 }
 
 void Client::fence() {
   if (is_forked()) return;
   const Lock lock(mutex_);
+  const Recorder::Stall stall(*recorder_, monotonic_seconds());
   saver_->complete_pending();
   saver_->raise_drop();
 }
@@ -172,6 +181,7 @@ CheckpointInfo Client::wait(const Ticket* ticket, Timeout timeout) {
     fail(ErrorCode::not_found,
          "this snapshot was skipped, since the ring had no room for it. Save with `persist` to wait for one");
   check_is_own();
+  const Recorder::Stall stall(*recorder_, monotonic_seconds());
   // Otherwise there is nothing to learn, and no need to wait for a save on another thread.
   if (group_.size() > 1 || !saves_end_on_return()) {
     const Lock lock(mutex_);
@@ -218,7 +228,23 @@ RestoreContext Client::restore_context() const {
           .ranks_have_floor = saver_->agreement() && saver_->agreement()->has_floor(),
           .has_remote = has_remote_,
           .copy_threads = session_->opened().config.copy_threads,
-          .peers = peers_.get()};
+          .peers = peers_.get(),
+          .troubles = &reporter_->log().troubles()};
+}
+
+std::optional<Recovered> Client::recover_into(const RestoreContext& context, const Value* into,
+                                              const RestoreOptions& options) {
+  check_is_open();  // a signal handler may have closed it during the waits before this
+  CKPTD_ASSERT(stage_ == Stage::open);
+  stage_ = Stage::restoring;
+  const AtScopeExit reopen([this] {
+    if (stage_ == Stage::restoring) stage_ = Stage::open;
+  });
+  const double began_at = session_->wall_s();
+  auto recovered = recover(context, into, options);
+  must_restore_first_ = false;
+  if (recovered) recorder_->on_restored(recovered->id, recovered->restored.source, began_at);
+  return recovered;
 }
 
 std::optional<Restored> Client::restore(const Value* into, const RestoreOptions& options,
@@ -227,14 +253,7 @@ std::optional<Restored> Client::restore(const Value* into, const RestoreOptions&
   claim_ring();
   const Pick* const pick = std::get_if<Pick>(&options.step);
   if (pick != nullptr && *pick == Pick::best) group_.together([this] { flush({}); });
-  check_is_open();  // a signal handler may have closed it during those waits
-  CKPTD_ASSERT(stage_ == Stage::open);
-  stage_ = Stage::restoring;
-  const AtScopeExit reopen([this] {
-    if (stage_ == Stage::restoring) stage_ = Stage::open;
-  });
-  auto recovered = recover(restore_context(), into, options);
-  must_restore_first_ = false;
+  auto recovered = recover_into(restore_context(), into, options);
   if (into != nullptr && options.keys.empty()) {
     // The ring is made while the first step runs. If it does not fit, `save` will say so.
     saver_->reserve(recovered ? recovered->restored.state : *into, recovered ? 0 : growth_bytes, false);
@@ -248,6 +267,24 @@ std::optional<Restored> Client::restore(const Value* into, const RestoreOptions&
                        .is_whole = any[0] == 0,
                        .named_no_step = any[1] == 0});
   return std::move(recovered->restored);
+}
+
+Restored Client::rollback(const Value* into, RestoreOptions options) {
+  const Lock lock(own_mutex());
+  claim_ring();
+  saver_->agree_on_alarms();
+  RestoreContext context = restore_context();
+  narrow_to_rollback(context, saver_->timeline(), reporter_->log());
+  options.step = Pick::healthy;
+  auto recovered = recover_into(context, into, options);
+  if (!recovered) fail(ErrorCode::not_found, context.none_admitted);
+  saver_->on_rolled_back(recovered->id);
+  return std::move(recovered->restored);
+}
+
+std::map<std::string, double> Client::stats() {
+  check_is_own();
+  return recorder_->stats();
 }
 
 std::vector<CheckpointInfo> Client::history() const {
@@ -289,13 +326,12 @@ std::vector<CheckpointInfo> Client::captured() {
 }
 
 std::optional<CheckpointInfo> Client::latest() const {
-  if (!peers_->own_disks()) return read_latest(*disk_, has_remote_);
-  const auto infos = peers_->history();
-  return infos.empty() ? std::nullopt : std::optional(infos.back());
+  return peers_->own_disks() ? latest_among(*disk_, peers_->history()) : read_latest(*disk_, has_remote_);
 }
 
 void Client::flush(Timeout timeout) {
   Lock lock(own_mutex());
+  const Recorder::Stall stall(*recorder_, monotonic_seconds());
   check_is_open();
   saver_->complete_pending();
   // One rank may flush alone, while the others have yet to complete that snapshot.
@@ -323,6 +359,8 @@ void Client::close(Closing how, const std::optional<CheckpointId>& finished_at) 
   if (is_forked()) return;
   const Lock lock(mutex_);
   if (stage_.exchange(Stage::closed) == Stage::closed) return;
+  recorder_->refresh();
+  reporter_->send_again();
   close_run({*disk_, *session_, group_, *saver_, *peers_, warn_, has_remote_}, how, finished_at);
 }
 

@@ -36,6 +36,10 @@ class Client : public std::enable_shared_from_this<Client> {
   std::optional<Restored> restore(const Value* into, const RestoreOptions& options,
                                   std::uint64_t growth_bytes = 0);
 
+  // Like `restore`, but it chooses the state itself, and training goes on from there.
+  Restored rollback(const Value* into, RestoreOptions options);
+  std::map<std::string, double> stats();
+
   // See Saver.
   void observe(std::int64_t step, const Metrics& metrics);
   bool should_checkpoint(std::int64_t step, const Metrics& metrics);
@@ -79,6 +83,8 @@ class Client : public std::enable_shared_from_this<Client> {
   void claim_ring() CKPTD_REQUIRES(mutex_);
   [[nodiscard]] bool saves_end_on_return() const;
   [[nodiscard]] RestoreContext restore_context() const CKPTD_REQUIRES(mutex_);
+  std::optional<Recovered> recover_into(const RestoreContext& context, const Value* into,
+                                        const RestoreOptions& options) CKPTD_REQUIRES(mutex_);
   [[nodiscard]] Ticket last_snapshot() const CKPTD_REQUIRES(mutex_);
   [[nodiscard]] std::optional<CheckpointInfo> info_of_durable(const Ticket& ticket) const;
   void close(Closing how, const std::optional<CheckpointId>& finished_at);
@@ -89,13 +95,15 @@ class Client : public std::enable_shared_from_this<Client> {
   Group group_;
   const Warn warn_;
   const std::function<void()> on_wait_;
-  bool has_remote_ = false;  // these two are set once, by the constructor
+  bool has_remote_ = false;  // these three are set once, by the constructor
   std::unique_ptr<Peers> peers_;
+  std::unique_ptr<Recorder> recorder_;
 
   // Recursive, since a signal handler that runs during a wait may save or close.
   RecursiveMutex mutex_;
   std::atomic<Stage> stage_ = Stage::open;  // changed under the mutex
   bool must_restore_first_ CKPTD_GUARDED_BY(mutex_) = false;
+  std::unique_ptr<AlarmReporter> reporter_ CKPTD_GUARDED_BY(mutex_);
   std::unique_ptr<Saver> saver_ CKPTD_GUARDED_BY(mutex_);
 };
 

@@ -4,21 +4,25 @@
 #include <utility>
 #include <vector>
 
-#include "common/policy/triggers.hpp"
+#include "libclient/capture/alarm_news.hpp"
 
 namespace ckptd {
 
 // The health alarm that waits for a snapshot, and the snapshots from before it that are worth protecting.
 class Alarms {
  public:
-  explicit Alarms(const HealthConfig& config) : config_(config), monitor_(config) {}
+  Alarms(const HealthConfig& config, std::uint32_t rank) : config_(config), rank_(rank), monitor_(config) {}
 
-  // The alarm that these metrics set off, or Cause::none. It is not raised yet.
-  Cause detect(std::int64_t step, const Metrics& metrics, double now_s) {
+  // What these metrics show. Nothing is raised yet.
+  HealthMonitor::Verdict judge(std::int64_t step, const Metrics& metrics, double now_s) {
     return monitor_.observe(step, metrics, now_s);
   }
   // The gravest alarm is the one that waits.
-  void raise(Cause alarm);
+  void raise(std::int64_t step, const HealthMonitor::Verdict& verdict);
+  // All that was raised since the last call.
+  AlarmNews take_news();
+  // Those of the last alarm that threatened the weights, once.
+  std::string take_figures() { return std::exchange(figures_, {}); }
   // Notes that this step's weights may be ruined. Returns the sequence numbers to protect, oldest first.
   std::vector<std::uint64_t> mark_trouble(std::int64_t step);
 
@@ -29,6 +33,8 @@ class Alarms {
   void on_captured(std::uint64_t sequence, std::int64_t step, const Metrics& metrics);
   // After going back, the metrics seen so far belong to another history.
   void forget_history();
+  // A rollback to this step keeps those from before the trouble, so that the same trouble is seen again.
+  void rearm_at(std::int64_t step);
 
  private:
   struct Recent {
@@ -37,7 +43,10 @@ class Alarms {
   };
 
   const HealthConfig config_;
+  const std::uint32_t rank_;
   HealthMonitor monitor_;
+  AlarmNews news_;
+  std::string figures_;
   Cause waiting_ = Cause::none;
   std::int64_t troubled_step_ = -1;
   std::deque<Recent> untroubled_;  // oldest first

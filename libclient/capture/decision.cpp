@@ -15,6 +15,7 @@ SaveDecision decide_save(const protocol::ClientConfig& config, const SaveSituati
   if (is_scheduled(config.schedule, situation.previous_step, situation.step)) cause = Cause::scheduled;
   if (situation.is_demanded) cause = Cause::demanded;
   if (situation.is_final) cause = Cause::closing;
+  if (cause == Cause::none && situation.may_roll_back) return {.is_skipped = true};
   if (cause == Cause::none && situation.admission != Admission::kept) {
     const bool is_urged = situation.urge != Cause::none;
     if (situation.admission == Admission::skipped && !is_urged) return {.is_skipped = true};

@@ -30,6 +30,7 @@ struct SaveSituation {
   Admission admission = Admission::kept;
   Cause urge = Cause::none;  // an alarm or the timer, as far as all ranks know
   bool streams = false;
+  bool may_roll_back = false;  // next, to a snapshot that this one would replace
 };
 
 struct SaveDecision {

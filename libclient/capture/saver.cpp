@@ -21,16 +21,18 @@ void begin_attempt(Session& session, const protocol::Begin& request) {
 
 }  // namespace
 
-Saver::Saver(Session& session, const Group& group, Peers& peers, protocol::ClientConfig config,
-             std::optional<DeviceMesh> mesh, Warn warn)
+Saver::Saver(Session& session, const Group& group, Peers& peers, Recorder& recorder, AlarmReporter& reporter,
+             protocol::ClientConfig config, std::optional<DeviceMesh> mesh, Warn warn)
     : session_(session),
       group_(group),
       peers_(peers),
+      recorder_(recorder),
+      reporter_(reporter),
       config_(std::move(config)),
       warn_(std::move(warn)),
       mesh_(std::move(mesh)),
       timeline_(newest_sequence(session)),
-      alarms_(config_.health),
+      alarms_(config_.health, group.rank()),
       overhead_(config_.overhead),
       allowance_(config_.overhead),
       room_(session, warn_, peers.duty(), [&peers] { return peers.shows_progress(); }) {
@@ -119,6 +121,8 @@ Agreement::Outlook Saver::outlook(bool is_slot_counted) {
 SaveDecision Saver::decide(const Offer& offer) {
   const Agreement::Outlook own = outlook(false);
   const Agreement::Outlook& job = agreement_ ? agreement_->outlook() : own;
+  // Ranks hear of an alarm one save late, when the three slots hold its step and the two before.
+  const bool may_roll_back = agreement_ && reporter_.has_threat() && session_.grant().slots == 3;
   return decide_save(config_,
                      {.step = offer.step,
                       .previous_step = timeline_.previous_step(),
@@ -129,7 +133,8 @@ SaveDecision Saver::decide(const Offer& offer) {
                       .devices_have_room = devices_have_room_,
                       .admission = static_cast<Admission>(std::max(own.restriction, job.restriction)),
                       .urge = job.wish,
-                      .streams = session_.grant().streams});
+                      .streams = session_.grant().streams,
+                      .may_roll_back = may_roll_back});
 }
 
 Room::Taken Saver::find_room(Offer& offer, const SaveOptions& options, const SaveExtras& extras) {
@@ -149,7 +154,8 @@ Room::Taken Saver::find_room(Offer& offer, const SaveOptions& options, const Sav
   offer.planning_s = monotonic_seconds() - planning_at_s - (replicas ? replicas->waited_s() : 0);
   if (!has_lent_) room_.set_hope(plan.deal.had_all_ranks ? std::nullopt : planner_->least(layout));
   if (!plan.deal.divergence.empty()) {
-    if (config_.health.enabled) on_alarm(offer.step, Cause::replicas_differ);
+    const auto alarm = CauseSet().set(static_cast<std::size_t>(Cause::replicas_differ));
+    if (config_.health.enabled) raise(offer.step, {alarm, Cause::replicas_differ});
     warn_(plan.deal.divergence);
   }
 
@@ -217,6 +223,7 @@ std::shared_ptr<Ticket> Saver::capture(Offer offer, const SaveOptions& options, 
     ++session_.control()->skips;
     room_.tidy();
   }
+  recorder_.on_save(ticket == nullptr);
   peers_.report(warn_);
   raise_drop();
   session_.raise_write_failure();
@@ -278,6 +285,7 @@ CheckpointId Saver::next_id(std::int64_t step) {
       });
     }
     unsent_begin_.reset();
+    recorder_.on_attempt_begun();
   }
   if (transition == Transition::back_to_lower_step) alarms_.forget_history();
   return timeline_.assign_id(session_.attempt().number, step);
@@ -432,13 +440,15 @@ void Saver::propose(const CheckpointId& id, const Ticket* ticket) {
   timeline_.set_previous_step(id.step);
   if (ticket == nullptr) session_.control()->skipped_below_step = id.step + (id.step < INT64_MAX ? 1 : 0);
   // A slot that has just been filled may well be free again by the next save.
-  agreement_->propose(id, ticket != nullptr ? ticket->sequence : 0, outlook(ticket == nullptr));
+  agreement_->propose(id, ticket != nullptr ? ticket->sequence : 0, outlook(ticket == nullptr),
+                      alarms_.take_news().to_values());
 }
 
 void Saver::synchronize() {
   complete_pending();
   const auto result = agreement_ ? agreement_->finish_proposal() : std::nullopt;
   if (!result) return;
+  reporter_.add(AlarmNews::from_values(result->extra), session_.attempt().number, timeline_.parent());
   if (result->whole) return timeline_.on_whole();
   timeline_.on_skipped_by_some_rank(result->step);
   // An alarm that asked for this step on any rank now asks for the next on all.
@@ -446,15 +456,37 @@ void Saver::synchronize() {
 }
 
 void Saver::observe(std::int64_t step, const Metrics& metrics) {
-  const Cause alarm = alarms_.detect(step, metrics, monotonic_seconds());
-  if (alarm == Cause::none) return;
-  complete_pending();  // it may be among those to protect, and must not pass for the answer to this alarm
-  on_alarm(step, alarm);
+  recorder_.on_metrics(step, metrics);
+  const auto verdict = alarms_.judge(step, metrics, monotonic_seconds());
+  // It may be among those to protect, and must not pass for the answer to this alarm.
+  if (verdict.alarms.any()) complete_pending();
+  raise(step, verdict);
 }
 
-void Saver::on_alarm(std::int64_t step, Cause alarm) {
-  alarms_.raise(alarm);
-  if (!threatens_weights(alarm)) return;
+void Saver::pass_on(const AlarmNews& news) {
+  const std::int64_t step = recorder_.last_step().value_or(0);
+  reporter_.add(news, timeline_.attempt_at(step, session_.attempt().number), timeline_.parent());
+}
+
+std::vector<std::string> Saver::report_alarms() {
+  if (!agreement_) pass_on(alarms_.take_news());
+  return reporter_.report([this] { return alarms_.take_figures(); }, timeline_.parent());
+}
+
+void Saver::agree_on_alarms() {
+  pass_on(AlarmNews::from_values(group_.max(alarms_.take_news().to_values())));
+  report_alarms();
+}
+
+void Saver::on_rolled_back(const CheckpointId& target) {
+  timeline_.roll_back_to(target);
+  alarms_.rearm_at(target.step);
+  reporter_.on_rolled_back(target, timeline_.attempt_at(target.step, session_.attempt().number));
+}
+
+void Saver::raise(std::int64_t step, const HealthMonitor::Verdict& verdict) {
+  alarms_.raise(step, verdict);
+  if (!threatens_weights(gravest_of(verdict.alarms))) return;
   // Oldest first, which is the order in which the daemon must write them.
   for (const std::uint64_t sequence : alarms_.mark_trouble(step))
     session_.owe(sequence, Cause::before_trouble, true);
@@ -467,6 +499,7 @@ void Saver::arrive_at(std::int64_t step, const Metrics& metrics) {
     alarms_.set_waiting(Cause::none);
   }
   session_.control()->newest_step_seen = step;
+  recorder_.on_step(step, timeline_.attempt_at(step, session_.attempt().number), timeline_.parent());
   observe(step, metrics);
 }
 
@@ -485,11 +518,13 @@ bool Saver::should_checkpoint(std::int64_t step, const Metrics& metrics) {
     const bool is_needed = own.wish != Cause::none && has_room;
     return scheduled || is_needed || (admits(Admission::written) && overhead_.allows_at(now_s));
   }
+  // Only a save tells the trainer of an alarm.
+  const bool has_news = reporter_.has_threat() && timeline_.previous_step() != step;
   const double step_s = overhead_.measure_step(step, now_s);
   return agreement_->wants_snapshot(step, own,
                                     admits(Admission::written) && overhead_.allows_at(now_s + step_s),
                                     admits(Admission::kept) && overhead_.allows_every(step_s)) ||
-         scheduled;
+         scheduled || has_news;
 }
 
 }  // namespace ckptd

@@ -3,6 +3,7 @@
 #include <memory>
 #include <optional>
 
+#include "libclient/capture/alarm_reporter.hpp"
 #include "libclient/capture/alarms.hpp"
 #include "libclient/capture/decision.hpp"
 #include "libclient/capture/overhead.hpp"
@@ -32,8 +33,8 @@ struct SaveExtras {
 class Saver {
  public:
   // All ranks make it together.
-  Saver(Session& session, const Group& group, Peers& peers, protocol::ClientConfig config,
-        std::optional<DeviceMesh> mesh, Warn warn);
+  Saver(Session& session, const Group& group, Peers& peers, Recorder& recorder, AlarmReporter& reporter,
+        protocol::ClientConfig config, std::optional<DeviceMesh> mesh, Warn warn);
 
   // Both need `synchronize` first, and return null for a snapshot that was skipped.
   std::shared_ptr<Ticket> save(std::int64_t step, const Value& state, const SaveOptions& options,
@@ -48,6 +49,11 @@ class Saver {
   void observe(std::int64_t step, const Metrics& metrics);
   bool should_checkpoint(std::int64_t step, const Metrics& metrics);
   void on_restored(const Timeline::Reading& reading) { timeline_.on_restored(reading); }
+  // For Save::alarms, after each save.
+  std::vector<std::string> report_alarms();
+  // All ranks call it before a rollback, since the last save may not have told them all that each has seen.
+  void agree_on_alarms();
+  void on_rolled_back(const CheckpointId& target);
   // For a run that holds nothing yet: the first snapshot becomes its baseline (store/format/baseline.hpp).
   void expect_baseline(Disk& disk) { baseline_disk_ = &disk; }
 
@@ -116,7 +122,8 @@ class Saver {
   void stream();
   void on_captured(Pending& pending);
   void on_stalled(double stall_s);
-  void on_alarm(std::int64_t step, Cause alarm);
+  void raise(std::int64_t step, const HealthMonitor::Verdict& verdict);
+  void pass_on(const AlarmNews& news);
   void record_baseline(const Ticket& ticket);
   void on_dropped(Pending& pending);
   void propose(const CheckpointId& id, const Ticket* ticket);
@@ -127,6 +134,8 @@ class Saver {
   Session& session_;
   const Group& group_;
   Peers& peers_;
+  Recorder& recorder_;
+  AlarmReporter& reporter_;
   const protocol::ClientConfig config_;
   const Warn warn_;
   std::optional<DeviceMesh> mesh_;

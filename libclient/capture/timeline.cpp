@@ -17,6 +17,7 @@ void Timeline::on_restored(const Reading& reading) {
   }
   // A look at a part says less of where training will go on than a whole restore before it.
   if (!reading.is_whole && earlier_ && (earlier_->is_whole || is_going_back_)) return;
+  if (has_rolled_back_) return reading.is_whole ? roll_back_to(reading.id) : void();
   const CheckpointId head = head_.value_or(reading.id);
   if (std::exchange(is_going_back_, false) || !last_id_) previous_step_ = head.step;
   if (reading.id < head) {
@@ -37,9 +38,18 @@ bool Timeline::go_back_for(std::int64_t step) {
   return is_going_back_;
 }
 
+void Timeline::roll_back_to(const CheckpointId& id) {
+  earlier_ = Reading{id, id, true, false};
+  resumed_ = id;
+  is_going_back_ = has_rolled_back_ = true;
+  previous_step_ = id.step;
+  newest_ = newest_whole_ = nullptr;
+  uncaptured_step_.reset();
+}
+
 Timeline::Transition Timeline::transition_to(std::int64_t step) const {
   if (!last_id_) return Transition::begin;
-  if (is_going_back_) return Transition::back_after_restore;
+  if (is_going_back_ || has_rolled_back_) return Transition::back_after_restore;
   return step < last_id_->step ? Transition::back_to_lower_step : Transition::none;
 }
 
@@ -49,7 +59,7 @@ CheckpointId Timeline::assign_id(std::uint32_t attempt, std::int64_t step) {
   CKPTD_ASSERT(!last_id_ || *last_id_ < id);
   resumed_ = parent();
   earlier_.reset();
-  is_going_back_ = false;
+  is_going_back_ = has_rolled_back_ = false;
   head_ = last_id_ = id;
   return id;
 }

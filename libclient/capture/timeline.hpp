@@ -26,6 +26,16 @@ class Timeline {
   // The trainer is at this step. If that continues an earlier state which it has read, and not the newest,
   // the next snapshot will begin a new attempt. Returns true the first time.
   bool go_back_for(std::int64_t step);
+  // Goes back to a state that has been restored, whatever the next step is. The snapshots so far are dropped.
+  void roll_back_to(const CheckpointId& id);
+  // The attempt to which a snapshot of this step would belong, given the one that is open.
+  [[nodiscard]] std::uint32_t attempt_at(std::int64_t step, std::uint32_t open) const {
+    return transition_to(step) > Transition::begin ? open + 1 : open;
+  }
+  // The last snapshot that was given an id, unless training has gone back since.
+  [[nodiscard]] std::optional<CheckpointId> last_saved() const {
+    return is_going_back_ || has_rolled_back_ ? std::nullopt : last_id_;
+  }
 
   // The state that the next snapshot descends from, as far as restores have shown.
   [[nodiscard]] std::optional<CheckpointId> parent() const {
@@ -73,6 +83,7 @@ class Timeline {
   std::optional<CheckpointId> head_;     // that, or before the first save, the run's newest
   std::optional<Reading> earlier_;       // than `head_`, and nothing was saved since
   bool is_going_back_ = false;           // to `earlier_`
+  bool has_rolled_back_ = false;         // and nothing was saved since
   std::uint64_t last_sequence_;
   std::optional<std::int64_t> previous_step_;
   std::shared_ptr<Ticket> newest_;

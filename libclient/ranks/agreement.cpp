@@ -7,10 +7,11 @@ namespace {
 
 // The floor, and the two before it that an alarm may want to protect.
 constexpr std::size_t kTracked = 3;
-// A proposal is its id, its id negated, the restriction, and then these for each snapshot.
+// A proposal is its id, its id negated, the restriction, these for each snapshot, and then the extra values.
 constexpr std::size_t kRestriction = 4;
 constexpr std::size_t kIdValues = 5;
 enum Field : std::size_t { kLacks, kDemand, kProtect, kFields };
+constexpr std::size_t kExtraValuesAt = kIdValues + (1 + kTracked) * kFields;
 constexpr std::int64_t kRegular = 256;  // outranks every other cause
 
 std::int64_t demand_of(const SlotState& state) {
@@ -49,7 +50,8 @@ Agreement::Agreement(const Group& group, Session& session) : group_(group), sess
   }
 }
 
-void Agreement::propose(const CheckpointId& id, std::uint64_t sequence, const Outlook& own) {
+void Agreement::propose(const CheckpointId& id, std::uint64_t sequence, const Outlook& own,
+                        const Group::Values& extra) {
   std::vector<std::uint64_t> sequences{sequence};
   sequences.insert(sequences.end(), whole_.begin(), whole_.end());
   Group::Values values{id.step, -id.step, id.repeat, -std::int64_t{id.repeat}, own.restriction};
@@ -59,7 +61,8 @@ void Agreement::propose(const CheckpointId& id, std::uint64_t sequence, const Ou
                   {view ? 0 : 1, view ? demand_of(view->state) : 0, view && view->state.protect ? 1 : 0});
   }
   if (sequence == 0) values[kIdValues + kDemand] = static_cast<std::int64_t>(own.wish);
-  values.resize(kIdValues + (1 + kTracked) * kFields);
+  values.resize(kExtraValuesAt);
+  values.insert(values.end(), extra.begin(), extra.end());
   saved_since_asked_ = true;
   proposal_.emplace(Proposal{id.step, std::move(sequences), group_.start(std::move(values))});
 }
@@ -102,7 +105,7 @@ std::optional<Agreement::Result> Agreement::finish_proposal() {
   if (whole) whole_.push_front(proposal.sequences[0]);
   if (whole_.size() > kTracked) whole_.pop_back();
   outlook_ = {whole || is_regular(cause(0)) ? Cause::none : cause(0), values[kRestriction]};
-  return Result{proposal.step, whole, cause(0)};
+  return Result{proposal.step, whole, cause(0), {values.begin() + kExtraValuesAt, values.end()}};
 }
 
 bool Agreement::wants_snapshot(std::int64_t step, const Outlook& own, bool affordable,

@@ -16,6 +16,7 @@ class Agreement {
     std::int64_t step;
     bool whole;  // every rank captured it, and it is now the floor
     Cause cause;
+    Group::Values extra;  // the greatest of each that was proposed
   };
 
   // Finds the newest snapshot that an earlier attempt left in every rank's ring, and makes that the floor.
@@ -31,7 +32,8 @@ class Agreement {
   [[nodiscard]] const Outlook& outlook() const { return outlook_; }
 
   // After a save. `sequence` is 0 when it captured nothing.
-  void propose(const CheckpointId& id, std::uint64_t sequence, const Outlook& own);
+  void propose(const CheckpointId& id, std::uint64_t sequence, const Outlook& own,
+               const Group::Values& extra);
   [[nodiscard]] std::optional<std::int64_t> proposed_step() const;
   bool finishes_soon() { return !proposal_ || Group::ends_soon(proposal_->round); }
   // Waits for the last proposal, if that is still open. What any rank owes, and all still hold, is then owed

@@ -26,6 +26,10 @@ struct RestoreContext {
   bool has_remote = false;
   unsigned copy_threads = 0;
   Peers* peers = nullptr;
+  const Troubles* troubles = nullptr;  // by default those in run.json
+  // For a rollback: which states will do, and what to say if none is left.
+  std::function<bool(const CheckpointId&)> admits;
+  std::string none_admitted;
 };
 
 // A `check` hook that has no effects. It may also be shown checkpoints that are not restored, which saves

@@ -136,7 +136,9 @@ class Restorer {
     Candidates found;
     for (const auto& source : sources_) source->list(found);
     if (!found.ids.empty()) listing_.newest = *found.ids.rbegin();
+    troubles_ = context_.troubles != nullptr ? *context_.troubles : read_troubles(context_.disk);
     if (query_.wants_best) {
+      set_standings(found.entries, troubles_);
       ranking_ = RunFile::read(context_.disk).value_or(RunFile{}).retention.ranking;
       for (const auto& [id, fault] : found.damaged) {
         if (!found.entries.contains(id)) query_.faults.push_back(fault);
@@ -145,10 +147,13 @@ class Restorer {
     }
     std::set<CheckpointId>& ids = found.ids;
     std::erase_if(ids, [this](const CheckpointId& id) { return !is_wanted(id); });
-    return {ids.rbegin(), ids.rend()};
+    std::vector<CheckpointId> order(ids.rbegin(), ids.rend());
+    troubles_.demote(order, picks(Pick::healthy) ? Standing::troubled : Standing::abandoned);
+    return order;
   }
 
   [[nodiscard]] bool is_wanted(const CheckpointId& id) const {
+    if (context_.admits) return context_.admits(id);
     if (const auto* step = std::get_if<std::int64_t>(&options_.step)) return id.step == *step;
     const auto* info = std::get_if<CheckpointInfo>(&options_.step);
     if (info == nullptr) return true;
@@ -373,6 +378,11 @@ class Restorer {
                         " is unhealthy: its loss or its tensors are not finite. Restore the \"healthy\" step "
                         "to go back before that"));
     }
+    if (info.healthy && picks(Pick::newest) && context_.session != nullptr &&
+        troubles_.standing_of(id) != Standing::sound) {
+      context_.warn(cat("step ", id.step, " was saved during trouble with the loss or the gradients. ",
+                        "`rollback` goes back to a state from before that"));
+    }
     if (!plan_->differences.empty())
       context_.warn(cat("parts of the state were not restored:\n  ", join(plan_->differences, "\n  ")));
     const Manifest& first = assembly.parts()[0].manifest;
@@ -395,6 +405,7 @@ class Restorer {
       fail(ErrorCode::corrupt, "no whole checkpoint is left in ", run, ":\n  ", join(query_.faults, "\n  "));
     for (const auto& source : sources_)
       source->refuse_if_lost([this](const CheckpointId& id) { return is_wanted(id); });
+    if (context_.admits) fail(ErrorCode::not_found, context_.none_admitted);
     if (std::all_of(sources_.begin(), sources_.end(),
                     [](const auto& source) { return source->is_empty(); })) {
       for (const auto& source : sources_) source->report_losses();
@@ -416,6 +427,7 @@ class Restorer {
   SourceQuery query_;
   std::vector<std::unique_ptr<SnapshotSource>> sources_;
   Ranking ranking_;
+  Troubles troubles_;  // on rank 0
   bool reads_ = true;
   Listing listing_;
   std::span<const CheckpointId> untried_;

@@ -3,6 +3,7 @@
 #include "common/state/json.hpp"
 #include "store/disk/view.hpp"
 #include "store/format/files.hpp"
+#include "store/format/run_file.hpp"
 #include "store/format/shares.hpp"
 
 namespace ckptd {
@@ -25,12 +26,18 @@ std::vector<CheckpointInfo> read_history(Disk& disk, bool has_remote) {
   return infos;
 }
 
+std::optional<CheckpointInfo> latest_among(Disk& disk, const std::vector<CheckpointInfo>& infos) {
+  if (infos.empty()) return std::nullopt;
+  const Troubles troubles = read_troubles(disk);
+  const auto kept = std::find_if(infos.rbegin(), infos.rend(), [&troubles](const CheckpointInfo& info) {
+    return troubles.standing_of({info.attempt, info.step}) != Standing::abandoned;
+  });
+  return kept != infos.rend() ? *kept : infos.back();
+}
+
 std::optional<CheckpointInfo> read_latest(Disk& disk, bool has_remote) {
-  if (has_remote) {
-    auto infos = read_history(disk, true);
-    return infos.empty() ? std::nullopt : std::optional(std::move(infos.back()));
-  }
-  const auto record = newest_record(disk);
+  if (has_remote) return latest_among(disk, read_history(disk, true));
+  const auto record = newest_record_above(disk, Standing::abandoned);
   return record ? std::optional(record->info(disk.root(), read_marks(disk, record->id))) : std::nullopt;
 }
 

@@ -15,6 +15,8 @@ namespace ckptd {
 Catalog read_catalog(Disk& disk);
 
 std::vector<CheckpointInfo> read_history(Disk& disk, bool has_remote = false);
+// Both pass over what a rollback has abandoned.
+std::optional<CheckpointInfo> latest_among(Disk& disk, const std::vector<CheckpointInfo>& infos);
 std::optional<CheckpointInfo> read_latest(Disk& disk, bool has_remote = false);
 // Damaged ones count.
 bool has_any_checkpoint(Disk& disk, bool has_remote);

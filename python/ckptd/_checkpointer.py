@@ -47,6 +47,14 @@ class Save:
         """Whether the ring had no room for it."""
         return self._native.skipped
 
+    @property
+    def alarms(self) -> list[str]:
+        """The names of the alarms that this save raised, such as "loss_spike", gravest first.
+
+        They are alike on all ranks. With several ranks they come one save late.
+        """
+        return self._native.alarms
+
     def wait(self, timeout: float | None = None) -> CheckpointInfo:
         """Makes the snapshot durable. Sure to work with `persist=True` or before the next `save`.
 
@@ -174,6 +182,32 @@ class Checkpointer:
         if not request.keys:  # a look at a part does not interrupt training
             self._late.clear()
         return request.complete(result) if result else None
+
+    def rollback(self, into: Any) -> Restored:
+        """Restores the newest state from before the last trouble with the loss, the gradients or replicas.
+
+        Call it on all ranks when `Save.alarms` names such an alarm, and train on from the step after the
+        result's. It fills `into` in place, from memory where it can, and arms the alarms again. If trouble
+        comes back no later than before, it goes further back. It raises, and changes nothing, when there has
+        been no trouble or no earlier state is left.
+        """
+        request = Request(into, None, None, True, self._allow_pickle, self._place)
+        # It always warns, and a filter that makes that an error must not leave the state half filled.
+        return with_warnings(self._roll_back, request)
+
+    def _roll_back(self, request: Request) -> Restored:
+        self._observe_arrivals()
+        result = self._client.rollback(request)
+        self._late.clear()
+        return request.complete(result)
+
+    def stats(self) -> dict[str, float]:
+        """This rank's figures since it opened the run, as a flat dict for a tracker. It waits for nothing.
+
+        The keys are `saves`, `skips`, `stall_seconds`, `last_stall_seconds`, `stall_share`, `steps_at_risk`,
+        `checkpoints`, `bytes_written`, `bytes_spared`, `alarms` and `rollbacks`.
+        """
+        return self._client.stats()
 
     def should_checkpoint(self, step: int, metrics: Mapping[str, Any] | None = None) -> bool:
         """Whether a snapshot is worth taking now. Metrics that are on a GPU count once they have arrived."""

@@ -131,6 +131,18 @@ class Restore {
   RestoreOptions options_;
 };
 
+// If one rank's request is refused, all ranks throw.
+std::unique_ptr<Restore> restore_on_all_ranks(Client& client, const nb::object& request) {
+  std::unique_ptr<Restore> restore;
+  without_gil([&] {
+    client.group().together([&] {
+      const WithGil gil;
+      restore = std::make_unique<Restore>(request);
+    });
+  });
+  return restore;
+}
+
 std::shared_ptr<Client> open(const nb::bytes& directory, const nb::bytes& config_file,
                              const std::string& config, const nb::str& run_id, const std::string& settings,
                              bool fresh, std::optional<std::uint32_t> rank,
@@ -224,6 +236,7 @@ void bind_client(nb::module_& module) {
   using namespace nb::literals;
   nb::class_<Save>(module, "Save")
       .def_prop_ro("skipped", &Save::skipped)
+      .def_prop_ro("alarms", &Save::alarms)
       .def(
           "wait",
           [](const Save& self, std::optional<double> timeout) {
@@ -236,19 +249,23 @@ void bind_client(nb::module_& module) {
       .def(
           "restore",
           [](Client& self, const nb::object& request) {
-            std::optional<Restore> restore;
-            without_gil([&] {
-              self.group().together([&] {
-                const WithGil gil;
-                restore.emplace(request);
-              });
-            });
+            const auto restore = restore_on_all_ranks(self, request);
             const auto growth_bytes = nb::cast<std::uint64_t>(request.attr("translate").attr("growth_bytes"));
             return restore->run([&](const Value* into, const RestoreOptions& options) {
               return self.restore(into, options, growth_bytes);
             });
           },
           Guarded())
+      .def(
+          "rollback",
+          [](Client& self, const nb::object& request) {
+            return restore_on_all_ranks(self, request)
+                ->run([&](const Value* into, const RestoreOptions& options) {
+                  return self.rollback(into, options);
+                });
+          },
+          Guarded())
+      .def("stats", &Client::stats, Released())
       .def_prop_ro("overlaps", &Client::overlaps)
       .def_prop_ro("has_own_disks", &Client::has_own_disks)
       .def_prop_ro("directory",

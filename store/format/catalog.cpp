@@ -1,6 +1,7 @@
 #include "store/format/catalog.hpp"
 
 #include "store/format/files.hpp"
+#include "store/format/run_file.hpp"
 
 namespace ckptd {
 namespace {
@@ -92,6 +93,7 @@ void Catalog::apply_local_notes(Disk& disk) {
     const Marks& local = all_marks[id];
     entry.marks = {local.pinned, local.regular || entry.marks.regular, local.protect || entry.marks.protect};
   }
+  set_standings(whole, read_troubles(disk));
 }
 
 std::set<std::string> noted_subjects(Disk& disk, const char* note) {

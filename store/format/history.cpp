@@ -8,6 +8,7 @@
 #include "store/format/catalog.hpp"
 #include "store/format/files.hpp"
 #include "store/format/locks.hpp"
+#include "store/format/run_file.hpp"
 
 namespace ckptd {
 namespace {
@@ -106,7 +107,12 @@ History History::read(Disk& disk) {
       history.damaged[id] = error.what();
     }
   }
+  set_standings(history.entries, read_troubles(disk));
   return history;
+}
+
+void set_standings(std::map<CheckpointId, Entry>& entries, const Troubles& troubles) {
+  for (auto& [id, entry] : entries) entry.standing = troubles.standing_of(id);
 }
 
 std::optional<Record> newest_record(Disk& disk, const std::function<bool(const Record&)>& accept) {
@@ -122,6 +128,15 @@ std::optional<Record> newest_record(Disk& disk, const std::function<bool(const R
   return list_checkpoints(disk) == ids ? std::nullopt : newest_record(disk, accept);
 }
 
+std::optional<Record> newest_record_above(Disk& disk, Standing worst,
+                                          const std::function<bool(const Record&)>& accept) {
+  const Troubles troubles = read_troubles(disk);
+  auto found = newest_record(disk, [&](const Record& record) {
+    return troubles.standing_of(record.id) < worst && (!accept || accept(record));
+  });
+  return found || troubles.list.empty() ? found : newest_record(disk, accept);
+}
+
 bool holds_checkpoints(Disk& disk) {
   const auto ids = list_checkpoints(disk);
   try {
@@ -133,16 +148,16 @@ bool holds_checkpoints(Disk& disk) {
 }
 
 std::vector<CheckpointId> ranked(const std::map<CheckpointId, Entry>& entries, const Ranking& ranking) {
-  std::vector<std::pair<double, CheckpointId>> scored;
+  std::vector<std::tuple<bool, double, CheckpointId>> scored;
   for (const auto& [id, entry] : entries) {
     const auto value = metric_mean(entry.record.metrics, ranking.metric);
     if (entry.record.healthy && value && std::isfinite(*value))
-      scored.emplace_back(ranking.maximize ? *value : -*value, id);
+      scored.emplace_back(entry.standing < Standing::blamed, ranking.maximize ? *value : -*value, id);
   }
   std::sort(scored.rbegin(), scored.rend());
   std::vector<CheckpointId> ids;
   ids.reserve(scored.size());
-  for (const auto& [score, id] : scored) ids.push_back(id);
+  for (const auto& [is_eligible, score, id] : scored) ids.push_back(id);
   return ids;
 }
 

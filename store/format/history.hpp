@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "common/policy/troubles.hpp"
 #include "store/disk/disk.hpp"
 #include "store/format/manifest.hpp"
 #include "store/format/record.hpp"
@@ -19,6 +20,7 @@ namespace ckptd {
 struct Entry {
   Record record;
   Marks marks;
+  Standing standing = Standing::sound;
 
   [[nodiscard]] bool temporary() const { return record.temporary && !marks.regular; }
   [[nodiscard]] bool protect() const { return record.protect || marks.protect; }
@@ -31,6 +33,8 @@ struct History {
 
   static History read(Disk& disk);
 };
+
+void set_standings(std::map<CheckpointId, Entry>& entries, const Troubles& troubles);
 
 // How "best" is judged.
 struct Ranking {
@@ -58,7 +62,8 @@ struct JobRetention {
   CKPTD_FIELDS(local, remote, max_backlog)
 };
 
-// The healthy checkpoints that have a finite value of the metric, best first; the newer wins a tie.
+// The healthy checkpoints that have a finite value of the metric, best first; the newer wins a tie. Those
+// that are blamed for trouble, or abandoned, come last.
 std::vector<CheckpointId> ranked(const std::map<CheckpointId, Entry>& entries, const Ranking& ranking);
 
 // Every checkpoint's directory, committed or not, oldest first.
@@ -80,6 +85,10 @@ void rewrite_record(Disk& disk, const CheckpointId& id);
 
 // The newest readable record that `accept` takes, without reading the older ones.
 std::optional<Record> newest_record(Disk& disk, const std::function<bool(const Record&)>& accept = {});
+
+// The same among those that stand better than `worst`, if there are any.
+std::optional<Record> newest_record_above(Disk& disk, Standing worst,
+                                          const std::function<bool(const Record&)>& accept = {});
 
 // Whether anything was ever committed and not removed, damaged or not.
 bool holds_checkpoints(Disk& disk);

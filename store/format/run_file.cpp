@@ -13,7 +13,40 @@ std::string new_uuid() {
              low.substr(4));
 }
 
+List troubles_to_value(const Troubles& troubles) {
+  List list;
+  for (const auto& [cause, step, from, until, rolled_back_to] : troubles.list) {
+    list.emplace_back(Dict{{"alarm", alarm_name(cause)},
+                           {"step", step},
+                           {"from", from.name()},
+                           {"until", until.name()},
+                           {"rolled_back_to", optional_id_to_value(rolled_back_to)}});
+  }
+  return list;
+}
+
+Troubles troubles_from(const List& list) {
+  Troubles troubles;
+  for (const Value& item : list) {
+    const auto id = [&item](const char* key) {
+      return optional_id_from(item.at(key)).value_or(CheckpointId{});
+    };
+    troubles.list.push_back({alarm_named(item.at("alarm").as_string()), item.at("step").as_int(), id("from"),
+                             id("until"), optional_id_from(item.at("rolled_back_to"))});
+  }
+  troubles.validate();
+  return troubles;
+}
+
 }  // namespace
+
+Troubles read_troubles(Disk& disk) {
+  try {
+    return RunFile::read(disk).value_or(RunFile{}).troubles;
+  } catch (const CorruptCheckpoint&) {
+    return {};
+  }
+}
 
 Value optional_id_to_value(const std::optional<CheckpointId>& id) { return id ? Value(id->name()) : Value(); }
 
@@ -34,7 +67,8 @@ std::string RunFile::serialize() const {
                                        {"metric", retention.ranking.metric},
                                        {"maximize", retention.ranking.maximize}}},
                     {"finished_at", optional_id_to_value(finished_at)},
-                    {"copied_from", List(copied_from.begin(), copied_from.end())}});
+                    {"copied_from", List(copied_from.begin(), copied_from.end())},
+                    {"troubles", troubles_to_value(troubles)}});
 }
 
 RunFile RunFile::parse(std::string_view text, std::string_view label) {
@@ -53,6 +87,7 @@ RunFile RunFile::parse(std::string_view text, std::string_view label) {
     if (const Value* origins = json.find("copied_from")) {
       for (const Value& origin : origins->as_list()) run.copied_from.push_back(origin.as_string());
     }
+    if (const Value* listed = json.find("troubles")) run.troubles = troubles_from(listed->as_list());
   });
   return run;
 }
@@ -93,7 +128,7 @@ RunFile RunFile::read_or_create(Disk& disk, const std::string& id, const Retenti
 }
 
 RunFile RunFile::for_copy(const std::string& new_id, double now) const {
-  RunFile copy{new_id, new_uuid(), now, settings, retention, finished_at, copied_from};
+  RunFile copy{new_id, new_uuid(), now, settings, retention, finished_at, copied_from, troubles};
   if (!uuid.empty()) copy.copied_from.insert(copy.copied_from.begin(), uuid);
   return copy;
 }

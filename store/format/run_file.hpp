@@ -21,6 +21,7 @@ struct RunFile {
   std::optional<CheckpointId> finished_at;
   // The UUIDs of the run that `ckpt cp` made this one from, and of the runs before that.
   std::vector<std::string> copied_from;
+  Troubles troubles;
 
   // Throws CorruptCheckpoint, naming `label`.
   static RunFile parse(std::string_view text, std::string_view label);
@@ -35,6 +36,9 @@ struct RunFile {
   void write(Disk& disk) const;
   [[nodiscard]] std::string serialize() const;
 };
+
+// None if run.json is missing or damaged, since the checkpoints do not need it.
+Troubles read_troubles(Disk& disk);
 
 Value optional_id_to_value(const std::optional<CheckpointId>& id);
 std::optional<CheckpointId> optional_id_from(const Value& value);

@@ -9,6 +9,7 @@
 #include "store/format/attempt.hpp"
 #include "store/format/files.hpp"
 #include "store/format/locks.hpp"
+#include "store/format/run_file.hpp"
 
 namespace ckptd {
 namespace {
@@ -148,7 +149,10 @@ std::vector<CheckpointId> Archive::Access::plan(const Retention& retention) {
   if (fallback != entries.rend() && !disk_.exists(paths::record(fallback->first))) archive_.reload();
   const auto all_marks = read_all_marks(disk_);
   const auto damaged = damaged_packs(disk_);
+  const Troubles troubles = read_troubles(disk_);
+  archive_.ledger_.set_standings(troubles);
   if (damaged.empty()) return archive_.ledger_.plan(retention, all_marks);
+  set_standings(entries, troubles);
   for (auto& [id, entry] : entries) entry.marks.pinned = false;
   for (const auto& [id, marks] : all_marks) {
     if (const auto found = entries.find(id); found != entries.end()) found->second.marks = marks;

@@ -61,7 +61,7 @@ void install_packs(Disk& disk, StagedDisk& staged, const std::function<void()>& 
 
 void install_checkpoint(Disk& disk, StagedDisk& staged, const Entry& entry,
                         const std::function<void()>& on_progress) {
-  const auto& [record, marks] = entry;
+  const auto& [record, marks, standing] = entry;
   const CheckpointId& id = record.id;
   install_packs(disk, staged, on_progress);
   if (!staged.files().contains(paths::record(id))) return;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <functional>
+#include <span>
 #include <utility>
 
 namespace ckptd {
@@ -23,7 +24,7 @@ void Ledger::add(const Entry& entry) {
   const Record& record = entry.record;
   erase(record.id);
   lines_.insert(find(record.id), {record.id, &record, rankable_metric(record, metric_), entry.temporary(),
-                                  entry.protect(), record.healthy});
+                                  entry.protect(), record.healthy, entry.standing});
   for (const auto& [name, size] : record.packs) pack_bytes_ += pack_users_[name]++ == 0 ? size : 0;
 }
 
@@ -38,10 +39,15 @@ void Ledger::erase(const CheckpointId& id) {
   lines_.erase(line);
 }
 
+void Ledger::set_standings(const Troubles& troubles) {
+  for (Line& line : lines_) line.standing = troubles.standing_of(line.id);
+}
+
 void Ledger::claim_by_age(const Retention& retention) {
   std::uint64_t regular = 0;
   std::uint64_t protected_ones = 0;
   bool seen_healthy = false;
+  bool seen_sound = false;
   for (auto line = lines_.rbegin(); line != lines_.rend(); ++line) {
     Claim claim = Claim::none;
     if (!line->temporary && regular++ < retention.keep_last) claim = Claim::recent;
@@ -49,9 +55,13 @@ void Ledger::claim_by_age(const Retention& retention) {
         static_cast<std::uint64_t>(line->id.step) % retention.keep_every == 0) {
       claim = Claim::chosen;
     }
-    if (line->protect && line->healthy && protected_ones++ < retention.keep_protected) claim = Claim::chosen;
+    if (line->protect && line->healthy && line->standing != Standing::abandoned &&
+        protected_ones++ < retention.keep_protected)
+      claim = Claim::chosen;
     if (line == lines_.rbegin() || (line->healthy && !seen_healthy)) claim = Claim::absolute;
     seen_healthy = seen_healthy || line->healthy;
+    if (line->healthy && line->standing == Standing::sound && !std::exchange(seen_sound, true))
+      claim = Claim::absolute;
     line->claim = std::max(line->claim, claim);
   }
 }
@@ -61,16 +71,17 @@ void Ledger::claim_best(const Retention& retention) {
   if (std::exchange(metric_, retention.ranking.metric) != retention.ranking.metric) {
     for (Line& line : lines_) line.metric = rankable_metric(*line.record, metric_);
   }
-  std::vector<std::pair<double, Line*>> scored;
+  std::vector<std::tuple<bool, double, Line*>> scored;
   for (Line& line : lines_) {
     if (!std::isnan(line.metric))
-      scored.emplace_back(retention.ranking.maximize ? line.metric : -line.metric, &line);
+      scored.emplace_back(line.standing < Standing::blamed,
+                          retention.ranking.maximize ? line.metric : -line.metric, &line);
   }
   const auto end = scored.begin() +
                    static_cast<std::ptrdiff_t>(std::min<std::uint64_t>(scored.size(), retention.keep_best));
   std::nth_element(scored.begin(), end, scored.end(), std::greater());
-  for (auto best = scored.begin(); best != end; ++best)
-    best->second->claim = std::max(best->second->claim, Claim::chosen);
+  for (const auto& [is_eligible, score, line] : std::span(scored.begin(), end))
+    line->claim = std::max(line->claim, Claim::chosen);
 }
 
 void Ledger::apply_quota(std::uint64_t max_bytes) {

@@ -17,10 +17,12 @@ class Ledger {
   // The entry must stay where it is until it is erased. Adding it again takes note of its new marks.
   void add(const Entry& entry);
   void erase(const CheckpointId& id);
+  void set_standings(const Troubles& troubles);
   [[nodiscard]] bool needs(const std::string& pack) const { return pack_users_.contains(pack); }
 
   // The checkpoints to remove, oldest first. `marks` has all pins, and may have marks set since `add`.
-  // Never among them, whatever the quota: the newest, the newest healthy one, and the pinned.
+  // Never among them, whatever the quota: the newest, the newest healthy one, the newest that is also
+  // sound, and the pinned.
   std::vector<CheckpointId> plan(const Retention& retention, const std::map<CheckpointId, Marks>& marks);
 
  private:
@@ -33,6 +35,7 @@ class Ledger {
     bool temporary;
     bool protect;
     bool healthy;
+    Standing standing;
     Claim claim = Claim::none;
   };
 

@@ -40,7 +40,7 @@ class Watched {
   Cause step(const std::string& name, const Metric& value) {
     Metrics metrics = calm(++step_);
     metrics[name] = value;
-    return monitor_.observe(step_, metrics, static_cast<double>(step_));
+    return gravest_of(monitor_.observe(step_, metrics, static_cast<double>(step_)).alarms);
   }
 
  private:
@@ -124,7 +124,7 @@ TEST_CASE("A lasting condition fires once for each cooldown, and hides no other"
 TEST_CASE("Spikes are judged only after enough distinct steps", "[policy]") {
   HealthMonitor monitor;
   for (int again = 0; again < 50; ++again) monitor.observe(1, {{"loss", 1.0}}, 0);
-  CHECK(monitor.observe(2, {{"loss", 100.0}}, 0) == Cause::none);
+  CHECK(monitor.observe(2, {{"loss", 100.0}}, 0).alarms.none());
 }
 
 TEST_CASE("The automatic interval follows Young's rule within its bounds, and learns", "[policy]") {

@@ -25,6 +25,7 @@
 #include "store/chunks/codec.hpp"
 #include "store/chunks/parent.hpp"
 #include "store/format/files.hpp"
+#include "store/format/journal.hpp"
 #include "store/format/layout.hpp"
 #include "store/format/run_file.hpp"
 
@@ -176,6 +177,26 @@ void parse_export(std::string_view input) {
   exchange::select_adapter(selection, "a", config);
 }
 
+// A journal, or with a first byte of 'l' what a trainer may have left in its log.
+void parse_journal(std::string_view input) {
+  const char kind = Decoder(input).take(1)[0];
+  input.remove_prefix(1);
+  Journal journal;
+  if (kind == 'l') {
+    const auto log = std::make_unique<StepLog>();
+    std::memcpy(static_cast<void*>(log.get()), input.data(), std::min(input.size(), sizeof(StepLog)));
+    journal.take_from(*log, true);
+  } else {
+    journal = Journal::parse(seal_bytes("ckptdjnl", input), "journal");
+  }
+  journal.writes.add({.commits = {{1, 2, Cause::timed}}});
+  try {
+    Journal::parse(journal.serialize(), "journal");
+  } catch (const CorruptCheckpoint&) {
+    std::abort();  // what is written must be read
+  }
+}
+
 // What a run learns from its remote, and keeps of it. The first byte says which kind follows.
 void parse_remote(std::string_view input) {
   const char kind = Decoder(input).take(1)[0];
@@ -183,7 +204,9 @@ void parse_remote(std::string_view input) {
   if (kind == 'c') {
     remote::Backlog::of({}, Catalog::parse(seal_bytes("ckptdcat", input), "catalog"), {});
   } else if (kind == 'r') {
-    static_cast<void>(RunFile::parse(with_checksum(input), "run.json").serialize());
+    const RunFile run = RunFile::parse(with_checksum(input), "run.json");
+    static_cast<void>(run.troubles.standing_of({1, 44}));
+    static_cast<void>(run.serialize());
   } else {
     const auto listing = remote::parse_listing(input);
     if (!listing) fail(ErrorCode::io, "it is no listing");
@@ -293,6 +316,8 @@ std::map<std::string, Target> targets() {
   all["remote"] = {
       parse_remote,
       {cat('c', content_of(catalog)), cat('r', without_checksum(file(paths::kRun))),
+       cat('r', without_checksum(
+                    RunFile{.troubles = {{{Cause::loss_spike, 45, {1, 44}, {2}, {{1, 43}}}}}}.serialize())),
        cat("l0;", remote::Claim{2, 7, "ab-cd"}.path(), "\n-1;packs/\n9;", paths::record(id), "\n0;",
            paths::mark(id, kPinMark), "\n9;", paths::pack(manifests[0].packs.at(0).name))}};
   Inventory inventory{{KnownStep::of(Record::parse(record, "record"))}};
@@ -300,6 +325,15 @@ std::map<std::string, Target> targets() {
   all["peer"] = {parse_peer_note,
                  {cat('c', encode(Contents::of(manifests[0]))),
                   cat('r', encode(PeerRequest{.chunks = {{0, 2}}})), cat('i', encode(inventory))}};
+  const auto log = std::make_unique<StepLog>();
+  log->add_step(3, 1);
+  log->add_loss(3, 0.5);
+  log->add_event(3, 1, Cause::loss_spike, "text");
+  Journal journal;
+  journal.take_from(*log, true);
+  all["journal"] = {
+      parse_journal,
+      {cat('j', encode(journal)), cat('l', std::string_view(reinterpret_cast<const char*>(log.get()), 512))}};
   all["config"] = {parse_config, {kConfig}};
   return all;
 }

@@ -27,8 +27,9 @@ Fd TrainerLink::finish_opening() {
   // It is open already if the same connection had two requests for the run under way.
   CKPTD_ASSERT(stage_ == Stage::opening || stage_ == Stage::open);
   opened_at_s_ = services_.now_s();
-  auto control = SharedMemory::create("ckptd-control", kBlockBytes);
-  control.commit_pages(0, kBlockBytes);
+  constexpr std::size_t kControlBytes = (sizeof(ControlPage) / kBlockBytes + 1) * kBlockBytes;
+  auto control = SharedMemory::create("ckptd-control", kControlBytes);
+  control.commit_pages(0, kControlBytes);
   Fd descriptor = duplicate(control.fd());
   control_.emplace(std::move(control));
   stage_ = Stage::open;

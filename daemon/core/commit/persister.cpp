@@ -23,7 +23,8 @@ SnapshotHeader peek_header(const SlotView& view) {
 }  // namespace
 
 Persister::Persister(const Services& services, DiskShare& share, const Ring& ring, const RunTarget& target,
-                     const TrainerLink& trainer, Pruner& pruner, std::function<void()> on_committed)
+                     const TrainerLink& trainer, Pruner& pruner, std::function<void()> on_committed,
+                     OnCounted on_counted)
     : services_(services),
       share_(share),
       ring_(ring),
@@ -31,6 +32,7 @@ Persister::Persister(const Services& services, DiskShare& share, const Ring& rin
       trainer_(trainer),
       pruner_(pruner),
       on_committed_(std::move(on_committed)),
+      on_counted_(std::move(on_counted)),
       committers_({services, ring, target, trainer, exit_}) {}
 
 std::uint64_t Persister::owe_newest(Cause cause) {
@@ -170,6 +172,13 @@ void Persister::on_committed(const WriteJob& job) {
   const SlotState& snapshot = job.snapshot;
   const double took_s = earlier_writes_s_[snapshot.sequence] + services_.now_s() - write_began_at_s_;
   if (trainer_.is_open()) trainer_.control().write_us += static_cast<std::uint64_t>(took_s * 1e6);
+  if (!durable_ || durable_->id < job.header->id) durable_ = job.header;
+  publish_durable();
+  if (trainer_.is_open() && !snapshot.durable) {
+    ++trainer_.control().checkpoints;
+    trainer_.control().raw_bytes += job.result.raw_bytes;
+    trainer_.control().written_bytes += job.result.written_bytes;
+  }
   // The event is sent before the slot changes, so a trainer that sees the slot durable can already read it.
   if (job.result.state == CommitState::committed) {
     on_committed_();
@@ -185,10 +194,15 @@ void Persister::on_committed(const WriteJob& job) {
     return true;
   });
   forget(snapshot.sequence);
-  if (!durable_ || durable_->id < job.header->id) durable_ = job.header;
   if (snapshot.durable) return;  // this write only set marks
   write_s_ = smoothed(write_s_, took_s);
   if (target_.duties.leads_job) report_commit(job, took_s);
+}
+
+void Persister::publish_durable() const {
+  if (!durable_ || !trainer_.is_open()) return;
+  trainer_.control().durable_step = durable_->id.step;
+  trainer_.control().durable_attempt = durable_->id.attempt;
 }
 
 void Persister::report_commit(const WriteJob& job, double took_s) {
@@ -198,6 +212,9 @@ void Persister::report_commit(const WriteJob& job, double took_s) {
   totals_.raw_bytes += result.raw_bytes;
   totals_.written_bytes += result.written_bytes;
   totals_.write_s += took_s;
+  on_counted_(
+      *job.header,
+      {1, result.raw_bytes, result.written_bytes, took_s, {{id.step, job.header->time, job.snapshot.cause}}});
   if (took_s > 0) totals_.last_bytes_per_s = static_cast<double>(result.written_bytes) / took_s;
   if (result.state == CommitState::committed && !target_.is_copy()) {
     services_.on_commit({target_.directory, target_.disk, target_.path, target_.id, id,

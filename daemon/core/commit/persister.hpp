@@ -16,6 +16,7 @@
 #include "daemon/core/commit/committers.hpp"
 #include "daemon/core/commit/write_job.hpp"
 #include "daemon/core/upkeep/pruner.hpp"
+#include "store/format/journal.hpp"
 
 namespace ckptd {
 
@@ -40,9 +41,13 @@ class Persister {
     double last_bytes_per_s = 0;
   };
 
-  // `on_committed` is called whenever a write ends with its checkpoint in the history.
+  using OnCounted = std::function<void(const SnapshotHeader&, const Journal::Writes&)>;
+
+  // `on_committed` is called whenever a write ends with its checkpoint in the history, and `on_counted` for
+  // each checkpoint that goes into the totals.
   Persister(const Services& services, DiskShare& share, const Ring& ring, const RunTarget& target,
-            const TrainerLink& trainer, Pruner& pruner, std::function<void()> on_committed);
+            const TrainerLink& trainer, Pruner& pruner, std::function<void()> on_committed,
+            OnCounted on_counted);
 
   // Owes the floor and all snapshots above it. Returns the newest one's sequence number, or 0.
   std::uint64_t owe_newest(Cause cause);
@@ -63,6 +68,8 @@ class Persister {
   void give_up_superseded();
   // Takes the newest checkpoint that was found on disk when the run was opened.
   void set_durable(const SnapshotHeader& header) { durable_ = header; }
+  // Puts the newest durable step on the trainer's control page.
+  void publish_durable() const;
   // Whether an exiting daemon is to upload the checkpoints that it still waits for.
   void set_uploads_at_exit(bool uploads) { exit_.uploads_commit = uploads; }
 
@@ -115,6 +122,7 @@ class Persister {
   const TrainerLink& trainer_;
   Pruner& pruner_;
   std::function<void()> on_committed_;
+  OnCounted on_counted_;
   ExitPlan exit_;
   Committers committers_;
 

@@ -28,6 +28,8 @@ class LeaseKeeper {
   void take_back(std::shared_ptr<RunLease> lease, Work first, Completion completion);
   // For the requests of a trainer that has the run open. Throws when too much is queued.
   void submit(LeaseWork work, Completion completion);
+  // For work that needs no lease, but must keep its order with what does.
+  void queue(Work work, Completion completion) { strand_.push(std::move(work), std::move(completion)); }
   // Calls back once all that is queued by now has run.
   void after_queued(std::function<void()> done);
 

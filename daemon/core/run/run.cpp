@@ -26,9 +26,14 @@ Run::Run(const Services& services, DiskShare& share, std::uint64_t ring_key, Dir
       mirror_(services, target_, pruner_),
       transfers_(services, target_, trainer_),
       scrubber_(services, target_, [this] { mirror_.wake(); }),  // which mends damage from the remote
-      persister_(services, share, ring_, target_, trainer_, pruner_, [this] { mirror_.wake(); }),
+      persister_(
+          services, share, ring_, target_, trainer_, pruner_, [this] { mirror_.wake(); },
+          [this](const SnapshotHeader& header, const Journal::Writes& commit) {
+            journal_.on_commit(header, commit);
+          }),
       timer_(services, ring_, target_, trainer_, persister_),
       lease_(services, target_, trainer_, persister_),
+      journal_(services, target_, trainer_, lease_),
       ring_keeper_(services, ring_key, directory, ring_, target_, trainer_) {}
 
 void Run::attach(Opening opening, const Reply& reply) {
@@ -90,6 +95,7 @@ void Run::on_claimed(Opening& opening, const RunClaim& claim, const Reply& reply
 
   std::vector<Fd> fds = ring_.descriptors();
   fds.insert(fds.begin(), trainer_.finish_opening());
+  persister_.publish_durable();
   timer_.restart(claim.exposure);
   const Config& config = opening.config;
   reply(protocol::Opened{claim.attempt, config.client, claim.changed_settings, mirror_.is_on(),
@@ -174,6 +180,7 @@ void Run::resume_mirror() {
 
 void Run::detach(bool crashed) {
   if (trainer_.is_open()) log::info(label(), crashed ? ": the trainer is gone" : ": closed");
+  journal_.write_now();
   trainer_.end(crashed);
   ring_.abandon_captures();
   mirror_.cancel_fetch();
@@ -203,6 +210,7 @@ void Run::handle(const protocol::Body& request, const Reply& reply) {
   if (const auto* asked = std::get_if<Flush>(&request)) return flush(*asked, reply);
   if (const auto* asked = std::get_if<Begin>(&request)) return begin(*asked, reply);
   if (const auto* asked = std::get_if<Damaged>(&request)) return record_damage(*asked, reply);
+  if (const auto* asked = std::get_if<NoteTroubles>(&request)) return record_troubles(*asked, reply);
   if (const auto* asked = std::get_if<Fetch>(&request)) return mirror_.fetch(*asked, reply);
   if (const auto* asked = std::get_if<Upload>(&request)) return upload(*asked, reply);
   if (const auto* asked = std::get_if<Transfer>(&request)) return transfers_.start(*asked, reply);
@@ -221,6 +229,7 @@ void Run::flush(const protocol::Flush& request, const Reply& reply) {
 
 void Run::begin(const protocol::Begin& request, const Reply& reply) {
   const auto attempt = std::make_shared<protocol::AttemptKey>();
+  if (request.after_attempt != 0) journal_.write_now();
   lease_.submit(
       [request, attempt, deleter = pruner_.deleter_of(trainer_.attempt().number),
        wall_s = services_.wall_s](RunLease& lease) {
@@ -248,6 +257,12 @@ void Run::record_damage(const protocol::Damaged& request, const Reply& reply) {
         for (const std::string& pack : request.packs) mark_damaged(*disk, pack);
       },
       [reply](const std::exception_ptr& error) { reply.done_or(error); });
+}
+
+void Run::record_troubles(const protocol::NoteTroubles& request, const Reply& reply) {
+  request.troubles.validate();
+  lease_.submit([request](RunLease& lease) { lease.record(request.troubles); },
+                [reply](const std::exception_ptr& error) { reply.done_or(error); });
 }
 
 void Run::upload(const protocol::Upload& request, const Reply& reply) {
@@ -356,6 +371,7 @@ void Run::advance(bool exiting) {
   if (ring_keeper_.is_kept_for_uploads() && !mirror_.owes() && !exiting && ring_.is_empty()) keep_ring();
   if (must_keep_ring_) keep_ring();
   if (persister_.take_lease_loss()) lease_.renew_soon();
+  journal_.advance(exiting);
   lease_.advance(exiting);
 }
 

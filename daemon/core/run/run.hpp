@@ -10,6 +10,7 @@
 #include "daemon/core/base/trainer_link.hpp"
 #include "daemon/core/commit/persister.hpp"
 #include "daemon/core/run/claim.hpp"
+#include "daemon/core/run/journal_keeper.hpp"
 #include "daemon/core/run/lease_keeper.hpp"
 #include "daemon/core/run/opening.hpp"
 #include "daemon/core/run/persist_timer.hpp"
@@ -131,6 +132,7 @@ class Run {
   void flush(const protocol::Flush& request, const Reply& reply);
   void begin(const protocol::Begin& request, const Reply& reply);
   void record_damage(const protocol::Damaged& request, const Reply& reply);
+  void record_troubles(const protocol::NoteTroubles& request, const Reply& reply);
   void upload(const protocol::Upload& request, const Reply& reply);
   void close(const protocol::Close& request, const Reply& reply);
 
@@ -149,6 +151,7 @@ class Run {
   Persister persister_;
   PersistTimer timer_;
   LeaseKeeper lease_;
+  JournalKeeper journal_;
   RingKeeper ring_keeper_;
 };
 

@@ -166,7 +166,8 @@ void RunLease::begin(const protocol::Begin& request, double now) {
   } else {
     lease_->set_parent(request.parent);
   }
-  update_run_file([this](RunFile& run) {
+  update_run_file([&](RunFile& run) {
+    if (request.after_attempt == 0) run.troubles.end_before(number);
     if (!request_.run_id.empty()) run.id = request_.run_id;
     if (Value settings = from_json(request_.settings); !settings.is(Value::Kind::none))
       run.settings = std::move(settings);
@@ -207,6 +208,10 @@ void RunLease::renew(Attempt::State state, const std::set<std::uint32_t>& awaite
 
 void RunLease::finish(const CheckpointId& last) {
   update_run_file([&last](RunFile& run) { run.finished_at = last; });
+}
+
+void RunLease::record(const Troubles& troubles) {
+  update_run_file([&troubles](RunFile& run) { run.troubles = troubles; });
 }
 
 void RunLease::update_run_file(const std::function<void(RunFile&)>& change) {

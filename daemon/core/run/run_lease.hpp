@@ -40,6 +40,7 @@ class RunLease {
   void renew(Attempt::State state, const std::set<std::uint32_t>& awaited_attempts, std::uint64_t progress,
              double now);
   void finish(const CheckpointId& last);
+  void record(const Troubles& troubles);
 
   [[nodiscard]] protocol::AttemptKey attempt() const;
   [[nodiscard]] std::vector<std::string> changed_settings() const;
