@@ -27,6 +27,7 @@ void StepLog::add_step(std::int64_t step, double now) {
   }
   totals.last_step = step;
   totals.last_step_at = now;
+  totals.stall_before_last_step_s = totals.stall_s;
   const auto offset = static_cast<std::uint64_t>(step - totals.first_step);
   for (; offset >> span_bits >= kSpans; ++span_bits) {
     for (std::size_t i = 1; i < kSpans; ++i) spans[i / 2].add(std::exchange(spans[i], {}));

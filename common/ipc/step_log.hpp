@@ -27,11 +27,13 @@ struct StepTotals {
   std::uint64_t saves = 0;  // with those that were skipped
   std::uint64_t skips = 0;
   double stall_s = 0;  // that the training thread spent in `save`, `fence`, `wait` and `flush`
+  double stall_before_last_step_s = 0;  // the part of that before `last_step_at`
   double longest_stall_s = 0;
   std::uint64_t alarms = 0;
   std::int64_t rolled_back_to = -1;  // the step, if it ended with a rollback
   CKPTD_FIELDS(attempt, began_at, restored, restored_from, restore_s, first_step, last_step, first_step_at,
-               last_step_at, saves, skips, stall_s, longest_stall_s, alarms, rolled_back_to)
+               last_step_at, saves, skips, stall_s, stall_before_last_step_s, longest_stall_s, alarms,
+               rolled_back_to)
 };
 
 // Some steps in a row. Each span is one step until there are too many, and then neighbours are joined.

@@ -26,7 +26,7 @@ bool is_possible(const StepTotals& totals) {
   return totals.restored_from <= static_cast<std::uint8_t>(Source::peer) && totals.restored.step >= 0 &&
          totals.first_step >= -1 && totals.first_step <= totals.last_step && totals.rolled_back_to >= -1 &&
          are_times({totals.began_at, totals.restore_s, totals.first_step_at, totals.last_step_at,
-                    totals.stall_s, totals.longest_stall_s});
+                    totals.stall_s, totals.stall_before_last_step_s, totals.longest_stall_s});
 }
 
 bool is_possible(const StepSpan& span, std::int64_t after_step) {
