@@ -37,14 +37,14 @@ def _close_forgotten(client: _native.Client, among_ranks: bool) -> None:
 
 
 class Save:
-    """One captured snapshot, or one that was skipped."""
+    """What `Checkpointer.save` returns: a handle on one snapshot."""
 
     def __init__(self, native: _native.Save) -> None:
         self._native = native
 
     @property
     def skipped(self) -> bool:
-        """Whether the ring had no room for it."""
+        """Whether nothing was captured, because the ring had no room. Never true with `persist=True`."""
         return self._native.skipped
 
     @property
@@ -56,23 +56,33 @@ class Save:
         return self._native.alarms
 
     def wait(self, timeout: float | None = None) -> CheckpointInfo:
-        """Makes the snapshot durable. Sure to work with `persist=True` or before the next `save`.
+        """Has this snapshot written to disk, waits until it is durable, and returns its `CheckpointInfo`.
 
-        Raises when the snapshot was skipped or has been replaced.
+        Call it before the next `save`, or save with `persist=True`: otherwise a newer snapshot may have
+        replaced this one, and it raises. So it does for a skipped snapshot, and after `timeout` seconds.
         """
         return info_from(self._native.wait(timeout))
 
 
 class Checkpointer:
-    """Opens a run, and starts a daemon if none runs. Reopening a run in one process closes the older handle.
+    """An open run, to which a training job saves and from which it resumes. Use it in a `with` block.
 
-    `config` is a TOML file or a dict of the same shape. `settings` are recorded, and a resume under different
-    ones warns. `fresh` allows saving into a run that holds checkpoints without restoring first.
-    `allow_pickle` pickles the values that ckptd does not know, and unpickles them, which runs code from the
-    checkpoint.
+    It creates the run if need be, and starts a daemon if none is running. A run that another live job has
+    open is refused. Opening it again in the same process closes the older handle.
 
-    All ranks of a job open, save, restore, ask `should_checkpoint` and finish together. `group` is the
-    torch.distributed process group that does, if that is not all of them.
+    - `directory`: where the run's checkpoints are kept.
+    - `config`: a TOML file, or a dict of the same shape, such as `{"retention": {"keep_last": 3}}`.
+    - `run_id`: the run's name. It must be given if the config has a remote.
+    - `settings`: hyper-parameters to record. A resume with other settings warns, and says what differs.
+    - `fresh`: allows saving into a run that has checkpoints without restoring first. They stay until
+      retention removes them.
+    - `rank`, `world_size`: found by themselves under torch.distributed and JAX. Pass `world_size=1` to save
+      from one rank alone.
+    - `group`: the torch.distributed process group that saves, if that is not all ranks.
+    - `allow_pickle`: pickles values of types that ckptd does not know, and unpickles them at a restore.
+      Unpickling runs code from the checkpoint.
+
+    All ranks open the run together, and call `save`, `restore`, `should_checkpoint` and `finish` together.
     """
 
     def __init__(
@@ -122,10 +132,16 @@ class Checkpointer:
         metadata: Any = None,
         persist: bool = False,
     ) -> Save:
-        """Captures `state`, which may change as soon as this returns.
+        """Takes a snapshot of `state`: copies it into shared memory, where it outlives this process.
 
-        The policy decides whether it goes to disk; `persist` demands it. If an earlier write has failed, that
-        is raised from here, after the capture.
+        The state may change as soon as this returns. The policy decides whether the snapshot is also written
+        to disk. If an earlier write has failed, its error is raised here, after the copy.
+
+        - `step`: the training step that has just been completed.
+        - `state`: usually a dict of the model, the optimizer and whatever else a resume needs.
+        - `metrics`: numbers, lists of numbers or tensors, by name. "loss" ranks checkpoints, and is watched.
+        - `metadata`: anything JSON-like, to be kept with the checkpoint.
+        - `persist`: demands that this snapshot is written. It does not wait for that: `Save.wait` does.
         """
         step, reading = whole_number(step, "step"), Reading(metrics)
         self._observe_arrivals()
@@ -153,9 +169,9 @@ class Checkpointer:
         self._client.fence()
 
     def reserve(self, state: Any) -> None:
-        """Has the ring made in the background, so that the first `save` is as quick as later ones.
+        """Prepares the shared memory in the background, so that the first `save` is as quick as later ones.
 
-        `restore(state)` does the same. Warns if the memory budget holds fewer snapshots than ring.slots.
+        `restore(state)` does the same. Warns if the memory budget holds fewer snapshots than `ring.slots`.
         """
         with_warnings(self._client.reserve, state, self._packer(state))
 
@@ -171,11 +187,15 @@ class Checkpointer:
     def restore(
         self, into: Any = None, *, step: Step = None, keys: Iterable[str] | None = None, strict: bool = True
     ) -> Restored | None:
-        """The newest whole state, from its fastest source, or None when the run holds nothing.
+        """Loads the newest whole state, from memory if it can. Returns None if the run is new.
 
-        Fills `into` in place, or builds a new tree. `step` is a number, a CheckpointInfo, "best" or
-        "healthy". `keys` lists path prefixes such as "model/lm_head". If keys, shapes or dtypes differ, it
-        raises StateMismatch before anything is changed; with `strict=False` it warns and loads the rest.
+        - `into`: the state to fill in place, as it is passed to `save`. Without it, a new tree is built.
+        - `step`: a number, a `CheckpointInfo`, "best" or "healthy", in place of the newest.
+        - `keys`: path prefixes such as `["model/lm_head"]`, to read only those parts.
+        - `strict`: if keys, shapes or dtypes differ, `StateMismatch` is raised before anything is changed.
+          With False, it warns and loads the rest.
+
+        If the newest checkpoint is damaged and no step was named, it warns and takes the one before.
         """
         request = Request(into, step, keys, strict, self._allow_pickle, self._place)
         result = with_warnings(self._client.restore, request)
@@ -210,7 +230,11 @@ class Checkpointer:
         return self._client.stats()
 
     def should_checkpoint(self, step: int, metrics: Mapping[str, Any] | None = None) -> bool:
-        """Whether a snapshot is worth taking now. Metrics that are on a GPU count once they have arrived."""
+        """Whether a snapshot is worth taking now, for loops in which one at every step would cost too much.
+
+        It is true when the schedule, the timer or an alarm wants this step, or when another snapshot fits
+        into `policy.overhead`. Metrics that are on a GPU count in a later call, once they have arrived.
+        """
         step, reading = whole_number(step, "step"), Reading(metrics)
         if reading.has_late:
             self._late.append((step, reading))
@@ -223,6 +247,7 @@ class Checkpointer:
             self._client.observe(step, reading.late())
 
     def latest(self) -> CheckpointInfo | None:
+        """The newest durable checkpoint, or None if there is none."""
         native = self._client.latest()
         return info_from(native) if native else None
 
@@ -231,16 +256,25 @@ class Checkpointer:
         return [info_from(native) for native in self._client.history()]
 
     def flush(self, timeout: float | None = None) -> None:
-        """Waits for every write that is under way or owed, and for the newest snapshot's peer copies."""
+        """Waits until all that was due to be written is durable, and retention has run.
+
+        It also waits for the newest snapshot's copies on other nodes. It raises after `timeout` seconds.
+        """
         with_warnings(self._client.flush, timeout)
 
     def close(self) -> None:
-        """Makes the newest snapshot durable, waits for any upload, and raises any error not raised yet."""
+        """Makes the newest snapshot durable, waits for any upload, and lets other jobs open the run.
+
+        It raises any error that has not been raised yet. Leaving the `with` block calls it.
+        """
         # In a `finally` or an `except`, the cause may be a rank that is lost.
         with_warnings(self._client.close, False, alone=isinstance(sys.exc_info()[1], Exception))
 
     def finish(self, step: int | None = None, state: Any = None) -> RunOutput:
-        """Persists the final state, or else the newest snapshot, closes the run and marks it finished."""
+        """Ends the training: makes the final state durable, closes the run and marks it as finished.
+
+        Without arguments, the newest snapshot is the final state.
+        """
         if (step is None) != (state is None):
             raise Error("finish takes both the final step and the final state, or neither")
         if step is not None:

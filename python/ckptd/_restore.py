@@ -19,13 +19,20 @@ _Source = Literal["memory", "peer", "disk", "remote"]
 
 @dataclass(frozen=True)
 class Restored:
+    """A state that has been loaded, and where it came from.
+
+    - `state`: `into` itself, unless that is immutable. Without `into`, a new tree.
+    - `step`: the step at which it was saved. Training goes on with the next.
+    - `source`: "memory", "peer" (another rank's memory, or a copy on another node), "disk" or "remote".
+    - `info`: its `CheckpointInfo`, with the metrics and the metadata.
+    - `differences`: what a restore with `strict=False` left out.
+    """
+
     state: Any
-    """`into` itself, unless that is immutable; without `into`, a new tree."""
     step: int
     source: _Source
     info: CheckpointInfo
     differences: list[str]
-    """What a restore with `strict=False` left out."""
 
 
 class Request:
@@ -95,10 +102,13 @@ def load(
     rank: int | None = None,
     world_size: int | None = None,
 ) -> Restored:
-    """Like `Checkpointer.restore`, from disk alone: no daemon, read-only, and safe beside a live job.
+    """Loads a checkpoint from disk. It needs no daemon, writes nothing, and is safe beside a live job.
 
-    Raises when nothing is there. It calls no other rank, and a new tree has each sharded tensor whole. `rank`
-    says whose per-rank values to take; by default they are this process's, if its job has the saved size.
+    Use it to evaluate or inspect a run, and `Checkpointer.restore` to resume one. `into`, `step`, `keys` and
+    `strict` are as there, but it raises if the run has no checkpoint.
+
+    It talks to no other rank, and a new tree has each sharded tensor whole. `rank` says whose per-rank values
+    to take. By default they are this process's, if its job has as many ranks as the one that saved.
     """
     request = Request(into, step, keys, strict, allow_pickle, place_of_reader(rank, world_size))
     return request.complete(with_warnings(_native.load, os.fsencode(directory), request))

@@ -1,5 +1,7 @@
 """The reference pages say what the code says."""
 
+import ast
+import dataclasses
 import functools
 import re
 import runpy
@@ -18,6 +20,16 @@ def reference():
 
 def test_the_api_page_is_current(reference):
     assert reference["PAGE"].read_text() == reference["page"](), "run scripts/api_reference.py"
+
+
+def test_every_public_name_and_field_is_described(reference):
+    missing = []
+    for name, value in reference["entries"]():
+        text = ast.get_docstring(reference["definition"](value)) or ""
+        fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
+        missing += [name] * (not text)
+        missing += [f"{name}.{field.name}" for field in fields if f"`{field.name}`" not in text]
+    assert not missing
 
 
 @functools.cache
@@ -52,3 +64,12 @@ def test_operations_lists_every_verb():
     listed = re.findall(r"`([a-z-]+)", "".join(re.findall(r"^\| (`.*?) \| ", page, re.MULTILINE)))
     assert "ls" in verbs
     assert set(verbs) - set(listed) == set()
+
+
+def test_each_config_in_the_manual_is_valid(tmp_path):
+    tokens = [token for page in ROOT.glob("docs/*.md") for token in manual.parse(page)]
+    configs = [token.content for token in tokens if token.info == "toml"]
+    assert configs
+    for config in configs:
+        (tmp_path / "shown.toml").write_text(config)
+        ckpt("config", tmp_path / "shown.toml")
