@@ -51,6 +51,7 @@ Lineage lineage_of(Disk& disk, const CheckpointId& last, std::size_t count) {
   std::size_t temporary = 0;
   std::size_t abandoned = 0;
   std::vector<std::string> unhealthy;
+  std::vector<std::string> spoiled;
   std::vector<CheckpointId> ids = list_checkpoints_of_node(disk);
   std::ranges::reverse(ids);
   for (const CheckpointId& id : ids) {
@@ -66,6 +67,8 @@ Lineage lineage_of(Disk& disk, const CheckpointId& last, std::size_t count) {
       ++temporary;
     } else if (!entry->second.record.healthy) {
       unhealthy.insert(unhealthy.begin(), cat(id.step));
+    } else if (entry->second.standing >= Standing::blamed) {
+      spoiled.insert(spoiled.begin(), cat(id.step));
     } else {
       out.records.push_back(entry->second.record);
     }
@@ -76,6 +79,9 @@ Lineage lineage_of(Disk& disk, const CheckpointId& last, std::size_t count) {
   if (temporary > 0) passed.push_back(cat(temporary, " temporary"));
   if (!unhealthy.empty())
     passed.push_back(cat(unhealthy.size(), " unhealthy (step ", join(unhealthy, ", "), ')'));
+  if (!spoiled.empty())
+    passed.push_back(
+        cat(spoiled.size(), " blamed for an alarm or rolled back (step ", join(spoiled, ", "), ')'));
   if (abandoned > 0) {
     const auto first = ancestry.first_attempt();
     passed.push_back(cat(abandoned, " that step ", last.step, " does not descend from",

@@ -207,6 +207,16 @@ def test_a_mean_follows_the_history_that_led_to_the_step(run, file, tmp_path):
     assert "(attempt 4 resumed nothing)" in ckpt("export", run, file, "--average", 2, status=1).stderr
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_mean_passes_over_the_step_that_caused_a_spike_and_what_a_rollback_left(run, file):
+    with ckptd.Checkpointer(run, config={"retention": {"keep_last": 100}}) as checkpointer:
+        for step, state in numbered(*range(1, 21)).items():
+            checkpointer.save(step, state, metrics={"loss": 99.0 if step == 20 else 1.0}, persist=True).wait()
+        assert (1, 19) not in averaged_steps(run, file, "--average", 3)
+        assert checkpointer.rollback(state).step == 18
+    assert averaged_steps(run, file, "--average", 2, "--step", 20) == [(1, 17), (1, 18)]
+
+
 def test_a_mean_goes_across_a_kill_and_passes_over_temporary_and_unhealthy_checkpoints(
     run, file, start_trainer
 ):
