@@ -46,6 +46,7 @@ int pin(const Arguments& arguments);
 int prune(const Arguments& arguments);
 int pull(const Arguments& arguments);
 int push(const Arguments& arguments);
+int report_run(const Arguments& arguments);
 int rm(const Arguments& arguments);
 int run(const Arguments& arguments);
 int runs(const Arguments& arguments);

@@ -119,6 +119,12 @@ class CommandLine {
              show, 0, 1)
         ->add_flag("--graph", arguments_.graph, "List the graph's nodes instead");
     run_verb({"diff", "Compare two checkpoints, tensor by tensor", {"runs/gpt2 1000 latest"}}, diff, 2, 2);
+    run_verb({"report",
+              "Show a run's attempts, and what its crashes, rollbacks and saves cost",
+              {"runs/gpt2", "runs/gpt2 --html report.html"}},
+             report_run)
+        ->add_option("--html", arguments_.file, "Also write it as a page, with the loss over time")
+        ->type_name("FILE");
     run_verb({"verify", "Read and check every byte of every checkpoint", {"runs/gpt2"}}, verify);
     CLI::App* pruning = run_verb({"prune",
                                   "Apply the run's retention, and remove leftovers",

@@ -6,7 +6,7 @@ from programs import ROOT
 
 # Each may include from itself and from those after it.
 FOLDERS = """
-    python/native cli exchange
+    python/native cli/report cli exchange
     libclient/api libclient/follow libclient/capture libclient/restore libclient/peers libclient/ranks
     libclient/session libclient/cuda
     daemon/server daemon/core/node daemon/core/run daemon/core/commit daemon/core/upkeep daemon/core/base
