@@ -54,6 +54,12 @@ double mean_of(const StepSpan& span) {
   return std::isfinite(mean) ? mean : span.loss_max;
 }
 
+// Its first span may have taken hours.
+double first_step_at(const AttemptStory& attempt) {
+  const double at = std::ranges::min(attempt.spans, {}, &StepSpan::last_step_at).last_step_at;
+  return attempt.has_journal() ? std::min(at, attempt.ranks[0].totals.first_step_at) : at;
+}
+
 std::string pixels(double value) { return cat(std::round(value * 10) / 10); }
 
 std::vector<Curve> curves_of(const Story& story) {
@@ -94,7 +100,9 @@ std::vector<double> losses_of(const std::vector<Curve>& curves) {
   std::array<std::vector<double>, 2> losses;
   for (const Curve& curve : curves) {
     for (const StepSpan& span : curve.points) {
-      if (span.losses > 0) losses.at(curve.is_lost ? 1 : 0).push_back(mean_of(span));
+      std::vector<double>& own = losses.at(curve.is_lost ? 1 : 0);
+      // The loss falls fastest at the start, where a mean is far below the first value.
+      if (span.losses > 0) own.push_back(own.empty() ? span.loss_max : mean_of(span));
     }
   }
   if (losses[0].size() < losses[1].size())
@@ -123,11 +131,13 @@ class Chart {
     add_text(kPlotLeft + kPlotWidth / 2, kPlotBottom + 54, "middle", x_name);
   }
 
-  void add_gap(double from, double to, const char* css_class, const std::string& title) {
+  void add_gap(double from, double to, bool is_restart, const std::string& title) {
     if ((to - from) * kPlotWidth < 1) return;
-    svg_ += cat(R"(<rect class="gap )", css_class, R"(" x=")", pixels(kPlotLeft + from * kPlotWidth),
-                R"(" y=")", kPlotTop, R"(" width=")", pixels((to - from) * kPlotWidth), R"(" height=")",
-                kPlotHeight, "\"><title>", escape_html(title), "</title></rect>\n");
+    (is_restart ? has_restart_ : has_stop_) = true;
+    svg_ += cat(R"(<rect class="gap )", is_restart ? "restart" : "lost", R"(" x=")",
+                pixels(kPlotLeft + from * kPlotWidth), R"(" y=")", kPlotTop, R"(" width=")",
+                pixels((to - from) * kPlotWidth), R"(" height=")", kPlotHeight, "\"><title>",
+                escape_html(title), "</title></rect>\n");
   }
 
   void add_curve(const Curve& curve) {
@@ -151,6 +161,9 @@ class Chart {
   [[nodiscard]] bool has(Marker marker) const {
     return std::ranges::any_of(marks_, [marker](const auto& entry) { return entry.first.first == marker; });
   }
+
+  [[nodiscard]] bool has_restart() const { return has_restart_; }
+  [[nodiscard]] bool has_stop() const { return has_stop_; }
 
   [[nodiscard]] std::string finish(std::string_view css_class, std::string_view label) const {
     std::string guides;
@@ -228,6 +241,8 @@ class Chart {
   bool shows_loss_;
   Place place_;
   std::string svg_;
+  bool has_restart_ = false;
+  bool has_stop_ = false;
   std::map<std::pair<Marker, int>, Mark> marks_;
 };
 
@@ -259,10 +274,10 @@ void draw_gaps(Chart& chart, const Story& story, const TimeAxis& axis) {
     if (attempt.spans.empty()) continue;
     if (previous != nullptr) {
       const double from = previous->spans.back().last_step_at;
-      const double to = attempt.spans.front().last_step_at;
+      const double to = first_step_at(attempt);
       const bool is_restart = attempt.times.restart_s > attempt.times.stopped_s && previous->has_journal();
       chart.add_gap(
-          std::max(axis.position(from), drawn_until), axis.position(to), is_restart ? "restart" : "lost",
+          std::max(axis.position(from), drawn_until), axis.position(to), is_restart,
           cat(format_duration(to - from), " between attempts ", previous->number, " and ", attempt.number));
       drawn_until = std::max(drawn_until, axis.position(to));
     }
@@ -271,6 +286,7 @@ void draw_gaps(Chart& chart, const Story& story, const TimeAxis& axis) {
 }
 
 std::string legend_of(const Chart& chart, const std::vector<Curve>& curves, bool shows_loss) {
+  constexpr const char* kBox = "m-7-5h14v10h-14z";
   std::string out;
   const auto add = [&out](const std::string& css_class, const char* shape, const char* name) {
     out += cat(R"(<li><svg viewBox="-8 -8 16 16"><path class=")", css_class, R"(" d="M0 0)", shape,
@@ -282,8 +298,9 @@ std::string legend_of(const Chart& chart, const std::vector<Curve>& curves, bool
     return std::ranges::any_of(curve.points,
                                [](const StepSpan& span) { return span.loss_min < span.loss_max; });
   };
-  if (shows_loss && std::ranges::any_of(curves, has_band))
-    add("band useful", "m-7-5h14v10h-14z", "Lowest to highest");
+  if (shows_loss && std::ranges::any_of(curves, has_band)) add("band useful", kBox, "Lowest to highest");
+  if (chart.has_restart()) add("gap restart", kBox, "Restart");
+  if (chart.has_stop()) add("gap lost", kBox, "Between attempts");
   for (std::size_t index = 0; index < kMarkerStyles.size(); ++index) {
     const MarkerStyle& style = kMarkerStyles.at(index);
     if (chart.has(static_cast<Marker>(index))) add(cat("mark ", style.css_class), style.shape, style.legend);
@@ -301,8 +318,8 @@ std::string loss_charts(const Story& story) {
   std::int64_t high_step = 0;
   for (const AttemptStory& attempt : story.attempts) {
     if (attempt.spans.empty()) continue;
-    const auto [first, last] = std::ranges::minmax(attempt.spans, {}, &StepSpan::last_step_at);
-    busy.push_back({first.last_step_at, last.last_step_at});
+    const StepSpan last = std::ranges::max(attempt.spans, {}, &StepSpan::last_step_at);
+    busy.push_back({first_step_at(attempt), last.last_step_at});
     low_step = std::min(low_step, attempt.first_step.value_or(attempt.spans.front().last_step));
     high_step = std::max(high_step, attempt.spans.back().last_step);
   }

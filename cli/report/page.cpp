@@ -32,7 +32,7 @@ section, dl, footer { margin: 14px 0 0 }
 dl { display: grid; gap: 14px; grid-template-columns: repeat(auto-fit, minmax(170px, 1fr)) }
 dd { margin: 0 }
 dd b { display: block; font-size: 26px; font-weight: 600 }
-small { font-size: 13px }
+small { display: block; font-size: 13px }
 .scroll { overflow-x: auto }
 table { width: 100%; border-collapse: collapse; font-size: 13px; font-variant-numeric: tabular-nums }
 th, td { padding: 5px 14px 5px 0; text-align: left; vertical-align: top; white-space: nowrap }
@@ -50,16 +50,17 @@ td { border-top: 1px solid var(--rule) }
 .legend i { display: inline-block; width: 10px; height: 10px; margin-right: 6px; border-radius: 2px; background: var(--own) }
 .legend svg { width: 16px; height: 16px; margin-right: 5px; vertical-align: -3px }
 #loss h2 { display: inline; margin-right: 16px }
-#loss label { margin-right: 12px; cursor: pointer }
+#loss label { margin: 0 12px 0 3px; cursor: pointer }
 .chart { display: none; width: 100%; min-width: 760px; margin-top: 8px }
+#by-step:checked ~ .legend li:has(.gap) { display: none }
 #by-time:checked ~ * .by-time, #by-step:checked ~ * .by-step { display: block }
 svg text { fill: var(--dim); font-size: 12px }
-.grid { stroke: var(--rule) }
+.grid { fill: none; stroke: var(--rule) }
 .line, .mark { fill: none; stroke: var(--own); stroke-width: 1.8; stroke-linejoin: round; stroke-linecap: round }
 .mark { pointer-events: all }
 .mark.alarm, .mark.beyond { fill: var(--own); stroke-width: 1 }
 .band { fill: var(--own); opacity: .18 }
-.gap { fill: var(--own); opacity: .1 }
+.gap { fill: var(--own); opacity: .12 }
 .guide { stroke: var(--own); opacity: .45; stroke-dasharray: 3 3 }
 </style>
 )";
@@ -87,9 +88,10 @@ std::string table_section(std::string_view id, std::string_view title, const Tab
 
 std::string figures_list(const Story& story) {
   std::string out = "<dl>\n";
-  for (const auto& [name, value, detail] : headline_figures(story)) {
-    out += cat("<div><dt>", name, "</dt><dd><b>", escape_html(value), "</b><small>", escape_html(detail),
-               "</small></dd></div>\n");
+  for (const auto& [name, value, details] : headline_figures(story)) {
+    out += cat("<div><dt>", name, "</dt><dd><b>", escape_html(value), "</b>");
+    for (const std::string& detail : details) out += cat("<small>", escape_html(detail), "</small>");
+    out += "</dd></div>\n";
   }
   return out + "</dl>\n";
 }

@@ -21,8 +21,8 @@ void print_story(const story::Story& run) {
   print_line(cat(run.id.empty() ? run.path : run.id, ": ", story::describe_run(run)));
   print_line("");
   story::Table figures;
-  for (const auto& [name, value, detail] : story::headline_figures(run))
-    figures.push_back({name, value, detail});
+  for (const auto& [name, value, details] : story::headline_figures(run))
+    figures.push_back({name, value, join(details, "; ")});
   print_table(figures);
   print_report_table(story::attempts_table(run));
   print_report_table(story::ranks_table(run));

@@ -206,7 +206,7 @@ class Reader {
          " no journal, as in a copy of a run, an import, or a run of an older ckptd. Only the checkpoints "
          "that are left are shown, and no lost steps, stalls, restarts or alarms are counted there");
     note(empty, " left no step, in a journal or in a checkpoint");
-    note(without_lease_, " no readable attempt.json, which would say how it ended");
+    note(without_lease_, " no readable attempt.json, so the ending is unknown");
     note(without_some_ranks_, " journals of only some ranks");
     note(lost, " lost a node or a daemon, so the last seconds before that may be missing");
     if (holds_shares(disk_))

@@ -10,11 +10,11 @@ namespace ckptd::cli::story {
 // Its first row has the headings. The cells are plain text, and may hold what a user wrote.
 using Table = std::vector<std::vector<std::string>>;
 
-// One headline figure, such as {"Steps lost", "12", "12 done again"}.
+// One headline figure, such as {"Steps lost", "12", {"of 400", "12 done again"}}.
 struct Figure {
   std::string name;
   std::string value;
-  std::string detail;
+  std::vector<std::string> details;
 };
 
 // One of the parts of Times that make up its total.

@@ -80,23 +80,22 @@ std::string describe_run(const Story& story) {
 std::vector<Figure> headline_figures(const Story& story) {
   const Totals& totals = story.totals;
   std::vector<Figure> figures;
+  const auto add = [&figures](const char* name, std::string value, auto... details) {
+    figures.push_back({name, std::move(value), {std::move(details)...}});
+  };
   if (const auto share = totals.useful_share())
-    figures.push_back({"Useful time", format_share(*share), "of " + format_duration(totals.times.total_s())});
+    add("Useful time", format_share(*share), "of " + format_duration(totals.times.total_s()));
   if (totals.journals > 0) {
-    figures.push_back(
-        {"Steps lost", with_commas(totals.steps_lost),
-         cat("of ", with_commas(totals.steps), "; ", with_commas(totals.steps_redone), " done again")});
-    figures.push_back({"Stalls", format_duration(totals.times.stall_s),
-                       cat(counted(totals.saves, "save"),
-                           totals.skips > 0 ? cat(", ", with_commas(totals.skips), " skipped") : "",
-                           "; longest ", format_duration(totals.longest_stall_s))});
-    figures.push_back(
-        {"Restarts", format_duration(totals.times.restart_s),
-         cat(counted(totals.crashes, "crash", "es"), ", ", counted(totals.rollbacks, "rollback"))});
+    add("Steps lost", with_commas(totals.steps_lost), "of " + with_commas(totals.steps),
+        with_commas(totals.steps_redone) + " done again");
+    add("Stalls", format_duration(totals.times.stall_s), "in " + counted(totals.saves, "save"),
+        "longest " + format_duration(totals.longest_stall_s));
+    if (totals.skips > 0) figures.back().details.push_back(counted(totals.skips, "save") + " skipped");
+    add("Restarts", format_duration(totals.times.restart_s), counted(totals.crashes, "crash", "es"),
+        counted(totals.rollbacks, "rollback"));
   }
-  figures.push_back({"Written", format_bytes(totals.writes.written_bytes),
-                     cat(counted(totals.writes.checkpoints, "checkpoint"), "; ",
-                         format_bytes(spared_bytes(totals.writes)), " spared")});
+  add("Written", format_bytes(totals.writes.written_bytes), counted(totals.writes.checkpoints, "checkpoint"),
+      format_bytes(spared_bytes(totals.writes)) + " spared");
   return figures;
 }
 
@@ -127,9 +126,13 @@ Table attempts_table(const Story& story) {
 Table events_table(const Story& story) {
   Table rows{{"Attempt", "Time", "Step", "Event", "What happened"}};
   for (const AttemptStory& attempt : story.attempts) {
+    bool follows_alarm = false;
     for (const auto& [step, time, cause, text] : attempt.events) {
+      // A rollback's reason would repeat the row above.
+      const std::size_t end = follows_alarm && cause == Cause::none ? text.find(", since ") : text.size();
+      follows_alarm = cause != Cause::none;
       rows.push_back({cat(attempt.number), format_time(time), with_commas(step),
-                      cause == Cause::none ? "rollback" : "alarm", shortened(text, 400)});
+                      cause == Cause::none ? "rollback" : "alarm", shortened(text.substr(0, end), 400)});
     }
   }
   return rows;

@@ -122,7 +122,7 @@ def test_the_figures_are_those_of_a_job_with_a_kill_a_rollback_and_stalls(run, s
 
     text = ckpt("report", run).stdout
     assert text.startswith("run: finished at step 60, in 3 attempts\n")
-    assert f"rolled back to step {back}" in text and ("RANK" in text) == (ranks > 1)
+    assert f"rolled back to step {back}\n" in text and ("RANK" in text) == (ranks > 1)
 
 
 def train(run, steps, resume=None, **options):

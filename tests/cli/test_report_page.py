@@ -34,6 +34,9 @@ def show(browser, tmp_path):
         assert [url for url in requests if url != "data:,"] == [page.as_uri()]
         assert browser.events_of("Log.entryAdded") == []  # which a faulty SVG path would add to
         assert browser.each("script, img, iframe, object, a") == []
+        # SVG fills a shape with black unless it is told otherwise.
+        areas = "element.getBBox().width * element.getBBox().height && getComputedStyle(element).fill"
+        assert "rgb(0, 0, 0)" not in browser.each("svg path, svg rect", areas)
 
     return show
 
