@@ -163,8 +163,8 @@ struct TakeSeat {
   CKPTD_FIELDS()
 };
 
-// Asks for another ring of this run, for a restore. Answered with a Done that has its descriptors, or none if
-// this daemon has no such ring.
+// Asks for another ring of this run, for a restore or a follower. Answered with a Done that has its
+// descriptors, or none if this daemon has no such ring.
 struct Borrow {
   std::uint32_t rank = 0;
   std::optional<std::uint64_t> ring;  // from a Holding, in place of the rank
@@ -253,6 +253,26 @@ struct Close {
   CKPTD_FIELDS(finished_at, failed)
 };
 
+// ---- From a follower
+
+// Asks for the newest snapshot that all of the node's ranks have captured. Descriptors: the run's directory.
+// Answered with Offer once there is one, or after `wait_s` with an empty one. It ends the last lease.
+struct Follow {
+  std::string uuid;
+  std::optional<CheckpointId> after;
+  double wait_s = 0;
+  double lease_s = 0;  // for how long the trainer should reuse other slots, if it can
+  // A ring has room for one lease. So after losing one, a follower takes the oldest that others have.
+  bool joins_lease = false;
+  bool is_firm = false;  // see SlotLease
+  CKPTD_FIELDS(uuid, after, wait_s, lease_s, joins_lease, is_firm)
+};
+
+// It has no reply.
+struct EndLease {
+  CKPTD_FIELDS()
+};
+
 // ---- From anyone
 
 // Answered with a Done that holds JSON.
@@ -332,6 +352,23 @@ struct Holdings {
   CKPTD_FIELDS(snapshots)
 };
 
+// One rank's part of an Offer.
+struct OfferedPart {
+  std::uint64_t ring = 0;    // for a Borrow
+  std::uint64_t blocks = 0;  // changes when that ring's slots or segments do
+  std::uint64_t slot = 0;
+  std::uint64_t sequence = 0;
+  CKPTD_FIELDS(ring, blocks, slot, sequence)
+};
+
+struct Offer {
+  CheckpointId id;
+  std::uint64_t nonce = 0;
+  std::vector<OfferedPart> parts;  // by rank
+  bool is_live = false;            // its attempt goes on
+  CKPTD_FIELDS(id, nonce, parts, is_live)
+};
+
 struct Begun {
   AttemptKey attempt;
   CKPTD_FIELDS(attempt)
@@ -380,7 +417,7 @@ struct Goodbye {
 using Body = std::variant<Open, Reserve, Begin, Wake, Flush, Damaged, Remove, Close, Status, Persist, Release,
                           Stop, Done, Failure, Retry, Opened, Begun, Ring, Committed, WriteFailed, Goodbye,
                           Fetch, Upload, Fetched, TakeSeat, Seated, Borrow, Inquire, Introduced, ListHoldings,
-                          Holdings, Forget, Transfer, NoteTroubles>;
+                          Holdings, Forget, Transfer, NoteTroubles, Follow, EndLease, Offer>;
 
 struct Message {
   std::uint64_t request = 0;  // a reply repeats its request's number; events have 0

@@ -21,6 +21,7 @@ struct SlotPage {
   Block::Prefix prefix;
   Contents contents;
   StreamWindow window;
+  SlotLease lease;
 };
 static_assert(sizeof(ChunkRef) == 32 && kCauseCount <= 32);
 static_assert(std::atomic<std::uint64_t>::is_always_lock_free);
@@ -116,7 +117,11 @@ SlotState Slot::state() const { return unpack(prefix().state.load()); }
 
 bool Slot::exchange(const SlotState& expected, const SlotState& desired) {
   std::uint64_t word = pack(expected);
-  return prefix().state.compare_exchange_strong(word, pack(desired));
+  if (!prefix().state.compare_exchange_strong(word, pack(desired))) return false;
+  // It pairs with the fence in `still_holds`. Without it, on Arm, a follower could see the bytes that are
+  // written next before it sees this swap.
+  std::atomic_thread_fence(std::memory_order_release);
+  return true;
 }
 
 bool Slot::owe(std::uint64_t sequence, Cause cause, bool protect) {
@@ -177,6 +182,15 @@ bool Slot::refers_to(const Segment& segment) const {
       std::span(contents.block_ids).first(std::min<std::size_t>(contents.blocks, limits::kSegments));
   return std::ranges::find(ids, segment.id()) != ids.end();
 }
+
+// A sequence number may be used again once its snapshot has been given up, so the header is compared too.
+bool Slot::still_holds(std::uint64_t sequence, const CheckpointId& id, std::uint64_t nonce) const {
+  std::atomic_thread_fence(std::memory_order_acquire);
+  const SnapshotHeader& header = page_of(memory()).contents.header;
+  return state().holds(sequence) && header.id == id && header.nonce == nonce;
+}
+
+SlotLease& Slot::lease() const { return page_of(memory()).lease; }
 
 StreamWindow& Slot::window() const { return page_of(memory()).window; }
 

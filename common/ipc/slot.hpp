@@ -13,6 +13,9 @@
 //   daemon    empty or ready -> retired   before it frees the memory
 //
 // Neither side ever waits on the word, so either may die at any instruction.
+//
+// A follower only reads. It copies a snapshot that may be replaced meanwhile, and asks `still_holds`
+// afterwards.
 
 #include <atomic>
 #include <cstdint>
@@ -61,6 +64,14 @@ struct Snapshot {
   ChunkTable chunks;
 };
 
+// The daemon sets it while followers copy a slot's snapshot. It is only a hint: the trainer reuses that slot
+// last, but never waits or skips for it.
+struct SlotLease {
+  std::atomic<std::uint64_t> sequence;  // or 0
+  // The same number, if the lease should outlast even a snapshot that an alarm may yet want to protect.
+  std::atomic<std::uint64_t> firm_sequence;
+};
+
 class Slot : public Block {
  public:
   // Makes an empty slot for the ring that `ring_key` names. Its pages are not committed yet.
@@ -97,6 +108,11 @@ class Slot : public Block {
   [[nodiscard]] ChunkTable table(const Segments& pool);
   [[nodiscard]] bool refers_to(const Segment& segment) const;
 
+  // Whether all that has been read of that snapshot was read before the slot was reused. It writes nothing.
+  [[nodiscard]] bool still_holds(std::uint64_t sequence, const CheckpointId& id, std::uint64_t nonce) const;
+
+  [[nodiscard]] SlotLease& lease() const;
+
   // Of a streamed snapshot.
   [[nodiscard]] StreamWindow& window() const;
 };
@@ -104,6 +120,11 @@ class Slot : public Block {
 struct SlotView {
   std::shared_ptr<Slot> slot;
   SlotState state;
+
+  [[nodiscard]] bool is_leased() const { return state.holds(slot->lease().sequence); }
+  [[nodiscard]] bool is_firmly_leased() const {
+    return is_leased() && state.holds(slot->lease().firm_sequence);
+  }
 };
 
 // The slots that hold snapshots, oldest first.
@@ -137,6 +158,11 @@ struct ControlPage {
   std::atomic<std::int64_t> safe_step;
   std::atomic<std::uint64_t> log_version;  // odd while `log` is being changed
   StepLog log;
+  // Set by the daemon while a follower waits for the next snapshot.
+  std::atomic<std::uint64_t> is_awaited;
+
+  // For a trainer that has just published a snapshot: whether the daemon wanted to hear of it.
+  bool take_wishes() { return (wants_snapshot.exchange(0) | is_awaited.exchange(0)) != 0; }
 };
 
 inline ControlPage& control_page(const SharedMemory& memory) {

@@ -64,7 +64,7 @@ SharedMemory SharedMemory::create(const std::string& name, std::uint64_t size_by
   return SharedMemory(std::move(fd));
 }
 
-SharedMemory::SharedMemory(Fd fd) : fd_(std::move(fd)) {
+SharedMemory::SharedMemory(Fd fd, Access access) : fd_(std::move(fd)) {
   const struct stat info = stat_of(fd_.get());
   const int seals = ::fcntl(fd_.get(), F_GET_SEALS);
   const auto size = static_cast<std::size_t>(info.st_size);
@@ -74,8 +74,9 @@ SharedMemory::SharedMemory(Fd fd) : fd_(std::move(fd)) {
   inode_ = info.st_ino;
   std::byte* address = reserve_aligned(size);
   try {
-    region_ = std::make_unique<ipc::mapped_region>(Mappable{fd_.get()}, ipc::read_write, 0, size, address,
-                                                   MAP_FIXED);
+    region_ = std::make_unique<ipc::mapped_region>(
+        Mappable{fd_.get()}, access == Access::read_only ? ipc::read_only : ipc::read_write, 0, size, address,
+        MAP_FIXED);
   } catch (const ipc::interprocess_exception& error) {
     ::munmap(address, size);
     throw SystemError(error.get_native_error(), cat("cannot map ", format_bytes(size), " of shared memory"));
@@ -83,6 +84,7 @@ SharedMemory::SharedMemory(Fd fd) : fd_(std::move(fd)) {
   ::madvise(region_->get_address(), size, MADV_DONTFORK);
   ::madvise(region_->get_address(), size, MADV_DONTDUMP);
   ::madvise(region_->get_address(), size, MADV_HUGEPAGE);
+  if (access == Access::read_only) fd_ = Fd();
 }
 
 SharedMemory::SharedMemory(SharedMemory&& other) noexcept = default;

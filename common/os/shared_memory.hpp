@@ -19,8 +19,9 @@ namespace ckptd {
 class SharedMemory {
  public:
   static SharedMemory create(const std::string& name, std::uint64_t size_bytes);
-  // Throws unless `fd` is a sealed memfd of at least one page.
-  explicit SharedMemory(Fd fd);
+  enum class Access : std::uint8_t { read_write, read_only };
+  // Throws unless `fd` is a sealed memfd of at least one page. One that is only read does not stay open.
+  explicit SharedMemory(Fd fd, Access access = Access::read_write);
   SharedMemory(SharedMemory&& other) noexcept;
   ~SharedMemory();
 

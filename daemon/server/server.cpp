@@ -330,7 +330,9 @@ class Server {
     timer_.async_wait([this](const AsioError&) { tick(); });
     if (!accepting_) accept();
     std::erase_if(connections_, [](const auto& connection) { return connection->check(); });
-    if (!connections_.empty() || !node_.is_idle() || !commands_.is_idle()) busy_at_s_ = monotonic_seconds();
+    const bool has_clients = std::ranges::any_of(
+        connections_, [this](const auto& connection) { return !node_.is_follower(*connection); });
+    if (has_clients || !node_.is_idle() || !commands_.is_idle()) busy_at_s_ = monotonic_seconds();
     if (options_.exit_when_idle && monotonic_seconds() - busy_at_s_ > idle_exit_s_) node_.stop(false);
     node_.on_tick();
     after_event_();

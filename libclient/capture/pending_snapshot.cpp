@@ -90,7 +90,7 @@ void PendingSnapshot::publish() {
   for (const ChunkPlace& place : layout_.places)
     copied_bytes += feeder_ || plan_.copies(place.index) ? place.size_bytes : 0;
   control->copied_bytes = copied_bytes;
-  if (control->wants_snapshot.exchange(0) != 0 || published_state_->owed) session_.notify(protocol::Wake{});
+  if (control->take_wishes() || published_state_->owed) session_.notify(protocol::Wake{});
 }
 
 void PendingSnapshot::release() {

@@ -171,7 +171,8 @@ Room::Taken Saver::find_room(Offer& offer, const SaveOptions& options, const Sav
              if (offer.decision.is_skipped) return Patience::gives_up;
              return offer.decision.waits_for_slot ? Patience::waits : Patience::takes_what_is_free;
            },
-       .unshare = [&plan] { return plan.unshare(); }});
+       .unshare = [&plan] { return plan.unshare(); },
+       .alarms_come_late = config_.health.enabled && (agreement_ || extras.late_metrics)});
   if (!room.loan) return room;
   planner_->on_placed();
   if (has_lent_) plan.place_in(room.loan->slot(), layout);

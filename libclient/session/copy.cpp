@@ -80,6 +80,14 @@ std::uint64_t next_offset(std::uint64_t used_bytes, std::uint64_t size_bytes) {
   return round_up(used_bytes, size_bytes >= kLargeBytes ? kBlockBytes : 64);
 }
 
+std::vector<std::uint32_t> indices_set_in(const std::vector<std::atomic<bool>>& flags) {
+  std::vector<std::uint32_t> indices;
+  for (std::uint32_t i = 0; i < flags.size(); ++i) {
+    if (flags[i]) indices.push_back(i);
+  }
+  return indices;
+}
+
 std::vector<std::uint32_t> find_nonfinite(const std::vector<Array>& arrays, const ChunkTable& chunks,
                                           unsigned threads, std::span<const ChunkRef::Known> seen) {
   using Known = ChunkRef::Known;
@@ -95,11 +103,7 @@ std::vector<std::uint32_t> find_nonfinite(const std::vector<Array>& arrays, cons
     if (simd::has_nonfinite(arrays[place.array].dtype, chunks.bytes_of(place.index)))
       found[place.array] = true;
   });
-  std::vector<std::uint32_t> indices;
-  for (std::uint32_t i = 0; i < found.size(); ++i) {
-    if (found[i]) indices.push_back(i);
-  }
-  return indices;
+  return indices_set_in(found);
 }
 
 }  // namespace ckptd

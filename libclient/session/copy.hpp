@@ -2,6 +2,7 @@
 
 // What capturing and restoring share in moving bytes.
 
+#include <atomic>
 #include <functional>
 #include <vector>
 
@@ -31,6 +32,9 @@ unsigned most_workers(unsigned threads);
 // All the device memory that a tensor with gaps touches, brought to the host.
 std::vector<std::byte> download_extent(const Tensor& tensor, const Strided& strided,
                                        double timeout_s = cuda::Copies::kDefaultTimeout_s);
+
+// For flags that threads have set.
+std::vector<std::uint32_t> indices_set_in(const std::vector<std::atomic<bool>>& flags);
 
 // The indices of the arrays that hold a NaN or an infinity, in order.
 // It does not read the chunks that have been `seen`.

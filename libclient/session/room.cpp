@@ -62,6 +62,10 @@ Room::Taken Room::take(Request request) {
     if (Taken taken = try_take(request, streams, missing_bytes); taken.loan) return taken;
     if (session_.grant().streams != streams) continue;
     const SlotUse use = survey_slots(ring.slots);
+    if (missing_bytes > 0 && use.leased > 0) {  // the pool does not grow for a follower
+      use.free.back().slot->exchange(use.free.back().state, {.phase = Phase::empty});
+      continue;
+    }
     const bool is_being_made = missing_bytes > 0 ? !ring.has_whole_pool() : use.taken < ring.grant.slots;
     if (missing_bytes > 0 && !is_being_made && !ring.grant.streams &&
         !std::exchange(has_asked_for_extra, true)) {
@@ -92,7 +96,7 @@ Room::Taken Room::take(Request request) {
 }
 
 Room::Taken Room::try_take(Request& request, bool streams, std::uint64_t& missing_bytes) {
-  Taken taken{SlotLoan::try_acquire(session_.slots(), request.need.slot_bytes)};
+  Taken taken{SlotLoan::try_acquire(session_.slots(), request.need.slot_bytes, request.alarms_come_late)};
   if (!taken.loan) return {};
   // Only now can the daemon retire no segment any more.
   const RingView ring = session_.ring();
@@ -111,6 +115,9 @@ Room::Taken Room::try_take(Request& request, bool streams, std::uint64_t& missin
   missing_bytes = outcome.missing_bytes;
   if (missing_bytes > 0) return {};
   ++generation_;
+  // What only a follower's lease keeps in the pool is no reason to ask for more.
+  if (survey_slots(ring.slots).leased > 0)
+    outcome.used_bytes = std::min(outcome.used_bytes, request.need.least_pool_bytes(ring.grant.slots));
   last_use_.emplace(request.need, outcome.used_bytes);
   return taken;
 }

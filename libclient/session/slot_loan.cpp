@@ -1,6 +1,7 @@
 #include "libclient/session/slot_loan.hpp"
 
 #include <algorithm>
+#include <functional>
 
 namespace ckptd {
 
@@ -24,13 +25,25 @@ SlotUse survey_slots(const std::vector<std::shared_ptr<Slot>>& slots) {
   });
   for (auto* views : {&use.free, &use.kept})
     std::ranges::stable_sort(*views, {}, [](const SlotView& view) { return view.state.sequence; });
+  // The oldest lease goes last, so that one of several slow followers gets to its end.
+  const auto leased =
+      std::stable_partition(use.free.begin(), use.free.end(), std::not_fn(&SlotView::is_leased));
+  std::reverse(leased, use.free.end());
+  use.leased = static_cast<std::size_t>(use.free.end() - leased);
   return use;
 }
 
 std::unique_ptr<SlotLoan> SlotLoan::try_acquire(const std::vector<std::shared_ptr<Slot>>& slots,
-                                                std::uint64_t size_bytes) {
+                                                std::uint64_t size_bytes, bool alarms_come_late) {
   while (true) {
-    const auto views = survey_slots(slots).free;
+    auto views = survey_slots(slots).free;
+    if (alarms_come_late && !views.empty()) {
+      // If this step turns out to have raised an alarm, a rollback needs the newest of them.
+      const auto newest =
+          std::ranges::max_element(views, {}, [](const SlotView& view) { return view.state.sequence; });
+      std::rotate(newest, newest + 1, views.end());
+      std::stable_partition(views.begin(), views.end(), std::not_fn(&SlotView::is_firmly_leased));
+    }
     const auto oldest = std::ranges::find_if(
         views, [size_bytes](const SlotView& view) { return view.slot->capacity() >= size_bytes; });
     if (oldest == views.end()) return nullptr;

@@ -10,6 +10,7 @@ namespace ckptd {
 
 struct SlotUse {
   std::vector<SlotView> free;  // empty, or with a snapshot that nobody needs; oldest first
+  std::size_t leased = 0;      // the number of those that followers are copying, which come last instead
   std::size_t taken = 0;       // the number of those that are busy, hold the floor or are kept
   std::vector<SlotView> kept;  // only for their copies on other nodes; oldest first
   std::optional<SlotView> floor;
@@ -21,8 +22,9 @@ SlotUse survey_slots(const std::vector<std::shared_ptr<Slot>>& slots);
 class SlotLoan {
  public:
   // Takes an empty slot, or else that of the oldest snapshot that nobody needs. Null if there is none.
+  // A leased one comes last, but for the snapshot before the floor if `alarms_come_late`.
   static std::unique_ptr<SlotLoan> try_acquire(const std::vector<std::shared_ptr<Slot>>& slots,
-                                               std::uint64_t size_bytes);
+                                               std::uint64_t size_bytes, bool alarms_come_late = false);
 
   explicit SlotLoan(std::shared_ptr<Slot> slot) : slot_(std::move(slot)) {}
   SlotLoan(const SlotLoan&) = delete;

@@ -9,6 +9,7 @@ from ckptd._core.errors import CorruptCheckpoint, Error, StateMismatch
 from ckptd._core.history import CheckpointInfo, RunHistory
 from ckptd._core.shards import DeviceMesh, DistributedCheckpoint, PerRank, Replicated, Shard, even_split
 from ckptd._exchange.commands import export_checkpoint, import_checkpoint
+from ckptd._follow import follow
 from ckptd._handlers.kinds.global_rng import Rng
 from ckptd._handlers.kinds.graphs import Graph
 from ckptd._handlers.kinds.modules import Trainable
@@ -52,6 +53,7 @@ __all__ = [
     "Trainable",
     "even_split",
     "export_checkpoint",
+    "follow",
     "import_checkpoint",
     "load",
     "register",

@@ -19,6 +19,7 @@
 #include "common/state/tree.hpp"
 #include "libclient/api/open.hpp"
 #include "libclient/api/sweep.hpp"
+#include "libclient/follow/run_follower.hpp"
 #include "libclient/session/opening.hpp"
 #include "python/native/convert.hpp"
 #include "python/native/ranks.hpp"
@@ -84,6 +85,12 @@ class Restore {
   template <class Call>
   nb::object run(Call call) {
     const SmallObjects side_by_side;
+    return wait(call);
+  }
+
+  // For a call that may last long, and so must leave the room for small objects to other threads' saves.
+  template <class Call>
+  nb::object wait(Call call) {
     const std::optional<Restored> restored =
         without_gil([&] { return call(into_ ? &*into_ : nullptr, options_); });
     if (!restored) return nb::none();
@@ -326,6 +333,26 @@ void bind_client(nb::module_& module) {
              "job_timeout_s"_a.none(), "program"_a, Guarded());
 }
 
+void bind_follower(nb::module_& module) {
+  using namespace nb::literals;
+  nb::class_<RunFollower>(module, "Follower")
+      .def(
+          "__init__",
+          [](RunFollower* self, const nb::bytes& directory, std::optional<double> timeout) {
+            without_gil([&, path = text_of(directory)] {
+              new (self) RunFollower(path, timeout_of(timeout), collect_warning, run_signal_handlers);
+            });
+          },
+          "directory"_a, "timeout"_a.none(), Guarded())
+      .def_prop_ro("is_over", &RunFollower::is_over)
+      .def(
+          "try_next",
+          [](RunFollower& self, const nb::object& request) {
+            return Restore(request).wait(std::bind_front(&RunFollower::try_next, &self));
+          },
+          Guarded());
+}
+
 void bind_runs(nb::module_& module) {
   module.def(
       "load",
@@ -379,6 +406,7 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
   nb::set_leak_warnings(false);  // a forked child rightly frees nothing
   nb::register_exception_translator(translate_error);
   bind_client(module);
+  bind_follower(module);
   bind_runs(module);
   bind_layouts(module);
   module.def(

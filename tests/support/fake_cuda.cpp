@@ -402,6 +402,7 @@ CKPTD_API int cuMemcpyHtoDAsync_v2(Address to, const void* from, std::size_t siz
   const std::lock_guard lock(mutex);
   std::byte* bytes = nullptr;
   const int result = std::max(check_device(to, size, bytes), check_host(from, size));
+  tally.uploaded_bytes += size;
   return result != kSuccess ? result : queue_copy(stream, bytes, from, size);
 }
 

@@ -28,6 +28,7 @@ struct Counts {
   std::size_t pinned_ranges = 0;
   std::size_t own_allocations = 0;  // the library's, not yet freed
   std::size_t streams_and_events = 0;
+  std::size_t uploaded_bytes = 0;
   // These count only the thread that called `reset`.
   std::size_t pin_calls = 0;
   std::size_t waits = 0;

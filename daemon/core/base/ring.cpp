@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "common/os/system.hpp"
+#include "store/format/hash.hpp"
 
 namespace ckptd {
 
@@ -22,6 +23,13 @@ std::vector<Fd> Ring::descriptors() const {
   for (const auto& slot : slots_) fds.push_back(duplicate(slot->memory().fd()));
   for (const auto& segment : segments_) fds.push_back(duplicate(segment->memory().fd()));
   return fds;
+}
+
+std::uint64_t Ring::fingerprint() const {
+  Encoder ids;
+  for (const auto& slot : slots_) ids(slot->id());
+  for (const auto& segment : segments_) ids(segment->id());
+  return HashBits()(hash_of(ids.take()));
 }
 
 std::uint64_t Ring::resident_bytes() const {
@@ -62,6 +70,7 @@ void Ring::adopt(std::vector<Fd> blocks) {
     } else if (take(slots_, std::make_shared<Slot>(std::move(memory)), limits::kSlots)) {
       // The last daemon no longer reads it. Whatever it was writing is still owed.
       slots_.back()->update([](SlotState& state) { return std::exchange(state.held, false); });
+      slots_.back()->lease().sequence = 0;
       grant_.slot_bytes = std::max(grant_.slot_bytes, slots_.back()->capacity());
     }
   }

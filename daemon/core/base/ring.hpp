@@ -36,6 +36,8 @@ class Ring {
     return any_owed([](const SlotState& state) { return state.urgent; });
   }
   [[nodiscard]] std::vector<Fd> descriptors() const;
+  // Changes when those do.
+  [[nodiscard]] std::uint64_t fingerprint() const;
   // The number of its slots.
   [[nodiscard]] std::size_t size() const { return slots_.size(); }
   [[nodiscard]] bool is_empty() const { return slots_.empty() && segments_.empty(); }

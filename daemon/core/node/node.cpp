@@ -67,6 +67,7 @@ void Node::dispatch(protocol::Message message, const Reply& reply) {
     apply_config(config, request->config_text, request->config_name, ConfigScope::run);
     return reply(Introduced{services_.node_id, services_.host_id, config.client.peers});
   }
+  if (followers_.handle(message, reply)) return;
   Run* run = runs_.owned_by(*reply.peer);
   if (run != nullptr) runs_.touch(*run);
   if (std::holds_alternative<Wake>(body)) return;  // `advance` follows each event
@@ -116,6 +117,7 @@ void Node::stop_when_persisted(bool force, const Reply& reply) {
 }
 
 void Node::on_gone(const Peer& peer) {
+  followers_.on_gone(peer);
   Run* run = runs_.owned_by(peer);
   if (run == nullptr) return;
   runs_.touch(*run);
@@ -126,6 +128,7 @@ void Node::on_tick() {
   write_progress_ = 0;
   for (const Run* run : runs_.all()) write_progress_ += run->write_progress();
   budget_.expire_rings();
+  followers_.on_tick();
   runs_.touch_next();
   all_are_touched_ = all_are_touched_ || is_stopping();
 }
@@ -145,6 +148,7 @@ void Node::advance_all() {
 }
 
 void Node::advance_runs(const std::vector<Run*>& runs, const std::set<DirectoryId>& paused) {
+  followers_.on_news_of(runs);
   for (Run* run : runs) {
     const bool is_paused = paused.contains(run->directory());
     if (!is_paused) run->advance(is_stopping());

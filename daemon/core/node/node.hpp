@@ -3,6 +3,7 @@
 #include <memory>
 #include <vector>
 
+#include "daemon/core/node/followers.hpp"
 #include "daemon/core/node/memory_budget.hpp"
 #include "daemon/core/node/neighbours.hpp"
 #include "daemon/core/node/opener.hpp"
@@ -29,6 +30,7 @@ class Node {
   void handle(const std::shared_ptr<Peer>& peer, protocol::Message message);
   void on_gone(const Peer& peer);
   [[nodiscard]] bool owns_run(const Peer& peer) const { return runs_.owned_by(peer) != nullptr; }
+  [[nodiscard]] bool is_follower(const Peer& peer) const { return followers_.knows(peer); }
   // The passing of time is an event too, which must come several times a second.
   void on_tick();
   // To be called after each event. It advances only the runs that this concerned, so that an event costs the
@@ -61,6 +63,7 @@ class Node {
   RunOpener opener_{services_, runs_};
   MemoryBudget budget_{services_, runs_};
   Neighbours neighbours_{runs_};
+  Followers followers_{services_, runs_};
   Shutdown shutdown_{runs_};
   WriteScheduler scheduler_{runs_, shutdown_, share_};
   bool all_are_touched_ = false;

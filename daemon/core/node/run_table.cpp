@@ -101,11 +101,11 @@ std::vector<Run*> RunTable::in(const DirectoryId& directory) const {
 }
 
 // A ring that was recovered without its trainer does not know its run's UUID, but its key shows it.
-std::vector<Run*> RunTable::rings_beside(const Run& run) const {
-  std::vector<Run*> found = in(run.directory());
+std::vector<Run*> RunTable::rings_of(const DirectoryId& directory, const std::string& uuid) const {
+  std::vector<Run*> found = in(directory);
   std::erase_if(found, [&](const Run* other) {
-    if (!other->uuid().empty()) return other->uuid() != run.uuid();
-    return key_of(*other) != ring_key_of(run.uuid(), run.directory(), other->request());
+    if (!other->uuid().empty()) return other->uuid() != uuid;
+    return key_of(*other) != ring_key_of(uuid, directory, other->request());
   });
   return found;
 }

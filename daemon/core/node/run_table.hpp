@@ -25,8 +25,11 @@ class RunTable {
   // In a fixed order, in which a job's ranks follow each other.
   [[nodiscard]] std::vector<Run*> all() const;
   [[nodiscard]] std::vector<Run*> in(const DirectoryId& directory) const;
-  // All rings of the same run, with that one and with the copies.
-  [[nodiscard]] std::vector<Run*> rings_beside(const Run& run) const;
+  // All rings of one run, with the copies.
+  [[nodiscard]] std::vector<Run*> rings_of(const DirectoryId& directory, const std::string& uuid) const;
+  [[nodiscard]] std::vector<Run*> rings_beside(const Run& run) const {
+    return rings_of(run.directory(), run.uuid());
+  }
   // Its place in that order.
   [[nodiscard]] std::uint64_t key_of(const Run& run) const { return keys_.at(&run); }
   // Null when it has none.

@@ -76,6 +76,13 @@ class Run {
   [[nodiscard]] const protocol::AttemptKey& attempt() const { return trainer_.attempt(); }
   void seat_trainer(std::shared_ptr<Seat> seat) { trainer_.set_seat(std::move(seat)); }
 
+  // ---- For followers
+
+  // Has the trainer send a Wake after its next snapshot.
+  void await_snapshot() const {
+    if (is_open()) trainer_.control().is_awaited = 1;
+  }
+
   // ---- For the memory budget
 
   [[nodiscard]] const Ring& ring() const { return ring_; }
