@@ -2,6 +2,7 @@
 
 #include "cli/adapter_files.hpp"
 #include "cli/cli.hpp"
+#include "cli/snapshot_export.hpp"
 #include "cli/transfer.hpp"
 #include "exchange/lineage.hpp"
 #include "store/format/files.hpp"
@@ -50,18 +51,8 @@ Value describe_export(std::span<const Record> records, const exchange::Exported&
               {"notes", List(exported.notes.begin(), exported.notes.end())}};
 }
 
-}  // namespace
-
-int export_files(const Arguments& arguments) {
-  const auto disk = open_run(arguments.directory);
-  const std::string name = arguments.checkpoints.empty() ? "latest" : arguments.checkpoints[0];
-  const CheckpointId id = find_checkpoint(*disk, name);
-  const auto& average = arguments.exporting.average;
-  const auto [records, notes] =
-      average ? exchange::lineage_of(*disk, id, *average) : exchange::Lineage{{record_of(*disk, id)}};
+int print_export(const Arguments& arguments, std::span<const Record> records, exchange::Exported exported) {
   const Record& record = records.back();
-  exchange::Exported exported = write_files(*disk, records, arguments.exporting);
-  exported.notes.insert(exported.notes.end(), notes.begin(), notes.end());
   if (!record.healthy) {
     exported.notes.push_back(
         cat("step ", record.id.step,
@@ -80,6 +71,28 @@ int export_files(const Arguments& arguments) {
   for (const auto& [path, what] : exported.left_out) print_line(cat("left out: ", path, " (", what, ')'));
   for (const std::string& note : exported.notes) print_line("note: " + note);
   return 0;
+}
+
+}  // namespace
+
+int export_files(const Arguments& arguments) {
+  const auto disk = open_run(arguments.directory);
+  std::string name = arguments.checkpoints.empty() ? "latest" : arguments.checkpoints[0];
+  const auto& average = arguments.exporting.average;
+  if (name == "newest") {
+    if (average)
+      fail(ErrorCode::invalid_argument,
+           "--average takes the mean of checkpoints, so it cannot end at --step newest. Use --step latest");
+    if (auto snapshot = export_snapshot(*disk, arguments.exporting))
+      return print_export(arguments, {&snapshot->record, 1}, std::move(snapshot->exported));
+    name = "latest";
+  }
+  const CheckpointId id = find_checkpoint(*disk, name);
+  const auto [records, notes] =
+      average ? exchange::lineage_of(*disk, id, *average) : exchange::Lineage{{record_of(*disk, id)}};
+  exchange::Exported exported = write_files(*disk, records, arguments.exporting);
+  exported.notes.insert(exported.notes.end(), notes.begin(), notes.end());
+  return print_export(arguments, records, std::move(exported));
 }
 
 }  // namespace ckptd::cli

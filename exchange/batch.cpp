@@ -4,9 +4,14 @@
 
 namespace ckptd::exchange {
 
+Viewer whole_viewer(std::optional<std::uint32_t> rank, std::uint32_t ranks) {
+  if (rank && *rank >= ranks)
+    fail(ErrorCode::invalid_argument, "--from-rank must be below the checkpoint's number of ranks, ", ranks);
+  return rank ? Viewer{.rank = *rank, .world_size = ranks} : Viewer{};
+}
+
 Assembly open_whole(Disk& disk, const Record& record, std::optional<std::uint32_t> rank) {
-  const std::uint32_t ranks = record.size_of_job();
-  return Assembly::open(disk, record, rank ? Viewer{.rank = *rank, .world_size = ranks} : Viewer{});
+  return Assembly::open(disk, record, whole_viewer(rank, record.size_of_job()));
 }
 
 // Left uninitialised, so that a small checkpoint touches few pages.

@@ -11,7 +11,9 @@
 
 namespace ckptd::exchange {
 
-// With each tensor whole. Values that are one rank's own are those of `rank`, or of the only one there is.
+// Sees each tensor whole. Values that are one rank's own are those of `rank`, or of the only one there is.
+// Throws if a job of that many `ranks` has no such rank.
+Viewer whole_viewer(std::optional<std::uint32_t> rank, std::uint32_t ranks);
 Assembly open_whole(Disk& disk, const Record& record, std::optional<std::uint32_t> rank = {});
 
 // Reads boxes of a checkpoint's tensors into one buffer of fixed size, many with each `Assembly::read`.

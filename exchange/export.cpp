@@ -278,10 +278,6 @@ Exported export_checkpoints(Disk& disk, std::span<const Record> records, const E
   std::vector<Assembly> states;
   states.reserve(records.size());
   for (const Record& record : records) {
-    const std::size_t ranks = record.size_of_job();
-    if (options.from_rank && *options.from_rank >= ranks)
-      fail(ErrorCode::invalid_argument, "--from-rank must be below the checkpoint's number of ranks, ",
-           ranks);
     states.push_back(open_whole(disk, record, options.from_rank));
     on_progress(0, 0);
   }

@@ -99,3 +99,18 @@ def test_no_text_can_drive_the_terminal_or_forge_a_log_line(tmp_path, start_daem
     for output in [*outputs, daemon.log.read_text()]:
         assert "é\\x1b[2J\\u009b\\u202e\\x0aforged" in output
         assert all(line.isprintable() and not line.startswith("forged") for line in output.split("\n"))
+
+
+def test_another_user_who_can_read_the_run_gets_its_checkpoints_and_none_of_its_memory(
+    public, start_daemon, monkeypatch
+):
+    daemon = start_daemon(socket=public / "root.sock", umask=0o022)
+    monkeypatch.setenv("CKPTD_SOCKET", str(daemon.socket))
+    daemon.socket.chmod(0o666)
+    os.chown(daemon.socket, OTHER["user"], -1)  # so that only the daemon's own check is left
+    with ckptd.Checkpointer(public / "run") as checkpointer:
+        checkpointer.save(1, state_at(1)).wait()
+        checkpointer.save(2, state_at(2))
+        command = [public / "ckpt", "export", public / "run", public / "out.safetensors", "--step", "newest"]
+        result = subprocess.run(command, capture_output=True, text=True, **OTHER)
+    assert "exported step 1" in result.stdout and "not user 54321" in result.stderr
