@@ -11,6 +11,7 @@ import torch
 from bench import (
     auto,
     differential,
+    follow,
     growth,
     history,
     memory,
@@ -35,6 +36,7 @@ PARTS = {
     "memory": memory.run,
     "trainer": trainer.run,
     "sharded": sharded.run,
+    "follow": follow.run,
     "small": small.run,
     "history": history.run,
     "growth": growth.run,

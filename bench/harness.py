@@ -20,6 +20,7 @@ from bench.report import Report
 from bench.training import State
 
 ROOT = Path(__file__).parent.parent
+PROCESSES = multiprocessing.get_context("spawn")
 NOISE_ELEMENTS = 2**22
 TENSOR_ELEMENTS = 1_250_000
 
@@ -61,7 +62,7 @@ def timed(action: Callable[[], object]) -> float:
 
 def new_processes(count: int = 1) -> ProcessPoolExecutor:
     """They share no mapping with this one."""
-    return ProcessPoolExecutor(count, mp_context=multiprocessing.get_context("spawn"))
+    return ProcessPoolExecutor(count, mp_context=PROCESSES)
 
 
 def interleave(trials: Mapping[str, Trial], *, rounds: int, warm_up: int = 1) -> dict[str, list[float]]:
