@@ -1,3 +1,4 @@
+#pragma GCC diagnostic ignored "-Wuninitialized"  // GCC 12 warns of its own AVX-512 header
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
