@@ -1,4 +1,7 @@
-"""Kills a training job with SIGKILL, restarts it, and checks that it ends exactly like an unbroken one."""
+"""Kills a training job, restarts it and feeds it a bad batch. It must end exactly like an undisturbed one.
+
+usage: demo.py [REPORT.html]
+"""
 
 import json
 import os
@@ -7,18 +10,22 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import textwrap
 from pathlib import Path
 from typing import Any
 
 STEPS = 80
 KILL_AFTER_STEP = 47
+BAD_STEP = 65
+CKPT = Path(sys.executable).parent / "ckpt"
 
 Event = dict[str, Any]
 
 
-def train(directory: Path, kill_after_step: int | None = None) -> list[Event]:
+def train(directory: Path, *options: str, kill_after_step: int | None = None) -> list[Event]:
     """Runs train.py in a process of its own, and returns what it reported."""
-    command = [sys.executable, str(Path(__file__).with_name("train.py")), str(directory), str(STEPS)]
+    script = str(Path(__file__).with_name("train.py"))
+    command = [sys.executable, script, str(directory), str(STEPS), str(BAD_STEP), *options]
     events = []
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as trainer:
         assert trainer.stdout is not None
@@ -27,6 +34,14 @@ def train(directory: Path, kill_after_step: int | None = None) -> list[Event]:
             events.append(event)
             if event["event"] == "resumed":
                 print(f"   resumed at step {event['step']} from {event['source']}")
+            elif event["event"] == "warning" and not event["text"].startswith("rolled back"):
+                print(
+                    textwrap.fill(
+                        event["text"], 100, initial_indent="   warning: ", subsequent_indent=" " * 12
+                    )
+                )
+            elif event["event"] == "rolled back":
+                print(f"   rolled back to step {event['to']} from {event['source']}, to skip that batch")
             elif event["event"] == "step" and event["step"] == kill_after_step:
                 trainer.kill()
                 print(f"   step {event['step']:3}  SIGKILL")
@@ -37,25 +52,30 @@ def train(directory: Path, kill_after_step: int | None = None) -> list[Event]:
     return events
 
 
-def demonstrate(directory: Path) -> None:
-    print(f"1. An unbroken run: {STEPS} steps of a small transformer, saving every step.")
-    *steps, unbroken = train(directory / "unbroken")
+def demonstrate(directory: Path, page: Path) -> None:
+    print(f"1. An undisturbed run: {STEPS} steps of a small transformer, saving every step.")
+    *steps, unbroken = train(directory / "unbroken", "--skip")
     print("2. The same job, killed.")
     train(directory / "killed", kill_after_step=KILL_AFTER_STEP)
-    print("3. The same command again.")
-    first, *_, restarted = train(directory / "killed")
+    print(f"3. The same command again. The batch of step {BAD_STEP} is noise, which the first run left out.")
+    first, *events, restarted = train(directory / "killed")
 
-    stall_ms = 1e3 * statistics.median(step["stall_s"] for step in steps if not step["skipped"])
+    stall_ms = 1e3 * statistics.median(step["stall_s"] for step in steps if step.get("skipped") is False)
     torch_save_ms = 1e3 * statistics.median(unbroken["torch_save_s"])
     print(f"\nMedian stall per save: ckptd {stall_ms:.1f} ms, torch.save {torch_save_ms:.1f} ms (not synced)")
-    print(f"SHA-256 of the weights, unbroken: {unbroken['weights']}")
-    print(f"SHA-256 of the weights, resumed:  {restarted['weights']}")
+    print(f"SHA-256 of the weights, undisturbed: {unbroken['weights']}")
+    print(f"SHA-256 of the weights, disturbed:   {restarted['weights']}")
     # A job that started over would reach the same weights, and prove nothing.
     if first["event"] != "resumed" or first["step"] < KILL_AFTER_STEP:
         sys.exit(f"FAILED: the job did not resume from step {KILL_AFTER_STEP}.")
+    if [event["step"] for event in events if event["event"] == "rolled back"] != [BAD_STEP]:
+        sys.exit(f"FAILED: the job did not roll back from step {BAD_STEP}, and from no other.")
     if restarted["weights"] != unbroken["weights"]:
         sys.exit("FAILED: the final weights differ.")
     print("The final weights are equal, bit for bit.")
+
+    print("\n4. What happened, as `ckpt report` tells it.", flush=True)
+    subprocess.run([CKPT, "report", directory / "killed", "--html", page], check=True)
 
 
 def main() -> None:
@@ -64,10 +84,10 @@ def main() -> None:
         socket = Path(directory) / "socket"
         os.environ["CKPTD_SOCKET"] = str(socket)
         try:
-            demonstrate(Path(directory))
+            demonstrate(Path(directory), Path(sys.argv[1] if sys.argv[1:] else "demo-report.html"))
         finally:
             if socket.exists():
-                subprocess.run([Path(sys.executable).parent / "ckpt", "stop"], check=True)
+                subprocess.run([CKPT, "stop"], check=True)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,15 @@
 """An ordinary training loop that saves every step with ckptd. It reports in lines of JSON.
 
-usage: train.py RUN_DIRECTORY STEPS
+usage: train.py RUN_DIRECTORY STEPS BAD_STEP [--skip]
+
+The batch of BAD_STEP is noise. The loop finds that out by itself, unless --skip tells it beforehand.
 """
 
 import hashlib
 import json
 import sys
 import time
+import warnings
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -18,7 +21,7 @@ from torch.nn import functional
 BATCH = 4
 
 
-def train(directory: Path, steps: int) -> None:
+def train(directory: Path, steps: int, bad_step: int, skipped: list[int]) -> None:
     # With one thread, sums are added in the same order in every run, and the daemon has a core.
     torch.set_num_threads(1)
     torch.manual_seed(0)
@@ -32,12 +35,20 @@ def train(directory: Path, steps: int) -> None:
         resumed = ckpt.restore(state)
         if resumed:
             report(event="resumed", step=resumed.step, source=resumed.source)
-        for step in range(resumed.step + 1 if resumed else 1, steps + 1):
-            loss = train_step(model, optimizer, text)
+        step = resumed.step if resumed else 0
+        while (step := step + 1) <= steps:
+            if step in skipped:
+                continue
+            loss = train_step(model, optimizer, torch.randint_like(text, 256) if step == bad_step else text)
             start = time.perf_counter()
             save = ckpt.save(step, state, metrics={"loss": loss})
             stall_s = time.perf_counter() - start
             report(event="step", step=step, loss=loss, stall_s=stall_s, skipped=save.skipped)
+            if save.alarms:
+                skipped.append(step)
+                restored = ckpt.rollback(state)
+                report(event="rolled back", step=step, loss=loss, to=restored.step, source=restored.source)
+                step = restored.step
         ckpt.finish(steps, state)
 
     plain = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
@@ -72,4 +83,6 @@ def report(**fields: object) -> None:
 
 
 if __name__ == "__main__":
-    train(Path(sys.argv[1]), int(sys.argv[2]))
+    warnings.showwarning = lambda message, *_: report(event="warning", text=str(message))
+    bad = int(sys.argv[3])
+    train(Path(sys.argv[1]), int(sys.argv[2]), bad, [bad] if "--skip" in sys.argv else [])

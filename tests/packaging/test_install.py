@@ -66,5 +66,8 @@ def test_an_install_from_source_without_a_compiler_still_looks_for_the_rest(tmp_
     assert set(named) - {"python3-dev"} == {"g++", "pkg-config", *needed}
 
 
-def test_the_demo_resumes_from_memory():
-    assert "memory" in subprocess.check_output([sys.executable, ROOT / "examples/demo/demo.py"], text=True)
+def test_the_demo_resumes_and_rolls_back_from_memory_and_writes_its_report(tmp_path):
+    page = tmp_path / "report.html"
+    printed = subprocess.check_output([sys.executable, ROOT / "examples/demo/demo.py", page], text=True)
+    assert re.search("resumed at step 4. from memory.*rolled back to step 6. from memory", printed, re.DOTALL)
+    assert "spike" in page.read_text()
