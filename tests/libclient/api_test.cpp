@@ -405,6 +405,31 @@ TEST_CASE_METHOD(Daemon, "C saves a state and loads it into an empty one", "[c]"
   std::free(json);
 }
 
+TEST_CASE_METHOD(Daemon, "C hears of a spike, rolls back and reads its figures", "[c]") {
+  const CState state;
+  ckptd_run* handle = nullptr;
+  REQUIRE(ckptd_open(run.c_str(), nullptr, &handle) == CKPTD_OK);
+  for (std::int64_t step = 1; step <= 20; ++step) {
+    const ckptd_save_options options{sizeof options, step < 20 ? R"({"loss": 2})" : R"({"loss": 50})"};
+    REQUIRE(ckptd_state_set_int(state, "step", step) == CKPTD_OK);
+    REQUIRE(ckptd_flush(handle, -1) == CKPTD_OK);  // so that no save is skipped
+    REQUIRE(ckptd_save(handle, step, state, &options, nullptr) == CKPTD_OK);
+    CHECK(std::string(ckptd_last_alarms()) == (step < 20 ? "" : "loss_spike"));
+  }
+  ckptd_restored restored{sizeof restored};
+  std::int64_t step = 0;
+  REQUIRE(ckptd_rollback(handle, state, &restored) == CKPTD_OK);
+  REQUIRE(ckptd_state_get_int(state, "step", &step) == CKPTD_OK);
+  CHECK((restored.found == 1 && restored.step == 18 && step == 18));
+
+  char* json = nullptr;
+  REQUIRE(ckptd_stats(handle, &json) == CKPTD_OK);
+  const Value stats = from_json(json);
+  std::free(json);
+  CHECK((stats.at("saves").as_real() == 20 && stats.at("rollbacks").as_real() == 1));
+  CHECK(ckptd_close(handle) == CKPTD_OK);
+}
+
 TEST_CASE_METHOD(Daemon, "C gets a status and a message, never an exception", "[c]") {
   const auto says = [](ckptd_status got, ckptd_status expected, const char* text) {
     UNSCOPED_INFO(got << ": " << ckptd_last_error());

@@ -182,15 +182,25 @@ def use_hooks_and_objects(folder):
         other.accelerator.prepare(nn.Linear(1, 1))
 
 
+class Tracker(accelerate.tracking.GeneralTracker):
+    name, requires_logging_directory, tracker = "test", False, None
+
+    def log(self, values, step=None):
+        self.logged = values
+
+
 @on_rank
 def save_in_other_ways(folder):
-    job = Job(folder, "ddp", automatic=False)
+    job, tracker = Job(folder, "ddp", automatic=False), Tracker()
+    job.accelerator.trackers.append(tracker)
     for step in range(1, 5):
         job.train(step).accelerator.save_state(f"{folder}/each/{step}/state")
         job.accelerator.save_state(f"{folder}/moved/new")
         shutil.rmtree(f"{folder}/moved/last", ignore_errors=True)
         os.rename(f"{folder}/moved/new", f"{folder}/moved/last")
     assert len(open_runs.find_all()) == 2
+    job.accelerator.log({"loss": 1}, step=4)
+    assert (tracker.logged["ckptd/saves"], tracker.logged["loss"]) == (4, 1)
     accelerate.Accelerator.save_state(job.train(5).accelerator, f"{folder}/each/4/state")
     job.train(6).accelerator.load_state(f"{folder}/each/4/state")
     assert job.progress.step == 5

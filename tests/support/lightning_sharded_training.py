@@ -51,21 +51,27 @@ class Module(lightning_training.Module):
         return nn.functional.mse_loss(self.layers(points), wanted)
 
 
-@on_rank
-def fit(folder, layout, stock=False, end_after=None, steps=9, back=None, **keeper):
-    """It saves every four steps, and takes a snapshot at each other."""
-    ask, began = ckptd.Checkpointer.should_checkpoint, []
+def snapshot_every_step():
+    ask = ckptd.Checkpointer.should_checkpoint
 
     def always(self, *args):
         self.flush()
         return ask(self, *args) or True
+
+    ckptd.Checkpointer.should_checkpoint = always
+
+
+@on_rank
+def fit(folder, layout, stock=False, end_after=None, steps=9, back=None, **keeper):
+    """It saves every four steps, and takes a snapshot at each other."""
+    began = []
 
     def on_batch(trainer, *_):
         began.append(trainer.global_step)
         if trainer.global_step == end_after:
             die()
 
-    ckptd.Checkpointer.should_checkpoint = always
+    snapshot_every_step()
     keeper = {"every_n_train_steps": 4, "save_last": True, "enable_version_counter": False, **keeper}
     trainer = lightning.Trainer(
         accelerator="cpu",
@@ -87,11 +93,60 @@ def fit(folder, layout, stock=False, end_after=None, steps=9, back=None, **keepe
         trainer.save_checkpoint(back)
 
 
+class Spiking(Module):
+    """Its loss spikes at step 14. With `dropped`, those steps make no update instead."""
+
+    dropped = None
+
+    def training_step(self, batch):
+        is_spike = self.dropped is None and self.global_step == 13
+        return super().training_step(batch) * (1000 if is_spike else 1)
+
+    def on_before_optimizer_step(self, optimizer):
+        if self.global_step + 1 in (self.dropped or ()):
+            optimizer.zero_grad()
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters(), lr=0.05, foreach=False)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+        return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+
+@on_rank
+def fit_through_spike(folder, layout, dropped=None, end_after=None):
+    snapshot_every_step()
+    module, is_stock = Spiking(), dropped is not None
+    module.dropped = dropped
+    keeper = {"every_n_train_steps": 7, "save_last": True}
+    logger = lightning.pytorch.loggers.CSVLogger(folder, version=0)
+    trainer = lightning.Trainer(
+        accelerator="cpu",
+        devices=get_world_size(),
+        strategy=strategy_for(layout, lightning.pytorch.strategies if is_stock else ours),
+        max_steps=18,
+        callbacks=[
+            ModelCheckpoint(folder) if is_stock else ours.ModelCheckpoint(folder, rollback=True, **keeper),
+            LambdaCallback(
+                on_train_batch_start=lambda trainer, *_: trainer.global_step == end_after and die()
+            ),
+        ],
+        logger=logger,
+        log_every_n_steps=6,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    )
+    trainer.fit(module, torch.utils.data.DataLoader(range(99)), ckpt_path="last")
+    tell(weights=weights_of(trainer.strategy.model))
+
+
 @on_rank
 def assert_refusals(folder):
-    def refused(message, **options):
+    def refused(message, keeper=None, **options):
         trainer = lightning.Trainer(
-            accelerator="cpu", callbacks=[ours.ModelCheckpoint(folder)], logger=False, **options
+            accelerator="cpu",
+            callbacks=[ours.ModelCheckpoint(folder, **keeper or {})],
+            logger=False,
+            **options,
         )
         with pytest.raises(ckptd.Error, match=message):
             trainer.fit(Module(), torch.utils.data.DataLoader(range(9)))
@@ -104,6 +159,7 @@ def assert_refusals(folder):
     refused(
         "cannot save through a AsyncCheckpointIO", plugins=[lightning.pytorch.plugins.AsyncCheckpointIO()]
     )
+    refused("rollback needs", {"rollback": True, "save_weights_only": True})
     with pytest.raises(ckptd.Error, match="needs a run_id"):
         ours.ModelCheckpoint(folder, remote={"url": folder})
 

@@ -40,6 +40,8 @@ def work(config):
             if rank == 1:
                 (storage / "died").touch()
                 os.kill(os.getpid(), signal.SIGKILL)
+        if step == config["steps"]:
+            ray.train.get_all_reported_checkpoints()  # so that the last save finds what Ray has removed
         return train_step(state, step)
 
     def watched_restore(*args, **kwargs):
@@ -80,6 +82,7 @@ if __name__ == "__main__":
         )
         try:
             result = example.fit(work, storage, "job", {"storage": storage, "steps": 16})
+            assert result.metrics["ckptd/saves"] > 0
             notes = [json.loads(line) for line in Path(storage, "notes").read_text().splitlines()]
         finally:
             ray.shutdown()

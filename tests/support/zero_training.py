@@ -200,7 +200,8 @@ def move_over_and_back(folder, stage):
 
 @on_rank
 def use_tags_and_flags(folder):
-    engine, seen = attach(make_engine(3, "bf16")), {}
+    monitor = {"enabled": True, "output_path": f"{folder}-monitor", "job_name": "job"}
+    engine, seen = attach(make_engine(3, "bf16", csv_monitor=monitor)), {}
     for step, tag in enumerate(["removed", "best", "renamed", "best", "last"], 1):
         train(engine, step)
         engine.save_checkpoint(folder, tag, exclude_frozen_parameters=tag == "last")
@@ -211,6 +212,8 @@ def use_tags_and_flags(folder):
             with contextlib.suppress(FileNotFoundError):
                 os.rename(f"{folder}/{tag}", f"{folder}/kept")
     train(engine, 6)
+    if engine.global_rank == 0:
+        assert Path(f"{folder}-monitor/job/ckptd_saves.csv").read_text().split()[-1].endswith(",5.0")
     engine.save_checkpoint(folder, "aside", save_latest=False)
 
     def loaded(*args, **flags):

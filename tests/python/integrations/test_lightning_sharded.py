@@ -1,5 +1,6 @@
 """Snapshots between saves, a remote, FSDP1 and Fabric. lightning_sharded_training.py has the jobs."""
 
+import csv
 import shutil
 
 import pytest
@@ -100,3 +101,16 @@ def test_the_fabric_example_resumes_under_fsdp2(jobs, run):
     jobs.run("run_example", folder=run, steps=10)
     resumed = jobs.run("run_example", folder=run, steps=20)
     assert resumed["sources"] and (resumed["step"], steps_in(run / "_ckptd")) == (20, [20])
+
+
+@pytest.mark.parametrize("layout", ["ddp", "fsdp2"])
+def test_with_rollback_a_spike_ends_as_if_its_steps_had_made_no_update(jobs, run, layout):
+    dropped = [13, 14]  # several ranks hear of the alarm at their next save, which is last.ckpt
+    stock = jobs.run("fit_through_spike", folder=run.with_name("stock"), layout=layout, dropped=dropped)
+    ours = jobs.run("fit_through_spike", folder=run, layout=layout)
+    assert ours["weights"] == stock["weights"]
+    with (run / "lightning_logs/version_0/metrics.csv").open() as file:
+        assert [float(row["ckptd/rollbacks"]) for row in csv.DictReader(file)] == [0, 0, 1]
+    killed = {"folder": run.with_name("killed"), "layout": layout}
+    jobs.killed("fit_through_spike", end_after=dropped[-1], **killed)
+    assert jobs.run("fit_through_spike", **killed)["weights"] == stock["weights"]

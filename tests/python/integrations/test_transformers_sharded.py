@@ -93,7 +93,7 @@ def test_with_save_on_each_node_every_node_has_the_folders_and_one_may_be_lost(j
     resumed = jobs.run("train", folder="", nodes=(nodes, [0, 1]), **options)
     assert resumed["began_at"] >= 4 and resumed["outcome"] == unbroken(jobs, run, layout="fsdp2")
     for node in (0, 1):
-        assert sorted(path.name for path in nodes.directory(node).iterdir()) == [
+        assert sorted(path.name for path in nodes.directory(node).glob("[_c]*")) == [
             "_ckptd",
             "checkpoint-6",
             "checkpoint-8",
@@ -101,3 +101,29 @@ def test_with_save_on_each_node_every_node_has_the_folders_and_one_may_be_lost(j
     assert (
         jobs.run("train", folder=run, **options)["outcome"] == resumed["outcome"]
     )  # on one shared directory
+
+
+@pytest.mark.parametrize(("layout", "ranks"), [("ddp", 1), long("ddp", 2), ("fsdp2", 2)])
+def test_with_rollback_a_spike_ends_as_if_its_steps_had_made_no_update(jobs, run, layout, ranks):
+    """Step 14 is a save. Several ranks hear of it a step later."""
+    job = {"layout": layout, "ranks": ranks}
+    dropped = [13, 14, 15][: 1 + ranks]
+    stock = jobs.run("train_through_spike", folder=run.with_name("stock"), dropped=dropped, **job)
+    ours = jobs.run("train_through_spike", folder=run, **job)
+    assert (ours["weights"], ours["keys"]) == (stock["weights"], stock["keys"])
+    assert "rolled back to step 12" in ours["warnings"]
+    assert ours["tracked"]["ckptd/rollbacks"] == 1 and ours["tracked"]["ckptd/stall_seconds"] > 0
+    if ranks == 1:
+        jobs.killed("train_through_spike", folder=run.with_name("killed"), end_after=14, **job)
+        assert (
+            jobs.run("train_through_spike", folder=run.with_name("killed"), **job)["weights"]
+            == stock["weights"]
+        )
+        jobs.run("assert_rollback_is_refused", ranks=1, folder=run)
+
+
+@pytest.mark.soak
+def test_with_rollback_deepspeed_goes_back_and_its_schedule_goes_on(jobs, run):
+    ours = jobs.run("train_through_spike", folder=run, layout="zero3")
+    assert "rolled back to step 12" in ours["warnings"] and ours["rate"] == 0
+    assert ours["tracked"]["ckptd/rollbacks"] == 1

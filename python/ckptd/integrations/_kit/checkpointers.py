@@ -97,6 +97,16 @@ def remove_checkpoints(checkpointer: Checkpointer, names: list[str]) -> None:
     checkpointer._client.remove(names)
 
 
+def stats_to_log(checkpointer: Checkpointer) -> dict[str, float]:
+    return {f"ckptd/{name}": value for name, value in checkpointer.stats().items()}
+
+
+def rollback_to_host(checkpointer: Checkpointer) -> Any:
+    """As `rollback(...).state`, but it builds a new tree, in host memory."""
+    request = Request(None, None, None, True, False, checkpointer._place, lambda _: "cpu")
+    return with_warnings(checkpointer._roll_back, request).state
+
+
 def is_held(directory: Path) -> bool:
     """Whether a job or its daemon may still add checkpoints to the run."""
     return _native.is_held(os.fsencode(directory))

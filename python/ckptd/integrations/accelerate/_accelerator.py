@@ -14,7 +14,7 @@ from accelerate import DistributedType
 from ckptd._core.errors import Error
 from ckptd._core.history import CheckpointInfo
 from ckptd._handlers import zero
-from ckptd.integrations._kit import folders, named_saves, options, ranks, resuming
+from ckptd.integrations._kit import checkpointers, folders, named_saves, options, ranks, resuming
 from ckptd.integrations.accelerate import _compat, _state
 from ckptd.integrations.accelerate._roll_call import RollCall
 
@@ -52,6 +52,12 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._ckptd_roll_call = RollCall()
+        self._ckptd_stats: dict[str, float] = {}
+
+    def log(self, values: Mapping[str, Any], *args: Any, **kwargs: Any) -> None:
+        """As the stock one. The first call after a save adds `Checkpointer.stats`, at the caller's step."""
+        stats, self._ckptd_stats = self._ckptd_stats, {}
+        super().log({**stats, **values}, *args, **kwargs)
 
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
         prepared = super().prepare(*args, **kwargs)
@@ -110,6 +116,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
                     run.wait()  # the run cannot bring those files back
                 named_saves.remove(old)
         ranks.on_first_rank(lambda: None)  # scripts count on every rank seeing the folder afterwards
+        self._ckptd_stats = checkpointers.stats_to_log(run.checkpointer)
         project.iteration += 1
         return Path(output_dir)
 

@@ -14,7 +14,7 @@ from ckptd._core.errors import Error
 from ckptd._core.history import CheckpointInfo, PathLike
 from ckptd._handlers import zero
 from ckptd._handlers.kinds.engines import Progress, Weights
-from ckptd.integrations._kit import named_saves, objects, options, ranks, resuming
+from ckptd.integrations._kit import checkpointers, named_saves, objects, options, ranks, resuming
 
 _Engine = TypeVar("_Engine")
 _Loaded = tuple[str, dict[str, Any]] | tuple[None, None]
@@ -83,6 +83,9 @@ class _Methods:
             (root / _LATEST).unlink(missing_ok=True)  # ext4 flushes a file that is replaced otherwise
             (root / _LATEST).write_text(tag)
         ranks.on_first_rank(lambda: None)  # scripts count on every rank seeing the folder afterwards
+        if engine.monitor.enabled:
+            stats = checkpointers.stats_to_log(run.checkpointer)
+            engine.monitor.write_events([(*item, engine.global_samples) for item in stats.items()])
         return True
 
     def load_checkpoint(

@@ -16,7 +16,7 @@ from lightning.pytorch.strategies.xla import XLAStrategy
 from ckptd._core.errors import Error
 from ckptd._core.history import CheckpointInfo
 from ckptd.integrations._kit import checkpointers, open_runs
-from ckptd.integrations.lightning import _compat, _folders
+from ckptd.integrations.lightning import _compat, _folders, _rollback
 from ckptd.integrations.lightning._plugin import CheckpointIO, local_path
 from ckptd.integrations.lightning._pointers import SNAPSHOT, Pointer
 from ckptd.integrations.lightning._strategy import Sharding
@@ -64,15 +64,23 @@ class ModelCheckpoint(callbacks.ModelCheckpoint):
     """Lightning's, saving through ckptd. Between its saves, it takes the snapshots that the policy asks for.
 
     `ckpt_path="last"` leads to the newest of either. `remote` is a config's table, and needs a `run_id`.
+    With `rollback`, a spike in the loss takes the weights and the optimizers back to before it, and training
+    goes on with the next batch. The Trainer's loggers get `Checkpointer.stats`.
     """
 
     def __init__(
-        self, *args: Any, remote: Mapping[str, Any] | None = None, run_id: str | None = None, **kwargs: Any
+        self,
+        *args: Any,
+        remote: Mapping[str, Any] | None = None,
+        run_id: str | None = None,
+        rollback: bool = False,
+        **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
         if remote is not None and not (isinstance(remote, Mapping) and run_id):
             raise Error('remote must be a dict, such as {"url": "s3:bucket/runs"}, and needs a run_id')
         self._remote = {} if remote is None else {"remote": dict(remote), "run_id": run_id}
+        self._rolls_back = bool(rollback)
         self._seen_step = 0
 
     def _root(self, trainer: Any) -> Path | None:
@@ -105,6 +113,12 @@ class ModelCheckpoint(callbacks.ModelCheckpoint):
         plugin, root = _plugin_of(trainer.strategy), self._root(trainer)
         if self._remote and (own := plugin._root_for(self.dirpath)):
             plugin._remotes[own] = self._remote
+        gathers = isinstance(trainer.strategy, Sharding) and not self._is_sharded(trainer)
+        if self._rolls_back and stage == "fit" and not trainer.fast_dev_run and (root is None or gathers):
+            raise Error(
+                "rollback needs the Trainer's first ModelCheckpoint from ckptd, with a local dirpath, "
+                "without save_weights_only, and under FSDP with sharded checkpoints"
+            )
         if root is None or stage != "fit" or plugin._asks_for_own_disks:
             return
         _compat.intercept_ckpt_path(trainer, functools.partial(self._choose, trainer, root))
@@ -134,16 +148,34 @@ class ModelCheckpoint(callbacks.ModelCheckpoint):
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
         step, root = trainer.global_step, self._root(trainer)
         has_stepped, self._seen_step = step != self._seen_step, step
-        # Gradients that are still accumulating would be lost, and so would the end of an epoch.
-        if root is None or not has_stepped or trainer.is_last_batch or _compat.last_saved_step(self) == step:
-            return
+        # A snapshot would lose the gradients that are still accumulating.
+        if root is None or not has_stepped:
+            return super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
         metrics = {"loss": outputs["loss"]} if isinstance(outputs, Mapping) and "loss" in outputs else {}
         folder = self._open(trainer, root)
         is_wanted = folder is not None and folder.checkpointer.should_checkpoint(step, metrics)
-        if is_wanted if self._is_sharded(trainer) else trainer.strategy.broadcast(is_wanted):
+        super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
+        if _compat.last_saved_step(self) != step and self._agree(trainer, is_wanted):
+            self._take_snapshot(trainer, root, metrics)
+        if self._rolls_back and self._agree(trainer, folder is not None and folder.is_in_trouble):
+            _rollback.roll_back(trainer, folder, self._is_sharded(trainer))
+            if folder is not None:
+                folder.is_in_trouble = False
+                folder.checkpointer.flush()  # the alarm's writes hold every slot
+            self._take_snapshot(trainer, root, {})  # so that a resume skips the same batches
+        if folder is not None and trainer.log_every_n_steps and step % trainer.log_every_n_steps == 0:
+            for logger in trainer.loggers:
+                logger.log_metrics(checkpointers.stats_to_log(folder.checkpointer), step - 1)
+
+    def _agree(self, trainer: Any, answer: bool) -> bool:
+        """The run's own ranks have agreed already."""
+        return answer if self._is_sharded(trainer) else bool(trainer.strategy.broadcast(answer))
+
+    @staticmethod
+    def _take_snapshot(trainer: Any, root: Path, metrics: dict[str, Any]) -> None:
+        if not trainer.is_last_batch:  # a resume from there would skip the end of the epoch
             _plugin_of(trainer.strategy)._snapshot_metrics = metrics
             trainer.save_checkpoint(root / SNAPSHOT, weights_only=False)
 

@@ -19,7 +19,7 @@ from typing import Any
 
 from ckptd._checkpointer import Save
 from ckptd._core.history import CheckpointInfo
-from ckptd.integrations._kit import checkpointers, files, open_runs, options
+from ckptd.integrations._kit import checkpointers, files, open_runs, options, rollbacks
 from ckptd.integrations._kit.files import RUN
 from ckptd.integrations.lightning._pointers import SNAPSHOT, Pointer, checkpoints_by_token
 
@@ -39,6 +39,8 @@ class Folder(open_runs.OpenRun):
         self.last_step = 0
         self.root, self.sharded = root, sharded
         self.last_token = ""
+        self.is_in_trouble = False
+        """Whether a save has called for a rollback since this was last cleared."""
         self._uuid = files.uuid_of(self.directory)
         self._cleaner = ThreadPoolExecutor(1, "ckptd-cleanup")
         self._cleanup: Future[None] | None = None
@@ -48,13 +50,15 @@ class Folder(open_runs.OpenRun):
         pointer = Pointer(uuid.uuid4().hex, step, time.time(), len(name.parts) - 1, self._uuid)
         return pointer, {"file": name, "token": pointer.token, "sharded": self.sharded, **notes}
 
+    def _capture(self, step: int, state: Any, **arguments: Any) -> Save:
+        save = self.checkpointer.save(step, state, **arguments)
+        self.is_in_trouble |= rollbacks.is_called_for(save)
+        return save
+
     def snapshot(self, step: int, state: Any, metrics: Mapping[str, Any], writes_file: bool) -> None:
         """Between saves. The policy decides whether it goes to disk."""
         pointer, metadata = self._describe(self.root / SNAPSHOT, step, {"resumable": True})
-        if (
-            not self.checkpointer.save(step, state, metrics=metrics, metadata=metadata).skipped
-            and writes_file
-        ):
+        if not self._capture(step, state, metrics=metrics, metadata=metadata).skipped and writes_file:
             self._write_unsynced(self.root / SNAPSHOT, pointer)
 
     @staticmethod
@@ -77,7 +81,7 @@ class Folder(open_runs.OpenRun):
         pointer, metadata = self._describe(path, step, notes)
         self.last_step = step
         if not writes_file:
-            self.last_save = self.checkpointer.save(step, state, metadata=metadata, persist=True)
+            self.last_save = self._capture(step, state, metadata=metadata, persist=True)
             return
         if self.last_save is None:
             self._undo_removals()
@@ -86,7 +90,7 @@ class Folder(open_runs.OpenRun):
         try:
             staged.write_bytes(pointer.file_content())
             files.sync([staged])  # after the capture, this would queue behind the checkpoint's write
-            self.last_save = self.checkpointer.save(step, state, metadata=metadata, persist=True)
+            self.last_save = self._capture(step, state, metadata=metadata, persist=True)
             self.last_token = pointer.token
             if path.exists() and not path.is_symlink() and Pointer.read(path) is None:
                 self.wait()  # an ordinary checkpoint is gone once it is replaced

@@ -46,6 +46,12 @@ def to_checkpoint(state: dict[str, Any], map_location: Any, weights_only: bool |
     return checkpoint
 
 
+def to_trained_parts(state: dict[str, Any], scaler: str) -> dict[str, Any]:
+    """As `to_checkpoint`, with only the weights, the optimizers and the key `scaler`."""
+    rest = {key: value for key, value in state[REST].items() if key in (scaler, _VERSIONS)}
+    return to_checkpoint({**state, REST: rest}, "cpu", None)
+
+
 def load_whole(info: CheckpointInfo, map_location: Any, weights_only: bool | None) -> dict[str, Any]:
     """The checkpoint dict with whole tensors and rank 0's values, on any rank."""
     state = checkpointers.load_checkpoint(info, Place(0, None), lambda device: _device(device, map_location))

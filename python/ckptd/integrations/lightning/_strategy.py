@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -117,22 +118,32 @@ class Sharding(_Base):
         return _sharded.find(self, local, self._open_own_folder(trainer) if is_own else None)
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
-        from torch.distributed.checkpoint import state_dict as states
-
         found, self._chosen = self._chosen or self._find(checkpoint_path), None
         if found is None or not found.info.metadata["sharded"]:
             load = super().load_checkpoint
             return load(checkpoint_path, **_compat.weights_only_for(load, weights_only))
+        module = self.lightning_module
+        assert module is not None
+        resumes = found.info.metadata["resumable"] and module.trainer.state.fn == TrainerFn.FITTING
+        return self.load_shards(
+            self.optimizers if resumes else [],
+            lambda into: _layout.to_checkpoint(
+                found.read(into, list(into), module.strict_loading), "cpu", weights_only
+            ),
+        )
+
+    def load_shards(
+        self, optimizers: list[Any], read: Callable[[dict[str, Any]], dict[str, Any]]
+    ) -> dict[str, Any]:
+        """`read` fills a state in place, and gives it as a checkpoint dict. This returns the rest of that."""
+        from torch.distributed.checkpoint import state_dict as states
+
         model, module = self.model, self.lightning_module
         assert model is not None and module is not None
-        resumes = found.info.metadata["resumable"] and module.trainer.state.fn == TrainerFn.FITTING
-        optimizers = self.optimizers if resumes else []
         into: dict[str, Any] = {_layout.WEIGHTS: fsdp.model_state(model), _layout.REST: None}
         if optimizers:
             into[_layout.OPTIMIZERS] = [states.get_optimizer_state_dict(model, each) for each in optimizers]
-        state = _layout.to_checkpoint(
-            found.read(into, list(into), module.strict_loading), "cpu", weights_only
-        )
+        state = read(into)
         fsdp.load_model_state(model, state.pop(_layout.WEIGHTS), module.strict_loading)
         for optimizer, saved in zip(optimizers, state.pop(_layout.OPTIMIZERS, ()), strict=True):
             states.set_optimizer_state_dict(model, optimizer, saved)

@@ -13,7 +13,7 @@ import ray.train
 from ckptd import _checkpointer
 from ckptd._core.errors import Error
 from ckptd._restore import Restored
-from ckptd.integrations._kit import folders, named_saves, options, ranks
+from ckptd.integrations._kit import checkpointers, folders, named_saves, options, ranks
 from ckptd.integrations._kit.files import RUN
 
 
@@ -47,7 +47,9 @@ class Checkpointer(_checkpointer.Checkpointer):
         saved = self._named.save(folder, step, state, {}, known)
         checkpoint = ray.train.Checkpoint.from_directory(folder) if ranks.is_first() else None
         ray.train.report(
-            dict(metrics), checkpoint, checkpoint_upload_mode=ray.train.CheckpointUploadMode.NO_UPLOAD
+            {**checkpointers.stats_to_log(self), **metrics},
+            checkpoint,
+            checkpoint_upload_mode=ray.train.CheckpointUploadMode.NO_UPLOAD,
         )
         return saved
 

@@ -95,6 +95,8 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
         # Step 0 is a seed for other jobs, and has only the weights.
         if curr_step > 0 and (is_due or self._checkpointer.should_checkpoint(curr_step)):
             self._checkpointer.save(curr_step, self._parts(self.states), persist=is_due)
+        if is_due:
+            _logger.info("ckptd: %s", self._checkpointer.stats())
         if last_step:
             self._checkpointer.flush()
             self._save_last_step(curr_step)

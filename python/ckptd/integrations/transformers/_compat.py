@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import transformers.trainer
+from transformers.integrations import INTEGRATION_TO_CALLBACK
 
 # The attributes with which the callbacks of experiment trackers say that they upload each save.
 UPLOAD_SWITCHES = ("_log_model", "_log_artifacts", "_log_checkpoints", "sync_checkpoints")
@@ -73,6 +74,12 @@ def restore_unlogged_progress(trainer: Any, progress: dict[str, Any], loss_sum: 
     # The `train_loss` that `train` returns must still cover only this call's steps.
     trainer._total_loss_scalar -= trainer.accelerator.reduce(loss.clone(), "mean").item()
     return loss
+
+
+def trackers_of(trainer: Any) -> list[Any]:
+    """The callbacks that `report_to` can name, such as TensorBoard's."""
+    kinds = tuple(INTEGRATION_TO_CALLBACK.values())
+    return [callback for callback in trainer.callback_handler.callbacks if isinstance(callback, kinds)]
 
 
 def uploads_saves(trainer: Any) -> bool:

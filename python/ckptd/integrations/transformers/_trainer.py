@@ -24,7 +24,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     ckptd_options: Mapping[str, Any] = {}
     """`config` (a dict), `run_id`, `settings` and `allow_pickle`, as `Checkpointer` takes them.
 
-    With `stock_saves`, it resumes from ckptd and then saves as the stock Trainer does.
+    With `rollback`, a spike in the loss or the gradients takes the weights and the optimizer back to before
+    it, and training goes on with the next batch. With `stock_saves`, it resumes from ckptd and then saves as
+    the stock Trainer does.
     """
 
     _ckptd: Training | None = None
@@ -85,6 +87,12 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, epoch, *args, **kwargs)
         if self._ckptd:
             self._ckptd.end_step(tr_loss, epoch)
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        """As the stock Trainer's. With the training loss, the trackers also get `Checkpointer.stats`."""
+        super().log(logs, *args, **kwargs)
+        if self._ckptd and "loss" in logs:
+            self._ckptd.log_stats()
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         if not self._ckptd or self._ckptd.makes_stock_saves:

@@ -16,7 +16,7 @@ from transformers.utils import logging
 from ckptd._checkpointer import Checkpointer
 from ckptd._core.errors import Error
 from ckptd._core.shards import PerRank
-from ckptd.integrations._kit import checkpointers, options
+from ckptd.integrations._kit import checkpointers, options, rollbacks
 from ckptd.integrations._kit.files import RUN
 from ckptd.integrations.transformers import _compat, _resume, _state
 from ckptd.integrations.transformers._folders import (
@@ -42,7 +42,9 @@ class Training:
 
     def __init__(self, trainer: Any, cleanup: ExitStack) -> None:
         self._trainer, self._args, self._cleanup = trainer, trainer.args, cleanup
-        self._options = options.checked(trainer.ckptd_options, "The TrainingArguments", own=("stock_saves",))
+        own = ("rollback", "stock_saves")
+        self._options = options.checked(trainer.ckptd_options, "The TrainingArguments", own)
+        self._rolls_back = bool(self._options.pop("rollback", False))
         self.makes_stock_saves = bool(self._options.pop("stock_saves", False))
         self._own_directory = Path(self._args.output_dir).resolve()
         self._directory, self._call = on_first_rank(lambda: (self._own_directory, uuid.uuid4().hex[:16]))
@@ -51,6 +53,11 @@ class Training:
         keeps_folders = self._args.should_save if self._is_on_each_node else self._args.process_index == 0
         self._folders = Folders(self._local, self._call) if keeps_folders else None
         self._takes_snapshots = self._args.save_strategy != "no" and not self.makes_stock_saves
+        if self._rolls_back and (not self._takes_snapshots or self._args.save_only_model):
+            raise Error(
+                'rollback needs whole snapshots, so it does not go with save_strategy="no", '
+                "save_only_model or stock_saves"
+            )
         self._checkpointer: Checkpointer | None = None
         self.resumption: Resumption | None = None
         self.uploads_saves = False
@@ -275,8 +282,28 @@ class Training:
         parts = self._saved_parts(_state.LazyPart(trainer_part), unlogged)
         self._last_is_saved = folder is not None
         metadata = {"call": self._call, "saved": self._last_is_saved, "parts": list(parts)}
-        self._open().save(step, parts, metrics=metrics, metadata=metadata, persist=self._last_is_saved)
+        save = self._open().save(step, parts, metrics=metrics, metadata=metadata, persist=self._last_is_saved)
         self._captured_step = step
+        if self._rolls_back and rollbacks.is_called_for(save):
+            self._roll_back()
+            self._capture(folder, {})  # so that a resume skips the same batches
+
+    def _roll_back(self) -> None:
+        trainer = self._trainer
+        parts = self._parts(self._adapters, _state.LazyPart(), _state.LazyPart()) | {
+            "rng": _state.DeferredRng()
+        }
+        with rollbacks.keeping_schedule([trainer.optimizer], [trainer.lr_scheduler]):
+            self._open().rollback(parts)
+        self._open().flush()  # the alarm's writes hold every slot, and the next snapshot must not be skipped
+        self._metrics = {}
+
+    def log_stats(self) -> None:
+        """To the trackers alone, so that the printed log and `log_history` stay as the stock Trainer's."""
+        trainer = self._trainer
+        for tracker in _compat.trackers_of(trainer) if self._checkpointer else ():
+            logs = checkpointers.stats_to_log(self._open())
+            tracker.on_log(self._args, trainer.state, trainer.control, logs=logs, model=trainer.model)
 
     def _is_complete(self) -> bool:
         return bool(self._trainer.state.global_step >= self._trainer.state.max_steps)
