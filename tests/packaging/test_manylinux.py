@@ -5,14 +5,13 @@ import platform
 import re
 import shlex
 import subprocess
-import sys
 import tarfile
 import zipfile
 
 import ckptd
 import numpy as np
 import pytest
-from programs import ROOT
+from programs import BIN, ROOT
 
 pytestmark = [
     pytest.mark.soak,
@@ -100,7 +99,7 @@ def test_pip_install_and_the_self_test_are_all_that_it_takes(on_old_system, vers
 @pytest.mark.parametrize("version", [PYTHONS[0], PYTHONS[-1]])
 def test_a_killed_job_resumes_from_memory_in_a_fresh_environment(on_old_system, version):
     frameworks = WORK / f"torch{version}"
-    uv = [sys.executable, "-m", "uv", "--quiet", "--system-certs", "pip", "install", "--target", frameworks]
+    uv = [BIN / "uv", "--quiet", "--system-certs", "pip", "install", "--target", frameworks]
     subprocess.run([*uv, "--python", WORK / f"python{version}/bin/python", "numpy", "torch"], check=True)
     printed = on_old_system(
         version,
@@ -125,8 +124,10 @@ def test_older_processors_read_and_write_the_same_bits(tmp_path, processor):
         checkpointer.save(1, {"w": weights})
     emulated = ["qemu-x86_64", "-cpu", processor, program]
     subprocess.run([*emulated, "export", tmp_path / "here", tmp_path / "w.safetensors"], check=True)
-    subprocess.run([*emulated, "import", tmp_path / "there", tmp_path / "w.safetensors"], check=True)
-    assert np.array_equal(ckptd.load(tmp_path / "there").state["w"], weights)
+    subprocess.run(
+        [*emulated, "import", tmp_path / "there", tmp_path / "w.safetensors", "--under", "m"], check=True
+    )
+    assert np.array_equal(ckptd.load(tmp_path / "there").state["m"]["w"], weights)
 
 
 def test_the_source_distribution_has_all_sources_and_nothing_else():
