@@ -19,7 +19,18 @@ endif()
 ckptd_program(ckptd_tests *_test.cpp support/support.cpp EXCEPT ${without_races})
 target_link_libraries(ckptd_tests PRIVATE
   ckptd_simulation ckptd_fuzz_targets ckptd_core ckptd_fake_cuda Catch2::Catch2WithMain)
-target_compile_definitions(ckptd_tests PRIVATE CKPTD_DAEMON_PROGRAM="$<TARGET_FILE:ckptd>")
+set(daemon $<TARGET_FILE:ckptd>)
+if(CMAKE_CROSSCOMPILING_EMULATOR)
+  add_library(ckptd_large_pages OBJECT support/large_pages.c)
+  target_link_libraries(ckptd_tests PRIVATE ckptd_large_pages)
+  target_link_libraries(ckptd PRIVATE ckptd_large_pages)
+  # The emulator does not follow an exec.
+  list(JOIN CMAKE_CROSSCOMPILING_EMULATOR "' '" emulator)
+  file(GENERATE OUTPUT emulated-ckptd CONTENT "#!/bin/sh\nexec '${emulator}' '${daemon}' \"$@\"\n"
+    FILE_PERMISSIONS OWNER_READ OWNER_WRITE OWNER_EXECUTE)
+  set(daemon ${CMAKE_CURRENT_BINARY_DIR}/emulated-ckptd)
+endif()
+target_compile_definitions(ckptd_tests PRIVATE CKPTD_DAEMON_PROGRAM="${daemon}")
 target_compile_options(ckptd_tests PRIVATE -O0)  # Catch2's macros are slow to optimise
 ckptd_link_first(ckptd_tests ckptd_common ckptd_store ckptd_core ckptd_client_static ckptd_simulation)
 # An RPATH, unlike a RUNPATH, comes before any real driver on LD_LIBRARY_PATH.
