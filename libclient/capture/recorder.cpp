@@ -39,8 +39,10 @@ Recorder::Stall::~Stall() {
   if (recorder_.trainer_ != std::this_thread::get_id()) return;
   recorder_.counts_.stall_s += stall_s;
   recorder_.counts_.last_stall_s += stall_s;
-  recorder_.change_log([stall_s](StepLog& log) {
+  recorder_.change_log([stall_s, began_at = recorder_.session_.wall_s() - stall_s](StepLog& log) {
     log.totals.stall_s += stall_s;
+    // A save notes its step only after it has gathered the state.
+    log.totals.stall_before_last_step_s += std::clamp(log.totals.last_step_at - began_at, 0.0, stall_s);
     log.totals.longest_stall_s = std::max(log.totals.longest_stall_s, stall_s);
   });
 }

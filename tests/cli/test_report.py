@@ -20,7 +20,7 @@ SCRIPTED = """
         '''A save of it takes known time at some steps, on the last rank.'''
 
         def state_dict(self):
-            time.sleep(STALL_S * (step in (5, 50, 55) and rank == size - 1))
+            time.sleep(STALL_S * (step in (5, 50, 60) and rank == size - 1))
             return {"w": weights, "frozen": frozen}
 
         def load_state_dict(self, state):
