@@ -17,11 +17,10 @@ def _read_on_first_rank(strategy: Any, folder: _folders.Folder | None, scaler: s
                 raise Error("cannot roll back: the state from before the trouble has only weights")
     except Error as error:
         found = error
-    found = strategy.broadcast(found)
-    if isinstance(found, Error):
-        raise found
-    assert found is not None
-    return found
+    shared: dict[str, Any] | Error = strategy.broadcast(found)
+    if isinstance(shared, Error):
+        raise shared
+    return shared
 
 
 def roll_back(trainer: Any, folder: _folders.Folder | None, is_sharded: bool) -> None:

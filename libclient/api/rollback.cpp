@@ -1,4 +1,4 @@
-#include "libclient/restore/rollback.hpp"
+#include "libclient/api/rollback.hpp"
 
 #include "store/format/attempt.hpp"
 
