@@ -212,9 +212,11 @@ def test_a_mean_passes_over_the_step_that_caused_a_spike_and_what_a_rollback_lef
     with ckptd.Checkpointer(run, config={"retention": {"keep_last": 100}}) as checkpointer:
         for step, state in numbered(*range(1, 21)).items():
             checkpointer.save(step, state, metrics={"loss": 99.0 if step == 20 else 1.0}, persist=True).wait()
-        assert (1, 19) not in averaged_steps(run, file, "--average", 3)
+        assert averaged_steps(run, file, "--average", 3) == [(1, 16), (1, 17), (1, 18)]
+        checkpointer.save(21, state, metrics={"loss": 1.0}, persist=True).wait()
+        assert averaged_steps(run, file, "--average", 2) == [(1, 18), (1, 21)]
         assert checkpointer.rollback(state).step == 18
-    assert averaged_steps(run, file, "--average", 2, "--step", 20) == [(1, 17), (1, 18)]
+    assert averaged_steps(run, file, "--average", 2, "--step", 21) == [(1, 17), (1, 18)]
 
 
 def test_a_mean_goes_across_a_kill_and_passes_over_temporary_and_unhealthy_checkpoints(
