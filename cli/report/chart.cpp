@@ -338,7 +338,9 @@ std::string loss_charts(const Story& story) {
   draw_gaps(by_time, story, time_axis);
   draw_story(by_time, story, curves);
   std::string choices =
-      R"(<input type="radio" name="x" id="by-time" checked><label for="by-time">over time</label>)";
+      shows_loss
+          ? R"(<input type="radio" name="x" id="by-time" checked><label for="by-time">over time</label>)"
+          : R"(<input type="radio" id="by-time" checked hidden>)";
   std::string pictures = by_time.finish("by-time", shows_loss ? "The loss over time" : "The steps over time");
   if (shows_loss) {
     Chart by_step(y_axis, true,

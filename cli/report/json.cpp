@@ -13,7 +13,8 @@ Value count_value(std::uint64_t count) { return std::min<std::uint64_t>(count, I
 
 // What only journals tell is null without them.
 void append(Dict& fields, Dict more, bool is_known = true) {
-  for (auto& [key, value] : more) fields.emplace_back(std::move(key), is_known ? std::move(value) : Value());
+  for (auto& field : more)
+    fields.emplace_back(std::move(field.first), is_known ? std::move(field.second) : Value());
 }
 
 Dict time_fields(const Times& times) {

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <map>
 #include <set>
+#include <utility>
 
 #include "common/os/system.hpp"
 #include "common/state/description.hpp"
@@ -25,7 +26,7 @@ bool is_same_process(const Attempt& a, const Attempt& b) { return a.trainer.fiel
 
 class Reader {
  public:
-  explicit Reader(Disk& disk) : disk_(disk) {}
+  explicit Reader(Disk& disk) : disk_(disk), is_one_node_(holds_shares(disk)) {}
 
   Story run() {
     RunFile file;
@@ -103,11 +104,15 @@ class Reader {
         if (id) ranks.insert(id->attempt);
       }
     });
+    // A node's own directory numbers its ranks from 0, and only their journals have the job's numbers.
+    const auto failed_here =
+        is_one_node_ ? std::exchange(attempt.failed_ranks, {}) : std::vector<std::uint32_t>{};
     bool has_details = false;
     for (const std::uint32_t rank : ranks) {
       std::optional<Journal> journal;
       tolerate([&] { journal = Journal::read(disk_, attempt.number, rank); });
       if (!journal || (lease && journal->nonce != lease->nonce)) continue;
+      if (std::ranges::binary_search(failed_here, rank)) attempt.failed_ranks.push_back(journal->rank_in_job);
       if (journal->totals.first_step >= 0) add_rank(attempt, {journal->rank_in_job, journal->totals});
       if (rank != 0) continue;
       has_details = true;
@@ -209,7 +214,7 @@ class Reader {
     note(without_lease_, " no readable attempt.json, so the ending is unknown");
     note(without_some_ranks_, " journals of only some ranks");
     note(lost, " lost a node or a daemon, so the last seconds before that may be missing");
-    if (holds_shares(disk_))
+    if (is_one_node_)
       story_.notes.emplace_back("this is one node's directory, so the ranks and the bytes are that node's");
     constexpr std::size_t kMostFaults = 10;
     for (std::size_t index = 0; index < std::min(faults_.size(), kMostFaults); ++index)
@@ -223,6 +228,7 @@ class Reader {
   }
 
   Disk& disk_;
+  bool is_one_node_;
   Story story_;
   std::vector<std::optional<Attempt>> leases_;  // rank 0's, for each of the story's attempts
   std::vector<std::uint32_t> without_lease_;

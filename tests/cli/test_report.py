@@ -201,6 +201,34 @@ def test_a_run_of_the_first_release_gets_a_report_of_what_it_has(tmp_path):
     assert "Attempts 1-2 have no journal" in (tmp_path / "page.html").read_text()
 
 
+def test_without_journals_the_attempts_still_say_how_they_ended(run, start_trainer):
+    """The first release wrote the same attempt.json, which its stored runs leave out."""
+    script = """
+        checkpointer = ckptd.Checkpointer(run)
+        checkpointer.save(1, {})
+        pause()
+    """
+    start_trainer(script).kill_at_pause()
+    train(run, [2, 3])
+    ckpt("stop")
+    for journal in run.glob("attempts/*/journal-*"):
+        journal.unlink()
+    report = ckpt_json("report", run)
+    assert (column(report, "ending"), report["crashes"]) == (["crashed", "closed"], 1)
+    assert column(report, "resumed") == [None, {"attempt": 1, "step": 1}]
+    assert (report["last_step"], report["steps_lost"], len(report["notes"])) == (3, None, 1)
+
+
+def test_a_node_s_own_directory_has_the_job_s_numbers_for_its_ranks(make_nodes):
+    nodes = make_nodes({"storage": {"shared": False}})
+    nodes.run([0, 1], "checkpointer = open_run(); train(checkpointer, [1, 2], persist=[2]); crash()")
+    wait_until(lambda: column(ckpt_json("report", nodes.directory(1)), "ending") == ["crashed"])
+    report = ckpt_json("report", nodes.directory(1))
+    (attempt,) = report["attempts"]
+    assert attempt["failed_ranks"] == [rank["rank"] for rank in attempt["ranks"]] == [1]
+    assert report["checkpoints"] > 0 and "one node's directory" in report["notes"][-1]
+
+
 @pytest.mark.parametrize(
     ("name", "damage", "note", "lost"),
     [

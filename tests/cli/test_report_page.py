@@ -63,7 +63,8 @@ def train_into_trouble(run, name="w", **options):
                 step += 1
                 loss = bad.pop(step, 3 - step / 60)
                 state[name] += loss
-                if checkpointer.save(step, state, metrics={"loss": loss}, persist=step % 20 == 1).alarms:
+                never_skipped = step in (1, 48, 49, 50, 88, 89, 90, last)
+                if checkpointer.save(step, state, metrics={"loss": loss}, persist=never_skipped).alarms:
                     step = checkpointer.rollback(state).step
 
 
