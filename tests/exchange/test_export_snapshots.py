@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import ckptd
 import numpy as np
 import pytest
-from programs import BIN, ckpt, ckpt_json
+from programs import BIN, ckpt, ckpt_json, wait_for_slots
 from safetensors.numpy import load_file
 from threaded_job import on_ranks
 from trainers import MIB, assert_same, noise, steps_in
@@ -42,6 +42,9 @@ def test_it_takes_the_snapshot_or_the_checkpoint_whichever_is_newer(run, export)
         assert_same(export("--dtype", "float16")[1], {"w": weights_at(2)["w"].astype(np.float16)})
         refusal = ckpt("export", run, "out", "--step", "newest", "--average", 2, status=1)
         assert "--average" in refusal.stderr
+        for name in ("newest", "latest"):
+            refusal = ckpt("export", run, "out", "--step", name, "--from-rank", 1, status=1)
+            assert "--from-rank must be below" in refusal.stderr
         checkpointer.save(3, {"w": weights_at(3)["w"] * np.nan})
         assert "step 3 is unhealthy" in export()[0]["notes"][0]
     ckpt("stop")
@@ -91,6 +94,7 @@ def test_beside_a_job_that_does_nothing_but_save_it_writes_one_step_or_nothing(r
         job = threads.submit(on_ranks, ranks, train)
         try:
             assert has_ring.wait(60)
+            wait_for_slots(slots)
             result = subprocess.run(command, capture_output=True, text=True, timeout=120)
         finally:
             has_exported.set()

@@ -4,7 +4,9 @@
 #include <algorithm>
 
 #include "ckptd/follow.hpp"
+#include "common/os/system.hpp"
 #include "libclient/session/admin.hpp"
+#include "libclient/session/slot_loan.hpp"
 #include "tests/support/fake_cuda.hpp"
 #include "tests/support/support.hpp"
 
@@ -14,22 +16,22 @@ namespace {
 constexpr auto kFollowerPatience = std::chrono::seconds(60);
 constexpr std::int64_t kFollowedChunk = 1 << 20;
 
-// Each step changes all of the state's chunks, or else one in turn.
+// Each step changes one of the state's chunks, in turn.
 struct FollowedJob : Daemon {
-  void open(int slots, bool changes_all) {
-    is_dense = changes_all;
+  void open(int slots, std::int64_t chunks = 1) {
+    weights = random_tensor(random, DType::uint8, {chunks * kFollowedChunk});
     checkpointer.emplace(run, Options{.config = "policy.every = 0\npolicy.interval = 'off'\nring.slots = " +
                                                 std::to_string(slots)});
     save(4);
+    // The daemon makes the slots in the background, and until the last is there none can be spared.
+    const auto made = [] { return admin::status()->at("runs").as_list()[0].at("slots").as_int(); };
+    for (int i = 0; i < 6000 && made() < slots; ++i) sleep_seconds(0.01);
   }
 
   void save(int count) {
     for (; count > 0; --count) {
       ++step;
-      for (std::int64_t chunk = 0; chunk < 8; ++chunk) {
-        if (is_dense || chunk == step % 8)
-          bytes_of(weights)[chunk * kFollowedChunk] = static_cast<std::byte>(step);
-      }
+      bytes_of(weights)[step * kFollowedChunk % weights.shape[0]] = static_cast<std::byte>(step);
       REQUIRE(!checkpointer->save(step, Dict{{"weights", weights}}).skipped());
       saved[step] = content();
     }
@@ -57,34 +59,56 @@ struct FollowedJob : Daemon {
   [[nodiscard]] Bytes content() const { return {bytes_of(weights).begin(), bytes_of(weights).end()}; }
 
   Random random{1};
-  Tensor weights = random_tensor(random, DType::uint8, {8 * kFollowedChunk});
-  bool is_dense = true;
+  Tensor weights;
   std::int64_t step = 0;
   std::map<std::int64_t, Bytes> saved;
   std::optional<Checkpointer> checkpointer;
 };
 
+// Of a full ring whose oldest snapshot, number 1, is leased.
+std::uint64_t snapshot_replaced(std::uint64_t slot_count, bool alarms_come_late, bool is_firm) {
+  std::vector<std::shared_ptr<Slot>> slots;
+  while (slots.size() < slot_count) {
+    slots.push_back(Slot::create(0, kBlockBytes));
+    slots.back()->exchange({.phase = Phase::empty}, {.phase = Phase::ready, .sequence = slots.size()});
+  }
+  slots[0]->lease().sequence = 1;
+  slots[0]->lease().firm_sequence = is_firm ? 1 : 0;
+  const auto loan = SlotLoan::try_acquire(slots, 0, alarms_come_late);
+  const auto is_taken = [&loan](const auto& slot) { return slot.get() == &loan->slot(); };
+  return 1 + (std::ranges::find_if(slots, is_taken) - slots.begin());
+}
+
 }  // namespace
+
+TEST_CASE("A lease gives way to the snapshot that a late alarm needs, unless it is firm", "[follow]") {
+  CHECK(snapshot_replaced(3, false, false) == 2);
+  CHECK(snapshot_replaced(3, true, false) == 1);
+  CHECK(snapshot_replaced(3, true, true) == 2);
+  CHECK(snapshot_replaced(4, true, false) == 2);
+  CHECK(snapshot_replaced(2, true, true) == 1);
+}
 
 TEST_CASE_METHOD(FollowedJob, "A follower that is always slower than the trainer gets the states it began",
                  "[follow]") {
-  open(3, true);
+  open(3);
   Follower follower = slow_follower(3, 100);
-  // On a machine so busy that a lease lapses, the next is longer.
-  const std::int64_t first = next_step(follower);
-  CHECK(first == step - 3);
-  CHECK(next_step(follower) > first);
+  for (int i = 0; i < 2; ++i) {
+    // On a machine so busy that a lease lapses, the next is longer.
+    const std::int64_t taken = next_step(follower);
+    CHECK(taken == step - 3);
+  }
 }
 
 TEST_CASE_METHOD(FollowedJob, "A trainer that needs the slot breaks the lease, and the follower reads again",
                  "[follow]") {
-  open(2, true);
+  open(2);
   Follower follower = slow_follower(2, 2);
   CHECK(next_step(follower) == 8);
 }
 
 TEST_CASE_METHOD(FollowedJob, "A follower that never gets to its end times out and says why", "[follow]") {
-  open(2, true);
+  open(2);
   Follower follower = follow(run, {.timeout = std::chrono::seconds(0), .allocate = [this](const Value& like) {
                                      save(2);
                                      saved.clear();
@@ -95,7 +119,7 @@ TEST_CASE_METHOD(FollowedJob, "A follower that never gets to its end times out a
 
 TEST_CASE_METHOD(FollowedJob, "Of two slow followers, the one that loses its lease joins the other's",
                  "[follow]") {
-  open(3, true);
+  open(3);
   std::int64_t second_step = 0;
   Follower second = slow_follower(3, 1);
   Follower first = slow_follower(2, 1, [&] { second_step = next_step(second); });
@@ -104,21 +128,24 @@ TEST_CASE_METHOD(FollowedJob, "Of two slow followers, the one that loses its lea
 }
 
 TEST_CASE_METHOD(FollowedJob, "The pool does not grow to keep a follower's old snapshot", "[follow]") {
-  open(3, false);
+  open(3, 8);
   save(12);  // by now the pool has room for few changes
-  const auto reserved = [] { return admin::status()->at("runs").as_list()[0].at("ring_bytes").as_int(); };
+  const auto reserved = [] { return admin::status()->at("memory_reserved").as_int(); };
   const std::int64_t before = reserved();
   REQUIRE(before < 16 * kFollowedChunk);
-  std::int64_t during = 0;
-  Follower follower = slow_follower(9, 1, [&] { during = reserved(); });
+  Follower follower = slow_follower(0, 1, [&] {
+    for (int i = 0; i < 9; ++i) {
+      save(1);
+      CHECK(reserved() <= before);
+    }
+  });
   CHECK(next_step(follower) == step);
-  CHECK(during <= before);
 }
 
 TEST_CASE_METHOD(FollowedJob, "A follower's tensor on a GPU gets only the chunks that changed",
                  "[follow][cuda]") {
   fake_cuda::reset();
-  open(3, false);
+  open(3, 8);
   Tensor target =
       Tensor::view(fake_cuda::allocate(1, Bytes(weights.size_bytes())), DType::uint8, weights.shape);
   target.memory = Memory::cuda;

@@ -15,7 +15,7 @@ import ckptd
 import numpy as np
 import pytest
 from damage import FILES, flip
-from programs import ROOT, ckpt, ckpt_json, run_status, wait_until
+from programs import ROOT, ckpt, ckpt_json, run_status, wait_for_slots, wait_until
 from threaded_job import on_ranks
 from trainers import MIB, assert_holds, assert_same, noise, persist_steps, state_at
 
@@ -276,6 +276,7 @@ def test_a_follower_that_is_stopped_in_its_copy_or_killed_costs_no_save_and_no_m
 
     with ckptd.Checkpointer(run, config={**QUIET, "ring": {"slots": slots}}) as checkpointer:
         first = save(5)
+        wait_for_slots(slots)
         reserved = ckpt_json("status")["memory_reserved"]
         follower = start_trainer(STOPPING_FOLLOWER.format(size=3 * MIB))
         assert has_stopped(follower)
@@ -312,6 +313,7 @@ def test_a_slow_follower_does_not_cost_ranks_the_step_to_roll_back_to(run, start
                     together.wait()
                 if step == 2:
                     together.wait()
+                    wait_for_slots(3)
                     assert rank == 1 or has_stopped(start_trainer(STOPPING_FOLLOWER.format(size=size)))
                     together.wait()
             assert save.alarms == ["loss_not_finite"]

@@ -47,6 +47,11 @@ def copied_bytes():
     return [entry["copied_bytes"] for entry in sorted(ckpt_json("status")["runs"], key=lambda e: e["rank"])]
 
 
+def wait_for_slots(count):
+    """The daemon makes the rings' slots in the background."""
+    wait_until(lambda: {entry["slots"] for entry in ckpt_json("status")["runs"]} == {count})
+
+
 def run_status(run):
     """What `ckpt status` says of one run."""
     (found,) = [entry for entry in ckpt_json("status")["runs"] if entry["path"] == str(run)]
