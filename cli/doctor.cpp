@@ -61,7 +61,7 @@ class Doctor {
   Finding lifetime() {
     const std::string job = daemon_ ? daemon_->at("dies_with").as_string() : enclosing_job();
     if (!job.empty()) {
-      return {Grade::warning, cat("rings will not outlive ", job),
+      return {Grade::warning, cat("the daemon and its rings will not outlive ", job),
               "Start the trainer with `ckpt run -- COMMAND`, so that its last snapshot reaches the disk."};
     }
     if (daemon_ && daemon_->at("descriptor_store").as_bool())

@@ -84,8 +84,8 @@ void print_daemon(const Value& daemon) {
                  format_bytes(natural(daemon.at("memory_budget"))),
                  daemon.at("descriptor_store").as_bool() ? ", and systemd keeps them over a restart" : ""));
   if (const std::string& job = daemon.at("dies_with").as_string(); !job.empty())
-    print_line(
-        cat("rings will not outlive ", job, ". Under `ckpt run`, the last snapshot reaches the disk first"));
+    print_line(cat("the daemon and its rings will not outlive ", job,
+                   ". Under `ckpt run`, the last snapshot reaches the disk first"));
   if (const Value& error = daemon.at("config_error"); !error.is(Kind::none))
     print_line("the last reload failed, so the older config holds: " + cell(error));
   for (const Value& run : daemon.at("runs").as_list()) {

@@ -387,12 +387,8 @@ Ticket Client::last_snapshot() const {
   auto id = timeline.resumed();
   if (!id && timeline.has_restored_or_saved()) id = find_newest(restore_context());
   if (!id) fail(ErrorCode::invalid_argument, "nothing was saved. Pass the final step and state to `finish`");
-  Ticket restored{.id = *id};
-  for (const auto& [slot, state] : session_->snapshots()) {
-    if (const auto header = slot->header(state.sequence); header && header->id == restored.id)
-      restored.sequence = state.sequence;
-  }
-  return restored;
+  const auto held = session_->find_snapshot(*id);
+  return {held ? held->state.sequence : 0, *id};
 }
 
 CheckpointInfo Client::finish() {

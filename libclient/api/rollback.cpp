@@ -5,6 +5,9 @@
 namespace ckptd {
 namespace {
 
+// A loop whose step goes on forwards never meets its trouble at the same step again.
+constexpr std::size_t kMostFruitlessRollbacks = 32;
+
 // Each of these is the state from which the attempt of the one before it went on.
 std::vector<CheckpointId> ancestors(Disk& disk, std::vector<CheckpointId> known) {
   while (!known.empty()) {
@@ -36,6 +39,12 @@ void narrow_to_rollback(RestoreContext& context, const Timeline& timeline, const
          in_quotes(context.disk.root()),
          " have shown no trouble lately. Pass `loss` to `save` among the metrics, or name a step to "
          "`restore`");
+  }
+  if (log.fruitless_rollbacks(*trouble) >= kMostFruitlessRollbacks) {
+    fail(ErrorCode::not_found, "cannot roll back: ", detail_of(trouble->cause), " at step ", trouble->step,
+         ", and the last ", kMostFruitlessRollbacks,
+         " rollbacks have not helped. Nothing was changed. If the loss has reached a new level, as after a "
+         "change of data, restart the job, which then takes it for normal");
   }
   const std::int64_t highest = log.highest_target(*trouble, lineage);
   context.admits = [lineage, highest, &troubles = log.troubles()](const CheckpointId& id) {

@@ -20,6 +20,7 @@ class AlarmReporter {
   // The job's news, of an attempt that went on from `parent`.
   void add(const AlarmNews& news, std::uint32_t attempt, const std::optional<CheckpointId>& parent);
   // Whether `report` will name an alarm that threatens the weights.
+  [[nodiscard]] bool has_news() const { return unreported_.alarms.any(); }
   [[nodiscard]] bool has_threat() const { return unreported_.has_threat(); }
   // Warns of what broke, and returns the names of the alarms since the last call. `figures` gives this rank's
   // own.

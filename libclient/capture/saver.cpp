@@ -1,5 +1,7 @@
 #include "libclient/capture/saver.hpp"
 
+#include <algorithm>
+
 #include "common/os/assert.hpp"
 #include "common/os/scope.hpp"
 #include "common/os/system.hpp"
@@ -121,8 +123,12 @@ Agreement::Outlook Saver::outlook(bool is_slot_counted) {
 SaveDecision Saver::decide(const Offer& offer) {
   const Agreement::Outlook own = outlook(false);
   const Agreement::Outlook& job = agreement_ ? agreement_->outlook() : own;
-  // Ranks hear of an alarm one save late, when the three slots hold its step and the two before.
-  const bool may_roll_back = agreement_ && reporter_.has_threat() && session_.grant().slots == 3;
+  // Ranks hear of an alarm one save late, when the three slots hold its step and the two before. A rollback
+  // needs the oldest, which is free a little sooner than the next.
+  const bool may_roll_back = agreement_ && reporter_.has_threat() && session_.grant().slots == 3 &&
+                             std::ranges::any_of(session_.snapshots(), [](const SlotView& view) {
+                               return view.state.protect && view.state.busy();
+                             });
   return decide_save(config_,
                      {.step = offer.step,
                       .previous_step = timeline_.previous_step(),
@@ -159,6 +165,9 @@ Room::Taken Saver::find_room(Offer& offer, const SaveOptions& options, const Sav
     warn_(plan.deal.divergence);
   }
 
+  const bool alarms_come_late = config_.health.enabled && (agreement_ || extras.late_metrics);
+  LateAlarm late_alarm = alarms_come_late ? LateAlarm::possible : LateAlarm::none;
+  if (agreement_ && reporter_.has_threat()) late_alarm = LateAlarm::heard;
   Room::Taken room = room_.take(
       {.need = has_lent_ ? protocol::Demand{.slot_bytes = layout.data_bytes + slot_bytes, .may_stream = false}
                          : protocol::Demand{slot_bytes, plan.held_bytes, plan.chunks.changed_bytes},
@@ -172,7 +181,7 @@ Room::Taken Saver::find_room(Offer& offer, const SaveOptions& options, const Sav
              return offer.decision.waits_for_slot ? Patience::waits : Patience::takes_what_is_free;
            },
        .unshare = [&plan] { return plan.unshare(); },
-       .alarms_come_late = config_.health.enabled && (agreement_ || extras.late_metrics)});
+       .late_alarm = late_alarm});
   if (!room.loan) return room;
   planner_->on_placed();
   if (has_lent_) plan.place_in(room.loan->slot(), layout);
@@ -212,7 +221,10 @@ std::shared_ptr<Ticket> Saver::capture(Offer offer, const SaveOptions& options, 
       ticket = pending_->snapshot.ticket();
     }
   } catch (const std::exception&) {
-    if (id) propose(*id, nullptr);
+    if (id) {
+      propose(*id, nullptr);
+      report_alarms();  // as the other ranks do, or this one alone would ask for the next save
+    }
     throw;
   }
   if (ticket) {
@@ -226,6 +238,8 @@ std::shared_ptr<Ticket> Saver::capture(Offer offer, const SaveOptions& options, 
   }
   recorder_.on_save(ticket == nullptr);
   peers_.report(warn_);
+  // A failure reaches the ranks at different times. It waits for the next call, so that all hear the alarms.
+  if (agreement_ && reporter_.has_news()) return ticket;
   raise_drop();
   session_.raise_write_failure();
   return ticket;
@@ -480,6 +494,12 @@ void Saver::agree_on_alarms() {
 }
 
 void Saver::on_rolled_back(const CheckpointId& target) {
+  // Trouble that raised no alarm has protected nothing, and the run now depends on this state.
+  const auto held = session_.find_snapshot(target);
+  if (!group_.any(!held || held->state.durable)) {
+    session_.owe(held->state.sequence, Cause::before_trouble, true);
+    session_.notify(protocol::Wake{});
+  }
   timeline_.roll_back_to(target);
   alarms_.rearm_at(target.step);
   reporter_.on_rolled_back(target, timeline_.attempt_at(target.step, session_.attempt().number));

@@ -60,6 +60,18 @@ std::int64_t TroubleLog::highest_target(const Trouble& trouble, const Lineage& l
   return highest;
 }
 
+std::size_t TroubleLog::fruitless_rollbacks(const Trouble& trouble) const {
+  std::size_t count = 0;
+  const Trouble* next = &trouble;
+  for (auto earlier = std::next(troubles_.list.rbegin()); earlier != troubles_.list.rend(); ++earlier) {
+    const bool is_near = earlier->step >= next->step - kTroubleGap;
+    if (!earlier->rolled_back_to || (!is_near && earlier->rolled_back_to != next->rolled_back_to)) break;
+    ++count;
+    next = &*earlier;
+  }
+  return count;
+}
+
 void TroubleLog::on_rolled_back(const CheckpointId& target, std::uint32_t next_attempt) {
   Trouble& last = troubles_.list.back();
   last.rolled_back_to = target;

@@ -37,6 +37,9 @@ class TroubleLog {
   // The highest step to which a rollback from that one may go. Where an earlier rollback got no further than
   // this trouble, it is below the step that was tried then.
   [[nodiscard]] std::int64_t highest_target(const Trouble& trouble, const Lineage& lineage) const;
+  // How many rollbacks in a row have led up to that one without a calm stretch or a newer state to show for
+  // it.
+  [[nodiscard]] std::size_t fruitless_rollbacks(const Trouble& trouble) const;
   // From the last trouble. All that follows `target` is abandoned, up to `next_attempt`.
   void on_rolled_back(const CheckpointId& target, std::uint32_t next_attempt);
 

@@ -380,7 +380,8 @@ class Restorer {
     }
     if (info.healthy && picks(Pick::newest) && context_.session != nullptr &&
         troubles_.standing_of(id) != Standing::sound) {
-      context_.warn(cat("step ", id.step, " was saved during trouble with the loss or the gradients. ",
+      context_.warn(cat("step ", id.step,
+                        " was saved during trouble with the loss, the gradients or replicas. ",
                         "`rollback` goes back to a state from before that"));
     }
     if (!plan_->differences.empty())

@@ -96,7 +96,7 @@ Room::Taken Room::take(Request request) {
 }
 
 Room::Taken Room::try_take(Request& request, bool streams, std::uint64_t& missing_bytes) {
-  Taken taken{SlotLoan::try_acquire(session_.slots(), request.need.slot_bytes, request.alarms_come_late)};
+  Taken taken{SlotLoan::try_acquire(session_.slots(), request.need.slot_bytes, request.late_alarm)};
   if (!taken.loan) return {};
   // Only now can the daemon retire no segment any more.
   const RingView ring = session_.ring();

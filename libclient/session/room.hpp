@@ -26,8 +26,7 @@ class Room {
     std::function<Patience()> patience;
     // Takes the places that they already have away from the chunks. Returns whether there were any.
     std::function<bool()> unshare;
-    // Whether an alarm about this step may be heard only after its snapshot has replaced another.
-    bool alarms_come_late = false;
+    LateAlarm late_alarm = LateAlarm::none;
   };
   struct Taken {
     std::unique_ptr<SlotLoan> loan;    // null when there is no room

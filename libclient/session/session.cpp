@@ -151,6 +151,13 @@ std::optional<SlotView> Session::find_snapshot(std::uint64_t sequence) const {
   return std::nullopt;
 }
 
+std::optional<SlotView> Session::find_snapshot(const CheckpointId& id) const {
+  for (const SlotView& view : snapshots()) {
+    if (const auto header = view.slot->header(view.state.sequence); header && header->id == id) return view;
+  }
+  return std::nullopt;
+}
+
 bool Session::owe(std::uint64_t sequence, Cause cause, bool protect) {
   const auto view = find_snapshot(sequence);
   return view && view->slot->owe(sequence, cause, protect);

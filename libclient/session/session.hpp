@@ -50,6 +50,7 @@ class Session {
   // Oldest first.
   [[nodiscard]] std::vector<SlotView> snapshots() const { return ready_slots(slots()); }
   [[nodiscard]] std::optional<SlotView> find_snapshot(std::uint64_t sequence) const;
+  [[nodiscard]] std::optional<SlotView> find_snapshot(const CheckpointId& id) const;
   // As Slot::owe, on whichever slot holds it.
   bool owe(std::uint64_t sequence, Cause cause, bool protect = false);
   [[nodiscard]] std::shared_ptr<ControlPage> control() const;

@@ -34,14 +34,16 @@ SlotUse survey_slots(const std::vector<std::shared_ptr<Slot>>& slots) {
 }
 
 std::unique_ptr<SlotLoan> SlotLoan::try_acquire(const std::vector<std::shared_ptr<Slot>>& slots,
-                                                std::uint64_t size_bytes, bool alarms_come_late) {
+                                                std::uint64_t size_bytes, LateAlarm late_alarm) {
   while (true) {
     auto views = survey_slots(slots).free;
-    if (alarms_come_late && !views.empty()) {
-      // If this step turns out to have raised an alarm, a rollback needs the newest of them.
-      const auto newest =
-          std::ranges::max_element(views, {}, [](const SlotView& view) { return view.state.sequence; });
-      std::rotate(newest, newest + 1, views.end());
+    if (const auto age = static_cast<std::size_t>(late_alarm); age > 0 && age <= views.size()) {
+      auto by_age = views;
+      std::ranges::sort(by_age, std::greater(), [](const SlotView& view) { return view.state.sequence; });
+      const SlotView& needed = by_age[age - 1];
+      std::stable_partition(views.begin(), views.end(), [&needed](const SlotView& view) {
+        return view.slot != needed.slot || !view.state.ready();
+      });
       std::stable_partition(views.begin(), views.end(), std::not_fn(&SlotView::is_firmly_leased));
     }
     const auto oldest = std::ranges::find_if(

@@ -18,13 +18,22 @@ struct SlotUse {
 // For the trainer, between two saves.
 SlotUse survey_slots(const std::vector<std::shared_ptr<Slot>>& slots);
 
+// An alarm that is heard only after its step's snapshot has replaced another. A rollback then needs the
+// second snapshot before that step's.
+enum class LateAlarm : std::uint8_t {
+  none,
+  possible,  // about this step
+  heard,     // about the previous one
+};
+
 // A slot in the `writing` phase. Destroying it unpublished empties the slot.
 class SlotLoan {
  public:
   // Takes an empty slot, or else that of the oldest snapshot that nobody needs. Null if there is none.
-  // A leased one comes last, but for the snapshot before the floor if `alarms_come_late`.
+  // A leased one comes last, but for the snapshot that a late alarm needs.
   static std::unique_ptr<SlotLoan> try_acquire(const std::vector<std::shared_ptr<Slot>>& slots,
-                                               std::uint64_t size_bytes, bool alarms_come_late = false);
+                                               std::uint64_t size_bytes,
+                                               LateAlarm late_alarm = LateAlarm::none);
 
   explicit SlotLoan(std::shared_ptr<Slot> slot) : slot_(std::move(slot)) {}
   SlotLoan(const SlotLoan&) = delete;

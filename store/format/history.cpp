@@ -152,7 +152,7 @@ std::vector<CheckpointId> ranked(const std::map<CheckpointId, Entry>& entries, c
   for (const auto& [id, entry] : entries) {
     const auto value = metric_mean(entry.record.metrics, ranking.metric);
     if (entry.record.healthy && value && std::isfinite(*value))
-      scored.emplace_back(entry.standing < Standing::blamed, ranking.maximize ? *value : -*value, id);
+      scored.emplace_back(entry.standing < ranking.last_from(), ranking.maximize ? *value : -*value, id);
   }
   std::sort(scored.rbegin(), scored.rend());
   std::vector<CheckpointId> ids;

@@ -41,6 +41,12 @@ struct Ranking {
   std::string metric = "loss";
   bool maximize = false;
   CKPTD_FIELDS(metric, maximize)
+
+  // Those that stand so or worse rank last. The loss says nothing of its own step's update, but an evaluation
+  // does.
+  [[nodiscard]] Standing last_from() const {
+    return metric == "loss" ? Standing::blamed : Standing::abandoned;
+  }
 };
 
 // What to keep. run.json records it, and store/history/retention.hpp applies it.

@@ -71,17 +71,20 @@ void Ledger::claim_best(const Retention& retention) {
   if (std::exchange(metric_, retention.ranking.metric) != retention.ranking.metric) {
     for (Line& line : lines_) line.metric = rankable_metric(*line.record, metric_);
   }
-  std::vector<std::tuple<bool, double, Line*>> scored;
-  for (Line& line : lines_) {
-    if (!std::isnan(line.metric))
-      scored.emplace_back(line.standing < Standing::blamed,
-                          retention.ranking.maximize ? line.metric : -line.metric, &line);
+  // Blame is only a suspicion, so it adds to what is kept and takes nothing away.
+  for (const Standing last_from : {retention.ranking.last_from(), Standing::abandoned}) {
+    std::vector<std::tuple<bool, double, Line*>> scored;
+    for (Line& line : lines_) {
+      if (!std::isnan(line.metric))
+        scored.emplace_back(line.standing < last_from,
+                            retention.ranking.maximize ? line.metric : -line.metric, &line);
+    }
+    const auto end = scored.begin() +
+                     static_cast<std::ptrdiff_t>(std::min<std::uint64_t>(scored.size(), retention.keep_best));
+    std::nth_element(scored.begin(), end, scored.end(), std::greater());
+    for (const auto& [is_eligible, score, line] : std::span(scored.begin(), end))
+      line->claim = std::max(line->claim, Claim::chosen);
   }
-  const auto end = scored.begin() +
-                   static_cast<std::ptrdiff_t>(std::min<std::uint64_t>(scored.size(), retention.keep_best));
-  std::nth_element(scored.begin(), end, scored.end(), std::greater());
-  for (const auto& [is_eligible, score, line] : std::span(scored.begin(), end))
-    line->claim = std::max(line->claim, Claim::chosen);
 }
 
 void Ledger::apply_quota(std::uint64_t max_bytes) {

@@ -66,7 +66,7 @@ struct FollowedJob : Daemon {
 };
 
 // Of a full ring whose oldest snapshot, number 1, is leased.
-std::uint64_t snapshot_replaced(std::uint64_t slot_count, bool alarms_come_late, bool is_firm) {
+std::uint64_t snapshot_replaced(std::uint64_t slot_count, LateAlarm late_alarm, bool is_firm) {
   std::vector<std::shared_ptr<Slot>> slots;
   while (slots.size() < slot_count) {
     slots.push_back(Slot::create(0, kBlockBytes));
@@ -74,7 +74,7 @@ std::uint64_t snapshot_replaced(std::uint64_t slot_count, bool alarms_come_late,
   }
   slots[0]->lease().sequence = 1;
   slots[0]->lease().firm_sequence = is_firm ? 1 : 0;
-  const auto loan = SlotLoan::try_acquire(slots, 0, alarms_come_late);
+  const auto loan = SlotLoan::try_acquire(slots, 0, late_alarm);
   const auto is_taken = [&loan](const auto& slot) { return slot.get() == &loan->slot(); };
   return 1 + (std::ranges::find_if(slots, is_taken) - slots.begin());
 }
@@ -82,11 +82,12 @@ std::uint64_t snapshot_replaced(std::uint64_t slot_count, bool alarms_come_late,
 }  // namespace
 
 TEST_CASE("A lease gives way to the snapshot that a late alarm needs, unless it is firm", "[follow]") {
-  CHECK(snapshot_replaced(3, false, false) == 2);
-  CHECK(snapshot_replaced(3, true, false) == 1);
-  CHECK(snapshot_replaced(3, true, true) == 2);
-  CHECK(snapshot_replaced(4, true, false) == 2);
-  CHECK(snapshot_replaced(2, true, true) == 1);
+  CHECK(snapshot_replaced(3, LateAlarm::none, false) == 2);
+  CHECK(snapshot_replaced(3, LateAlarm::possible, false) == 1);
+  CHECK(snapshot_replaced(3, LateAlarm::possible, true) == 2);
+  CHECK(snapshot_replaced(3, LateAlarm::heard, false) == 2);
+  CHECK(snapshot_replaced(4, LateAlarm::possible, false) == 2);
+  CHECK(snapshot_replaced(2, LateAlarm::possible, true) == 1);
 }
 
 TEST_CASE_METHOD(FollowedJob, "A follower that is always slower than the trainer gets the states it began",

@@ -83,7 +83,7 @@ def test_one_odd_bit_comes_back_to_its_rank_and_raises_one_alarm(run, warned, na
             return copied_shares(SIZE)[rank]
 
     assert max(on_ranks(3, train)) < 0.4  # they are dealt again
-    (alarm,) = set(warned())
+    (alarm,) = {text for text in warned() if "saved during trouble" not in text}
     assert f'at step 4: "{name}" differs from the others on rank 2.' in alarm
     assert {info.step: info.reason for info in history(run)}[3] == "health"
     for rank in range(3):
@@ -118,7 +118,7 @@ def test_a_marked_value_is_compared_however_small_and_is_restored_in_place(run, 
             return target["scale"].value[0]
 
     assert on_ranks(2, train) == [1, 2]
-    (alarm,) = set(warned())
+    (alarm,) = {text for text in warned() if "saved during trouble" not in text}
     assert '"scale" differs between rank 0 and rank 1. ' in alarm
 
 

@@ -77,14 +77,48 @@ def test_a_loss_that_stays_high_for_a_thousand_steps_is_the_new_level(run):
             checkpointer.rollback(state_at(0))
 
 
-def test_keep_best_spends_no_place_on_the_culprit(run):
+def test_keep_best_keeps_a_sound_step_beside_the_suspected_one(run):
     config = {"retention": {"keep_last": 1, "keep_best": {"count": 1}, "keep_protected": 0}}
     with ckptd.Checkpointer(run, config=config) as checkpointer:
         train(checkpointer, range(1, 20))
         train(checkpointer, [20], persist=True)
         train(checkpointer, range(21, 60), lambda step: 50.0 if step == SPIKE else calm(min(step, 88 - step)))
         train(checkpointer, [60], lambda _: 2.0, persist=True)
-    assert steps_in(run) == [43, 60]
+    assert steps_in(run) == [43, 44, 60]
+
+
+def test_an_overflow_after_an_evaluated_step_does_not_cost_it_its_rank(run):
+    best = {"metric": "accuracy", "mode": "max", "count": 1}
+    config = {"retention": {"keep_last": 1, "keep_best": best, "keep_protected": 0}}
+    with ckptd.Checkpointer(run, config=config) as checkpointer:
+        for step, metrics in enumerate(
+            [{"accuracy": 0.9}, {"grad_norm": math.inf}, {}, {"accuracy": 0.8}], 1
+        ):
+            checkpointer.save(step, state_at(step), metrics={"loss": 2.0, **metrics}, persist=True)
+    assert ckptd.load(run, step="best").step == 1
+
+
+def test_a_loop_that_only_goes_forwards_is_stopped_and_a_restart_takes_the_new_level(run):
+    state, rollbacks = state_at(0), 0
+    with ckptd.Checkpointer(run) as checkpointer, pytest.raises(ckptd.Error, match="have not helped"):
+        for step in range(1, 100):
+            if train(checkpointer, [step], spiking_from(SPIKE)):
+                assert checkpointer.rollback(state).step == 43
+                checkpointer.save(step, state, persist=True)
+                rollbacks += 1
+    assert rollbacks == 32
+    with ckptd.Checkpointer(run) as checkpointer:
+        checkpointer.restore(state)
+        assert train(checkpointer, range(step + 1, 100), spiking_from(SPIKE)) == {}
+
+
+def test_the_target_reaches_the_disk_although_its_trouble_raised_no_alarm(run):
+    with ckptd.Checkpointer(run) as checkpointer:
+        alarms = train(checkpointer, range(1, 201), lambda step: {20: 50.0, 200: 500.0}.get(step, 2.0))
+        assert list(alarms) == [20] and checkpointer.rollback(state_at(0)).step == 198
+    ckpt("stop")
+    with ckptd.Checkpointer(run) as checkpointer:
+        assert_holds(checkpointer.restore(state_at(0)), 198)
 
 
 def test_the_same_trouble_goes_further_back_each_time_and_then_raises(run):
@@ -266,6 +300,40 @@ def test_all_ranks_hear_of_one_ranks_alarm_and_go_back_together(start_job, run):
     assert first["heard"] == second["heard"] == expected
     assert first["value"] == second["value"] == 60
     assert "at step 45, on rank 1" in first["warning"] and "loss is 50" in second["warning"]
+
+
+def test_ranks_that_wait_for_each_save_skip_none_and_still_roll_back_from_memory(start_job, run):
+    script = """
+    state = {"w": ckptd.Shard(np.zeros(4), [8], [4 * rank])}
+    with ckptd.Checkpointer(run) as checkpointer:
+        for step in range(1, 17):
+            checkpointer.save(step, state, metrics={"loss": 50.0 if (rank, step) == (1, 15) else 2.0}).wait()
+        restored = checkpointer.rollback(state)
+    report(step=restored.step, source=restored.source)
+    """
+    assert start_job(2, script).wait() == [{"step": 13, "source": "memory"}] * 2
+
+
+def test_a_failed_write_keeps_no_rank_from_hearing_an_alarm(start_job, run):
+    script = """
+    import contextlib, time
+    state = {"w": ckptd.Shard(np.zeros(4), [8], [4 * rank])}
+    checkpointer = ckptd.Checkpointer(run)
+    for step in range(1, 15):
+        checkpointer.save(step, state, metrics={"loss": 2.0})
+    if rank == 0:
+        (run / "packs").rename(run / "away")
+        (run / "packs").touch()
+    dist.barrier()
+    with contextlib.suppress(ckptd.Error):
+        checkpointer.save(15, state, metrics={"loss": 50.0}, persist=True)
+    time.sleep(1)  # for the failure to arrive
+    report(alarms=checkpointer.save(16, state).alarms)
+    with pytest.raises(ckptd.Error, match="packs"):
+        checkpointer.save(17, state, persist=True).wait()
+    os._exit(0)
+    """
+    assert start_job(2, script).wait() == [{"alarms": ["loss_spike"]}] * 2
 
 
 def test_ranks_that_save_rarely_are_asked_for_the_save_that_tells_them(start_job, run):

@@ -57,6 +57,7 @@ def test_so_does_every_verb(places, tmp_path):
         "show",
         "diff 1 2",
         "verify",
+        "report",
         "prune",
         "pin 3",
         "unpin 3",

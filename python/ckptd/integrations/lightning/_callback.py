@@ -142,6 +142,10 @@ class ModelCheckpoint(callbacks.ModelCheckpoint):
         return trainer.strategy.broadcast(asked)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._rolls_back and len(trainer.optimizers) > 1:
+            raise Error(
+                "rollback needs a single optimizer, since with several a batch counts as several steps"
+            )
         super().on_train_start(trainer, pl_module)
         self._seen_step = trainer.global_step
 
