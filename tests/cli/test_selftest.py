@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import pytest
 import torch
 from programs import ckpt, ckpt_json
 
@@ -36,6 +37,7 @@ def test_it_passes_in_each_mode_and_leaves_nothing_behind(tmp_path, socket):
     assert not list((tmp_path / "here").iterdir()) and not socket.exists()
 
 
+@pytest.mark.soak
 def test_it_notices_one_wrong_bit(tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(FLIP_A_BIT)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))

@@ -102,6 +102,7 @@ def test_two_nodes_share_a_run(train, unbroken, start_job, start_daemon, nodes, 
     ckpt("verify", run)
 
 
+@pytest.mark.soak
 def test_a_node_with_a_slow_disk_skips_and_all_ranks_resume_alike(
     train, unbroken, start_job, start_daemon, nodes, run
 ):
@@ -122,7 +123,7 @@ def test_a_node_with_a_slow_disk_skips_and_all_ranks_resume_alike(
     ckpt("verify", run)
 
 
-@pytest.mark.parametrize("lost", [0, 1])
+@pytest.mark.parametrize("lost", [0, pytest.param(1, marks=pytest.mark.soak)])
 def test_a_replaced_node_reads_from_disk_and_the_other_from_memory(
     train, unbroken, start_job, start_daemon, nodes, run, lost
 ):

@@ -142,6 +142,7 @@ def test_scalar_and_empty_shapes(run):
     )
 
 
+@pytest.mark.soak
 def test_a_tensor_over_4_gib(run, start_daemon):
     size = 2**32 + 2**20 + 3
     meminfo = dict(line.split(":") for line in Path("/proc/meminfo").read_text().splitlines())

@@ -516,6 +516,7 @@ def test_a_last_save_that_found_no_slot_fails_the_job(run, start_daemon):
         open_runs.close(run)
 
 
+@pytest.mark.soak
 def test_the_example_trains_and_resumes_on_fewer_ranks(run, start_job):
     script = (
         "import runpy; sys.argv = ['train.py', str(run), steps]; runpy.run_path(example, run_name='__main__')"
