@@ -1,6 +1,7 @@
 import functools
 import os
 import socket as sockets
+from unittest import mock
 
 import ckptd
 import file_systems
@@ -15,8 +16,15 @@ from trainers import Trainer
 collect_ignore = ["guest"]  # it changes the system, so only packaging/test_guest.py runs it, in a guest
 
 
+@pytest.fixture
+def own_environment():
+    """Some libraries leave variables behind, as PEFT does with CXX, which would break a later test."""
+    with mock.patch.dict(os.environ):
+        yield
+
+
 @pytest.fixture(autouse=True)
-def socket(tmp_path, monkeypatch):
+def socket(own_environment, tmp_path, monkeypatch):
     """Every test has its own socket, and stops any daemon that a client started there."""
     path = tmp_path / "daemon" / "ckptd.sock"
     path.parent.mkdir()
