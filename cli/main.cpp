@@ -160,18 +160,17 @@ class CommandLine {
                               "Make a new run that holds only some checkpoints",
                               {"runs/gpt2 gpt2-last", "runs/gpt2 gpt2-picks --step best --step 5000"}},
                              cp);
-    // The parser gives RUN every word, so the last is handed on.
-    const auto split = [this, command](const std::vector<std::string>& words) {
-      arguments_.sources = words;
-      if (words.size() < 2) return;
-      command->get_option("DESTINATION")->add_result(words.back());
-      arguments_.sources.pop_back();
+    // Releases of CLI11 differ in how they share words between two parameters, so one takes them all.
+    const auto split = [this](const std::vector<std::string>& words) {
+      if (words.size() < 2) throw CLI::RequiredError("DESTINATION");
+      arguments_.sources.assign(words.begin(), words.end() - 1);
+      arguments_.directory = words.back();
     };
     command
         ->add_option_function<std::vector<std::string>>(
-            "RUN", split, "The run's directory, or several directories of one run")
+            "DIRECTORY", split,
+            "The run, or several directories of one run, and last the DESTINATION, which is new or empty")
         ->required();
-    command->add_option("DESTINATION", arguments_.directory, "A directory that is new or empty")->required();
     command->add_option("--step", arguments_.checkpoints, "Which one; may be repeated (default: latest)")
         ->allow_extra_args(false)
         ->type_name("CHECKPOINT");

@@ -5,6 +5,8 @@ import platform
 import re
 import shlex
 import subprocess
+import sys
+import sysconfig
 import tarfile
 import zipfile
 
@@ -111,6 +113,19 @@ def test_a_killed_job_resumes_from_memory_in_a_fresh_environment(on_old_system, 
     )
     assert re.search(r"resumed at step \d+ from memory", printed) and "equal, bit for bit" in printed
     assert re.search("ok +cpu +overlap", printed)
+
+
+def test_the_wheels_commands_pass_the_tests_of_the_usual_build(tmp_path):
+    """The wheels are built with other releases of the libraries, which may behave otherwise."""
+    python, version = tmp_path / "bin/python", sysconfig.get_python_version()
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path], check=True)
+    subprocess.run([BIN / "uv", "pip", "install", "-p", python, "--no-deps", wheel_for(version)], check=True)
+    shared = f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})"
+    (tmp_path / f"lib/python{version}/site-packages/shared.pth").write_text(shared)
+    # These know where the usual build keeps its programs, and how its help is indented.
+    unfit = "not (test_install_units or has_an_example or test_selftest)"
+    tests = ["tests/cli", "tests/exchange", "tests/store"]
+    subprocess.run([python, "-m", "pytest", "-q", "-k", unfit, *tests], cwd=ROOT, check=True)
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="only there are kernels chosen at run time")
